@@ -1,0 +1,37 @@
+PYTHON ?= python3
+MODEL ?= $(QUICK_START)
+ARGS ?=
+
+QUICK_START := HuggingFaceTB/SmolVLM-256M-Instruct
+BIN := .venv/bin
+SOURCES := pyproject.toml setup.py $(wildcard mmserve/kernels/csrc/*)
+
+# SmolVLM cuts a picture into up to 17 tiles, which takes half a minute on a small CPU.
+ifeq ($(MODEL),$(QUICK_START))
+ONE_TILE := --mm-processor-kwargs '{"do_image_splitting": false}'
+endif
+
+.PHONY: serve test lint benchmark install
+
+serve: install
+	$(if $(ONE_TILE),@echo 'Using one tile for each picture. For full detail: make serve ONE_TILE=')
+	$(BIN)/mmserve serve $(MODEL) $(ONE_TILE) $(ARGS)
+
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict mmserve api
+	$(BIN)/python scripts/check_layers.py
+
+benchmark: install
+	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: $(SOURCES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@

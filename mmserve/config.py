@@ -1,0 +1,186 @@
+"""What the operator chose and what the checkpoint says, as plain data."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+PAGE_SIZE = 16
+_DRAFT_LIMITS = {"draft_steps": 16, "draft_topk": 16, "draft_tokens": 257}
+
+
+class ConfigError(ValueError):
+    """The engine cannot start with this model or these options."""
+
+
+def option(default: Any, help: str, choices: tuple[str, ...] | None = None, short: str = "") -> Any:
+    """A dataclass field that the command line turns into a flag."""
+    return field(default=default, metadata={"help": help, "choices": choices, "short": short})
+
+
+def check_fields(options: Any) -> None:
+    for item in fields(options):
+        value, choices = getattr(options, item.name), item.metadata.get("choices")
+        if choices and value not in choices:
+            raise ConfigError(f"{item.name} must be one of {', '.join(choices)}: {value!r}")
+        is_count = item.type in (int, int | None) and value is not None
+        if is_count and (not isinstance(value, int) or value < 1):
+            raise ConfigError(f"{item.name} must be a positive integer: {value!r}")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Each field is both a flag of `mmserve serve` and a keyword of `LLM`."""
+
+    model: str
+    served_model_name: str | None = option(None, "the name that clients use (default: MODEL)")
+    device: str = option("auto", "auto takes a GPU if there is one", ("auto", "cpu", "cuda"))
+    kernels: str = option("auto", "auto follows the device", ("auto", "cpu", "triton"))
+    attention: str = option(
+        "auto",
+        "flashinfer needs a GPU and mmserve[flashinfer], and gives up the same-answer promise",
+        ("auto", "flashinfer"),
+    )
+    dtype: str = option(
+        "auto",
+        "auto is bfloat16 on a GPU; on a CPU it is float32, or float16 with int8",
+        ("auto", "float32", "bfloat16", "float16"),
+    )
+    tensor_parallel_size: int = option(1, "processes, each with a share of the model", short="tp")
+    rank_timeout: float = option(60.0, "seconds after which a silent rank counts as frozen")
+    quantization: str = option("none", "int8 rounds the weights at load", ("none", "int8"))
+    enforce_eager: bool = option(False, "launch each kernel by itself, without CUDA graphs")
+    max_model_len: int | None = option(None, "tokens of prompt plus answer (default: the model's)")
+    max_num_seqs: int = option(256, "answers that run at once")
+    max_num_batched_tokens: int | None = option(
+        None, "tokens in one step (default: 512 on a CPU, 8192 on a GPU)"
+    )
+    max_total_tokens: int | None = option(
+        None, "tokens in the KV pool (default: sized from free memory)"
+    )
+    gpu_memory_utilization: float = option(0.9, "the share of the GPU's memory to use")
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, "image processor options as JSON, such as max_pixels or do_image_splitting"
+    )
+    chat_template: str | None = option(None, "a Jinja file, or a family's name such as qwen2-vl")
+    enable_prefix_caching: bool = option(True, "reuse the KV of earlier prompts and answers")
+    load_format: str = option("auto", "dummy uses seeded random weights", ("auto", "dummy"))
+    draft: str = option(
+        "auto",
+        "none, ngram, or an EAGLE head's folder or hub name; auto takes the bundled head where it "
+        "fits the model, else ngram",
+    )
+    draft_steps: int | None = option(None, "the longest draft (default: chosen step by step)")
+    draft_topk: int | None = option(None, "the branches at each depth; 1 makes a chain")
+    draft_tokens: int | None = option(None, "the tokens verified in a step, the root included")
+    draft_image_embeddings: str = option(
+        "placeholder",
+        "what a head reads at an image: the image token's embedding, or the target's input",
+        ("placeholder", "target"),
+    )
+    draft_positions: str = option(
+        "auto",
+        "how a head counts positions; auto is mrope if its config has mrope_section",
+        ("auto", "index", "mrope"),
+    )
+    max_images: int = option(256, "images in one request")
+    max_image_pixels: int = option(80_000_000, "pixels in one image, before it is resized")
+    max_n: int = option(128, "choices in one request")
+    max_stop_strings: int = option(64, "stop strings in one request")
+    max_top_logprobs: int = option(20, "the highest top_logprobs")
+    max_schema_bytes: int = option(262_144, "the size of one schema, regex, choice list or grammar")
+    max_schema_depth: int = option(32, "schemas nested in one another")
+    grammar_timeout: float = option(20.0, "seconds to compile one request's grammar")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.max_total_tokens is not None and self.max_total_tokens < PAGE_SIZE:
+            raise ConfigError(f"max_total_tokens must be at least one page of {PAGE_SIZE} tokens")
+        for name, most in _DRAFT_LIMITS.items():
+            if (getattr(self, name) or 0) > most:
+                raise ConfigError(f"{name} must be at most {most}")
+            if getattr(self, name) and self.draft == "none":
+                raise ConfigError(f"{name} has no use with draft none")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError("gpu_memory_utilization must be above 0 and at most 1")
+        if not 0 < self.grammar_timeout <= 3600:
+            raise ConfigError("grammar_timeout must be above 0 and at most 3600")
+        if not 2 <= self.rank_timeout <= 3600:
+            raise ConfigError("rank_timeout must be from 2 to 3600")
+        if not isinstance(self.mm_processor_kwargs, dict | None):
+            raise ConfigError("mm_processor_kwargs must be a JSON object")
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """Each field is a flag of `mmserve draft train`."""
+
+    epochs: int = option(4, "passes over the answers")
+    draft_vocab_size: int = option(32000, "how many of the commonest tokens the head can draft")
+    unroll_steps: int = option(3, "the depth of the drafts that it is trained on")
+    learning_rate: float = option(6e-3, "at its peak")
+    batch_tokens: int = option(2048, "answer tokens in one update")
+    held_out: float = option(0.05, "the share of the pictures and text prompts kept for testing")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not 0 < self.learning_rate < 1:
+            raise ConfigError("learning_rate must be above 0 and below 1")
+        if not 0 < self.held_out < 1:
+            raise ConfigError("held_out must be above 0 and below 1")
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    inverse_frequencies: tuple[float, ...]  # head_dim / 2 float32 values, scaling applied
+    axes: tuple[int, ...]  # the position each frequency turns with: 0 time, 1 height, 2 width
+    amplitude: float = 1.0  # YaRN scales cos and sin
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    rope: RopeConfig
+    max_positions: int
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tie_word_embeddings: bool = False
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    image_token_id: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    activation: str  # transformers' name; silu means a gated MLP
+    norm_eps: float
+    patch_size: int
+    merge_size: int  # a token is a square of merge_size x merge_size patches
+    pixel_mean: tuple[float, ...]  # per channel, on the scale of 0 to 255
+    pixel_std: tuple[float, ...]
+    temporal_patch_size: int = 1  # Qwen reads an image as this many equal frames
+    position_table_side: int = 0  # learned positions form a square with this side; 0 for none
+    rope_theta: float = 0.0  # 0 for no rotary positions
+    window_size: int = 0  # in tokens a side; 0 where every layer sees the whole image
+    full_attention_layers: tuple[int, ...] = ()  # the layers that ignore the windows
+    deepstack_layers: tuple[int, ...] = ()  # the i-th feeds the output of text layer i
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: Path  # a local folder
+    family: str  # transformers' model_type
+    decoder: DecoderConfig
+    vision: VisionConfig | None
+    eos_token_ids: frozenset[int]
+    default_sampling: dict[str, Any]  # the model's temperature, top_p and top_k, where it has them

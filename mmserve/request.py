@@ -1,0 +1,310 @@
+"""What goes into the engine and what comes out, as plain data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_STOP_LENGTH = 1024
+
+FinishReason = Literal["stop", "length", "abort"]
+ReplyFinishReason = FinishReason | Literal["tool_calls"]
+
+
+class RequestError(ValueError):
+    """The request is at fault; `param` names the field."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RuntimeError):
+    """The engine failed, through no fault of the request."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. The names are OpenAI's and vLLM's."""
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    # The model's own values apply only when none of these three is set.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # 0 and -1 keep every token
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    logprobs: bool = False
+    top_logprobs: int = 0
+    response_format: dict[str, Any] | None = None  # of the type text, json_object or json_schema
+    structured_outputs: dict[str, Any] | None = None  # json, json_object, regex, choice or grammar
+
+    def __post_init__(self) -> None:
+        for name, (kind, low, high) in _RANGES.items():
+            value, may_be_unset = getattr(self, name), getattr(SamplingParams, name) is None
+            if value is not None or not may_be_unset:
+                _check_range(name, value, kind, low, high)
+        for token_id in self.stop_token_ids:
+            _check_range("stop_token_ids", token_id, int, 0, math.inf)
+        for token_id, bias in self.logit_bias.items():
+            _check_range("logit_bias", token_id, int, 0, math.inf)
+            _check_range("logit_bias", bias, float, -100, 100)
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop_strings):
+            raise RequestError(f"each stop string needs 1 to {MAX_STOP_LENGTH} characters", "stop")
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, math.inf),
+    "max_completion_tokens": (int, 1, math.inf),
+    "min_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 100),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, math.inf),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "n": (int, 1, math.inf),
+    "top_logprobs": (int, 0, math.inf),
+}
+
+
+def _check_range(name: str, value: float, kind: type, low: float, high: float) -> None:
+    if not (isinstance(value, (int, kind)) and low <= value <= high):
+        noun = "an integer" if kind is int else "a number"
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {noun} {bounds}, not {value!r}", name)
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    """One encoder call, and the run of prompt tokens that it fills.
+
+    That is a whole image for Qwen, and one tile of an image for SmolVLM.
+    """
+
+    offset: int
+    num_tokens: int
+    digest: bytes  # covers all that the embeddings depend on
+    pixels: NDArray[np.uint8]  # resized and not yet normalised, in the tower's own layout
+    grid: tuple[int, int]  # height and width in patches
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.num_tokens
+
+    @property
+    def num_patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    images: tuple[ImageSpan, ...] = ()  # in order
+    positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Compiled for the model's vocabulary."""
+
+    key: bytes
+    data: bytes = field(repr=False)  # xgrammar's serialised form, compressed
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """How a model writes tool calls: each is a JSON object between two tags, if it has tags."""
+
+    opening: str
+    closing: str
+    arguments_key: str
+    separator: str
+
+    def head(self, name: str) -> str:
+        tag = self.opening and f"{self.opening}\n"
+        return f'{tag}{{"name": "{name}", "{self.arguments_key}": '
+
+    @property
+    def tail(self) -> str:
+        return "}" + (self.closing and f"\n{self.closing}")
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The functions that an answer may call."""
+
+    functions: dict[str, dict[str, Any]]  # OpenAI's definitions, by name
+    format: CallFormat
+    required: bool
+    parallel: bool
+
+
+# Whether an answer never has a <think> part, may open one, or starts inside one.
+Thinking = Literal["never", "optional", "open"]
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What to look for in the text of a chat answer."""
+
+    thinking: Thinking = "never"
+    calls: CallFormat | None = None
+    function_names: tuple[str, ...] = ()
+    calls_follow_text: bool = False  # or else they come only at the start
+    calls_are_sure: bool = False  # a grammar sees to it that each call is well formed
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked request. Its params have a seed, and no unset temperature, top_p or top_k."""
+
+    id: str
+    prompt: Prompt
+    params: SamplingParams
+    max_tokens: int  # the limit in force
+    cache_salt: str = ""
+    grammar: Grammar | None = None
+    reply_format: ReplyFormat = ReplyFormat()
+
+    # The engine reads these for every choice, most of them in every step.
+    @cached_property
+    def has_penalties(self) -> bool:
+        p = self.params
+        return bool(p.repetition_penalty != 1 or p.frequency_penalty or p.presence_penalty)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it wants nothing but a token from the model's own logits."""
+        p = self.params
+        return not (
+            self.has_penalties or p.logit_bias or p.min_tokens or p.logprobs or self.grammar
+        )
+
+    @cached_property
+    def bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        bias = self.params.logit_bias
+        return np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+
+
+# Token and Delta are made for each stream in each step. Frozen, they would take thrice as long.
+@dataclass(slots=True, unsafe_hash=True)
+class Token:
+    id: int
+    logprob: float | None = None  # the model's own, before temperature, penalties and bias
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
+    data: bytes = b""  # what it adds to the text: nothing for an EOS or within a stop string
+    # Whether a draft had guessed it. That is no part of the answer, so tokens compare without it.
+    drafted: bool = field(default=False, compare=False)
+
+    def with_data(self, data: bytes) -> "Token":
+        return Token(self.id, self.logprob, self.top_logprobs, data, self.drafted)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    completion_tokens: int
+    cached_tokens: int
+    steps: int  # of the target, that produced the tokens
+    accepted_draft_tokens: int
+    rejected_draft_tokens: int
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one step added to one choice. The last has a finish reason and usage."""
+
+    request_id: str
+    index: int
+    text: str
+    tokens: list[Token]
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+    problem: str = ""  # with "abort", if the request itself is at fault
+
+    @property
+    def error(self) -> Exception:
+        """What to tell a caller who still waits for an aborted choice."""
+        return (
+            RequestError(self.problem) if self.problem else EngineError("the request was aborted")
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Ends every open choice of a request."""
+
+    request_id: str
+    message: str
+
+
+Event = Delta | Failure
+
+
+@dataclass(slots=True)
+class ToolCallPiece:
+    """More of one call's arguments. Only a call's first piece has its id and name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class ReplyPiece:
+    """A Delta's text, as the parts of a chat message."""
+
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCallPiece] = field(default_factory=list)
+    finish_reason: ReplyFinishReason | None = None
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    device: str
+    kernels: str
+    dtype: str
+    draft: str
+    max_model_len: int
+    max_total_tokens: int
+
+
+@dataclass
+class EngineStats:
+    """Gauges as of the last step, and counters since the start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0.0  # the share of pages that running requests hold
+    num_steps: int = 0
+    num_preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0

@@ -1,0 +1,1 @@
+"""Fixtures and references that the tests share."""

@@ -1,0 +1,50 @@
+"""Sequences to sample for, without an engine."""
+
+from collections import defaultdict
+
+import torch
+
+from mmserve.finish import Finisher
+from mmserve.kernels.transfer import Download
+from mmserve.model.ranks import ALONE
+from mmserve.request import Prompt, Request, SamplingParams, Token
+from mmserve.runner.choosing import Chooser
+from mmserve.runner.orders import orders_for
+from mmserve.runner.outcomes import Outcomes
+from mmserve.runner.tables import Tables
+from mmserve.sampling.sampler import Sampler
+from mmserve.scheduler.scheduler import Plan
+from mmserve.scheduler.sequence import Sequence
+from mmserve.spec.tree import NO_DRAFT, Trees
+
+EOS = 0
+
+
+def choice_of(prompt=(1,), answer=(), index=0, **params):
+    """Greedy unless `params` say otherwise."""
+    params = SamplingParams(**{"temperature": 0, "seed": 0} | params)
+    request = Request("id", Prompt(list(prompt)), params, max_tokens=10**6)
+    sequence = Sequence(request, index, Finisher(request, {EOS}, defaultdict(bytes)))
+    for token_id in answer:
+        sequence.append(Token(token_id))
+    return sequence
+
+
+def draw(kernels, logits, choices, steps=1):
+    """Each choice's next tokens, all from one row of logits, as the runner would choose them."""
+    length = max(len(choice.token_ids) for choice in choices) + steps
+    tables = Tables(len(choices), length, 0, kernels.device)
+    sampler = Sampler(kernels, tables.num_rows, len(logits))
+    for row, choice in enumerate(choices):
+        choice.row = row
+    orders = orders_for(Plan(0, 0, admitted=choices, streams=choices), NO_DRAFT)
+    tables.admit(orders.admissions)
+    sampler.admit({new.row: new.settings for new in orders.admissions})
+    chooser, answers = Chooser(sampler, tables, ALONE), [[] for _ in choices]
+    for _ in range(steps):
+        at = tables.read(torch.arange(len(choices)), length, 0)
+        rows, trees = logits.repeat(len(choices), 1), Trees.chains(at.root_ids[:, None])
+        outcomes = Outcomes(Download(*chooser.choose(rows, at, trees, orders.streams.needs, ())))
+        for place, choice in enumerate(choices):
+            answers[place] += outcomes.tokens(place, choice)
+    return answers

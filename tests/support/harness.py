@@ -1,0 +1,109 @@
+"""Drives the real engine in the test's own process, one step at a time."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from mmserve.config import EngineOptions
+from mmserve.engine.admission import admit
+from mmserve.engine.core import Engine
+from mmserve.model.checkpoint import load_model_config
+from mmserve.prompt import PromptBuilder
+from mmserve.request import Prompt, SamplingParams, Usage
+from mmserve.runner.loading import load_model
+from support.graphs import like_a_gpu
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"do_image_splitting": False}
+CHAIN = {"draft_steps": 3, "draft_topk": 1, "draft_tokens": 4}
+TREE = {"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}
+LOOPS = {"plain": (False, False), "overlap": (True, False), "graphs": (True, True)}
+
+
+@dataclass
+class Answer:
+    """Equal answers have the same text, reason, tokens and logprobs, to the bit."""
+
+    text: str = ""
+    tokens: list = field(default_factory=list)
+    reason: str | None = None
+    usage: Usage | None = field(default=None, compare=False)
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+
+@functools.cache
+def _prompt_builder(name):
+    return PromptBuilder(load_model_config(name))
+
+
+@functools.lru_cache(maxsize=4)
+def _model(name, **options):
+    return load_model(load_model_config(name), EngineOptions(name, **options))
+
+
+class Harness:
+    """A fresh engine. Speculation is off unless `draft` is given. See LOOPS for `loop`."""
+
+    def __init__(self, model, draft="none", dtype="auto", kernels="cpu", loop="plain", **options):
+        name = str(model)
+        loading = {"draft": str(draft), "dtype": dtype, "kernels": kernels}
+        loading["quantization"] = options.pop("quantization", "none")
+        self.model, self.prompts = _model(name, **loading), _prompt_builder(name)
+        options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)
+        with like_a_gpu(self.model.kernels, *LOOPS[loop]):
+            self.engine = Engine(self.model, options, self.prompts.token_bytes())
+        if options.max_total_tokens <= 4096:  # so that reading an unwritten slot cannot go unseen
+            self.engine.runner.cache.keys.fill_(float("nan"))
+            self.engine.runner.cache.values.fill_(float("nan"))
+        self.answers = {}
+
+    def request(self, prompt, processor=None, cache_salt="", **params):
+        """`prompt` is a message, a list of messages, or token ids. Greedy unless told otherwise."""
+        if isinstance(prompt, dict):
+            prompt = [prompt]
+        if isinstance(prompt[0], dict):
+            prompt = self.prompts.chat(prompt, mm_processor_kwargs=processor)
+        else:
+            prompt = Prompt(list(prompt))
+        defaults = {"temperature": 0, "max_tokens": 24, "logprobs": True, "top_logprobs": 2}
+        params = SamplingParams(**defaults | params)
+        return admit(prompt, params, self.model.config, self.engine.info, cache_salt)
+
+    def add(self, request):
+        """Returns the choices' answers, which fill as the engine steps."""
+        request = replace(request, id=str(len(self.answers)))
+        self.answers[request.id] = [Answer() for _ in range(request.params.n)]
+        self.engine.add(request)
+        return self.answers[request.id]
+
+    def abort(self, answers):
+        request_id = next(key for key, value in self.answers.items() if value is answers)
+        self._take(self.engine.abort(request_id))
+
+    def step(self):
+        self._take(self.engine.step())
+
+    def finish(self):
+        while not self.engine.is_idle:
+            self.step()
+        stats = self.engine.stats
+        assert (stats.num_running, stats.num_waiting, stats.kv_cache_usage) == (0, 0, 0)
+
+    def run(self, *requests):
+        """Run the requests together, and return the first choice of each."""
+        answers = [self.add(request)[0] for request in requests]
+        self.finish()
+        return answers
+
+    def answer(self, request):
+        return self.run(request)[0]
+
+    def _take(self, deltas):
+        for delta in deltas:
+            answer = self.answers[delta.request_id][delta.index]
+            assert answer.reason is None, "an event came after the end"
+            answer.text += delta.text
+            answer.tokens += delta.tokens
+            answer.reason, answer.usage = delta.finish_reason, delta.usage

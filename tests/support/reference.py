@@ -1,0 +1,79 @@
+"""What transformers gives in float32: the answer that mmserve must match."""
+
+import torch
+import transformers
+
+
+class Reference:
+    """Messages hold strings, or parts {"type": "text", "text"} and {"type": "image", "image"}."""
+
+    def __init__(self, path_or_name):
+        name = str(path_or_name)
+        self.has_vision = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
+        if self.has_vision:
+            self.processor = transformers.AutoProcessor.from_pretrained(name)
+            self.tokenizer = self.processor.tokenizer
+            auto = transformers.AutoModelForImageTextToText
+        else:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            auto = transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(name, dtype=torch.float32).eval()
+
+    def inputs(self, messages, **processor_kwargs):
+        """The model's keyword arguments, for a batch of one."""
+        messages = [message | {"content": _as_parts(message["content"])} for message in messages]
+        if not self.has_vision:
+            for message in messages:
+                message["content"] = "\n".join(part["text"] for part in message["content"])
+            return self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            )
+        parts = [part for message in messages for part in message["content"]]
+        images = [part["image"] for part in parts if part["type"] == "image"]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        if processor_kwargs.keys() & {"min_pixels", "max_pixels"}:
+            # Some releases ignore one of the two without the other; all of them read `size`.
+            size = self.processor.image_processor.size
+            processor_kwargs["size"] = {
+                "shortest_edge": processor_kwargs.pop("min_pixels", size["shortest_edge"]),
+                "longest_edge": processor_kwargs.pop("max_pixels", size["longest_edge"]),
+            }
+        return self.processor(
+            text=[text], images=images or None, return_tensors="pt", **processor_kwargs
+        )
+
+    @torch.no_grad()
+    def logprobs(self, messages, continuation_ids, **processor_kwargs):
+        """[len(continuation_ids), vocab]: row i is the distribution that token i was drawn from."""
+        continuation_ids = list(continuation_ids)
+        logits = []
+
+        # Forced through `generate`: in one pass, an image token in the answer would need an image.
+        def force(_, scores):
+            logits.append(scores[0].clone())
+            forced = torch.full_like(scores, -torch.inf)
+            forced[0, continuation_ids[len(logits) - 1]] = 0
+            return forced
+
+        inputs = self.inputs(messages, **processor_kwargs)
+        self._generate(inputs, len(continuation_ids), eos_token_id=None, logits_processor=[force])
+        return torch.stack(logits).log_softmax(-1)
+
+    def greedy(self, messages, max_tokens, **processor_kwargs):
+        """The answer's ids, with its end-of-sequence token if it reached one."""
+        return self._generate(self.inputs(messages, **processor_kwargs), max_tokens)
+
+    def _generate(self, inputs, max_tokens, **options):
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+            pad_token_id=self.tokenizer.pad_token_id,
+            **options,
+        )
+        return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def _as_parts(content):
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
