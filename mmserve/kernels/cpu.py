@@ -1,0 +1,281 @@
+"""The CPU back end: allocates outputs and hands addresses to the extension built from csrc/."""
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmserve.config import PAGE_SIZE, ConfigError
+from mmserve.kernels.huge_pages import HugePages
+from mmserve.kernels.interface import Activation, AttentionBatch, Filters, KVCache, Matrix, Noise
+
+_PANEL_WIDTH = 16
+_BLOCK_DEPTH = 64
+_PACKED_AT_ONCE = 1024  # columns; bounds the float32 copy
+_STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8)
+_STORAGE_CODES = {dtype: code for code, dtype in enumerate(_STORAGE_TYPES)}
+_ACTIVATION_CODES = {"gelu": 0, "gelu_tanh": 1, "quick_gelu": 2}
+_FLOAT = torch.float32
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, the best last."""
+    return str(_load_extension("portable").instruction_sets).split()
+
+
+def _load_extension(instruction_set: str) -> ModuleType:
+    # torch is imported by now, so the extension binds to torch's OpenMP and shares its threads.
+    try:
+        return importlib.import_module(f"mmserve.kernels._{instruction_set}")
+    except ImportError as error:
+        raise ConfigError(
+            f"the CPU kernels are not built ({error}): install mmserve with pip, which needs a "
+            "C++17 compiler"
+        ) from error
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype = _FLOAT) -> int:
+    if tensor is None:
+        return 0
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise ValueError(f"the CPU kernels need a contiguous {dtype} tensor here")
+    return tensor.data_ptr()
+
+
+def _noise_addresses(noise: Noise) -> tuple[int, int, int]:
+    return (
+        _address(noise.temperatures),
+        _address(noise.streams, torch.int64),
+        _address(noise.steps, torch.int32),
+    )
+
+
+# These two keep their leading arguments ready: a step makes hundreds of calls of some microseconds.
+@dataclass(frozen=True)
+class _Matrix(Matrix):
+    arguments: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Cache(KVCache):
+    arguments: tuple[tuple[int, ...], ...]  # for each layer
+
+
+class CpuKernels:
+    """Activations are float32. A 16-bit `cache_dtype` is the KV cache's type, and makes linear
+    layers and a tower's attention multiply in 16-bit integers: see csrc/integers.h.
+    """
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = _FLOAT
+
+    def __init__(self, cache_dtype: torch.dtype, instruction_set: str | None = None) -> None:
+        self.cache_dtype = cache_dtype
+        supported = instruction_sets()
+        if instruction_set not in (None, *supported):
+            raise ConfigError(f"this processor cannot run the {instruction_set} kernels")
+        instruction_set = instruction_set or supported[-1]
+        self._native = _load_extension(instruction_set)
+        self._weight_memory = HugePages()
+        # The portable build has no instruction that makes integers faster than floats.
+        self.multiplies_in_int16 = cache_dtype is not _FLOAT and instruction_set != "portable"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
+        columns, depth = weight.shape
+        if bias is not None:
+            bias = F.pad(bias.float(), (0, -columns % _PANEL_WIDTH))
+        if quantize or self.multiplies_in_int16:
+            data, scales = self._pack_integers(weight, torch.int8 if quantize else torch.int16)
+        else:
+            data, scales = self._pack_floats(weight), None
+        addresses = data.data_ptr(), _address(scales), _address(bias)
+        arguments = _STORAGE_CODES[data.dtype], *addresses, columns, depth
+        return _Matrix(data, bias, columns, depth, scales, arguments)
+
+    def _pack_floats(self, weight: Tensor) -> Tensor:
+        dtype = self.cache_dtype if weight.dtype is _FLOAT else weight.dtype
+        if padding := -len(weight) % _PANEL_WIDTH:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        halves = weight.reshape(-1, 2, _PANEL_WIDTH // 2, weight.shape[1])
+        # bfloat16 interleaves a panel's two halves: see storage.h.
+        panels = halves.permute((0, 3, 2, 1) if dtype is torch.bfloat16 else (0, 3, 1, 2))
+        return self._weight_memory.empty(*panels.shape, dtype=dtype).copy_(panels)
+
+    def _pack_integers(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        columns, depth = weight.shape
+        columns, depth = columns + -columns % _PANEL_WIDTH, depth + -depth % _BLOCK_DEPTH
+        data = self._weight_memory.empty(columns, depth, dtype=dtype)
+        scales = self._weight_memory.empty(columns, dtype=_FLOAT)
+        for first in range(0, len(weight), _PACKED_AT_ONCE):
+            part = weight[first : first + _PACKED_AT_ONCE].float().contiguous()
+            targets = data[first:].data_ptr(), scales[first:].data_ptr()
+            self._native.pack_integers(_STORAGE_CODES[dtype], *targets, _address(part), *part.shape)
+        return data, scales
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        rows, depth = x.shape
+        if depth != matrix.in_features:
+            raise ValueError(f"{depth} input features for a layer of {matrix.in_features}")
+        assert isinstance(matrix, _Matrix)
+        width = matrix.out_features
+        padding = -width % _PANEL_WIDTH
+        out = torch.empty(rows, width + padding, dtype=_FLOAT)
+        self._native.linear(*matrix.arguments, _address(x), rows, out.data_ptr())
+        return out[:, :width].contiguous() if padding else out
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.linear(x, matrix)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        self._native.rms_norm(_address(x), 0, _address(weight), out.data_ptr(), *x.shape, eps)
+        return out
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        self._native.rms_norm(
+            _address(residual), _address(x), _address(weight), out.data_ptr(), *x.shape, eps
+        )
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2, dtype=_FLOAT)
+        self._native.silu_mul(_address(gate_up), out.data_ptr(), rows, width // 2)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        self._native.activate(_address(x), *x.shape, _ACTIVATION_CODES[activation])
+        return x
+
+    def attend_windows(
+        self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
+    ) -> Tensor:
+        patches, _, heads, head_dim = qkv.shape
+        out = torch.empty(patches, heads * head_dim, dtype=_FLOAT)
+        native, in_int16 = self._native, self.multiplies_in_int16
+        (native.attend_windows_in_int16 if in_int16 else native.attend_windows_in_float32)(
+            _address(qkv),
+            _address(rotation),
+            _address(starts, torch.int32),
+            len(starts) - 1,
+            heads,
+            head_dim,
+            out.data_ptr(),
+        )
+        return out
+
+    def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        if head_dim % _PANEL_WIDTH:
+            raise ConfigError(f"head_dim must be a multiple of {_PANEL_WIDTH}, not {head_dim}")
+        shape = layers, pages, num_kv_heads, head_dim * PAGE_SIZE
+        keys, values = (HugePages().empty(*shape, dtype=self.cache_dtype) for _ in range(2))
+        code, head_shape = _STORAGE_CODES[self.cache_dtype], (num_kv_heads, head_dim)
+        arguments = tuple(
+            (code, keys[i].data_ptr(), values[i].data_ptr(), *head_shape) for i in range(layers)
+        )
+        return _Cache(keys, values, *head_shape, arguments)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        cache: KVCache,
+        layer: int,
+        slots: Tensor,
+    ) -> Tensor:
+        rows, width = qkv.shape
+        heads = width // cache.head_dim - 2 * cache.num_kv_heads
+        q = torch.empty(rows, heads * cache.head_dim, dtype=_FLOAT)
+        assert isinstance(cache, _Cache)
+        self._native.rotate_and_store(
+            *cache.arguments[layer],
+            _address(qkv),
+            _address(cos_sin),
+            _address(qk_norm),
+            eps,
+            _address(slots, torch.int32),
+            q.data_ptr(),
+            rows,
+            heads,
+        )
+        return q
+
+    def plan_attention(
+        self, batch: AttentionBatch, cache: KVCache, num_heads: int, replayed: bool
+    ) -> None:
+        pass
+
+    def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
+        out = torch.empty_like(q)
+        assert isinstance(cache, _Cache)
+        self._native.attention(
+            *cache.arguments[layer],
+            _address(q),
+            _address(batch.query_starts, torch.int32),
+            _address(batch.table_rows, torch.int32),
+            _address(batch.page_table, torch.int32),
+            _address(batch.lengths, torch.int32),
+            _address(batch.tree_starts, torch.int32),
+            _address(batch.paths, torch.int32),
+            batch.table_rows.numel(),
+            batch.page_table.shape[1],
+            batch.paths.shape[1],
+            batch.first_key,
+            q.shape[1] // cache.head_dim,
+            out.data_ptr(),
+        )
+        return out
+
+    def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
+        assert isinstance(cache, _Cache)
+        self._native.move_slots(
+            *cache.arguments[0],
+            *cache.keys.shape[:2],
+            _address(sources, torch.int32),
+            _address(targets, torch.int32),
+            sources.numel(),
+        )
+
+    def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
+        out = torch.empty(logits.shape[0], dtype=torch.int64)
+        self._native.sample(
+            _address(logits),
+            *_noise_addresses(noise),
+            _address(filters.top_k, torch.int32),
+            _address(filters.top_p),
+            _address(filters.min_p),
+            out.data_ptr(),
+            *logits.shape,
+        )
+        return out
+
+    def perturb(self, logits: Tensor, noise: Noise, token_ids: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._native.perturb(
+            _address(logits),
+            *_noise_addresses(noise),
+            _address(token_ids, torch.int32),
+            out.data_ptr(),
+            *logits.shape,
+        )
+        return out
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        out = torch.empty(logits.shape[0], dtype=_FLOAT)
+        self._native.log_sum_exp(_address(logits), out.data_ptr(), *logits.shape)
+        return out
+
+    def top_k(self, logits: Tensor, k: int) -> Tensor:
+        rows, width = logits.shape
+        if not 0 < k <= width:
+            raise ValueError(f"cannot take the best {k} of {width} columns")
+        out = torch.empty(rows, k, dtype=torch.int64)
+        self._native.top_k(_address(logits), out.data_ptr(), rows, width, k)
+        return out

@@ -1,0 +1,113 @@
+// Linear layers on weights packed in panels, as floats or as integers.
+#pragma once
+
+#include "quantize.h"
+#include "threads.h"
+
+namespace {
+
+// This many rows, or up to twice as many, stay in the cache while the weights pass them.
+constexpr int64_t kBlockRows = 48;
+
+// `scales` and `bias` are as wide as the panels, padding included, and may be null.
+template <typename Storage>
+struct Matrix {
+  Storage* lines;
+  float* scales;
+  const float* bias;
+  int64_t panels, depth;
+
+  INLINE int64_t blocks() const { return ceil_div(depth, kBlockDepth); }
+  INLINE int64_t panel_size() const {
+    if constexpr (kIsInteger<Storage>) return blocks() * Block<Storage>::kLines * kPanelWidth;
+    return depth * kPanelWidth;
+  }
+
+  // Column c takes source[c * column_stride + k * depth_stride] at depth k. Not for 16-bit floats.
+  void pack(int64_t panel, const float* source, int64_t columns, int64_t column_stride,
+            int64_t depth_stride) const {
+    thread_local Scratch scratch;
+    int64_t first = panel * kPanelWidth, count = std::min<int64_t>(columns - first, kPanelWidth);
+    int64_t padded = kIsInteger<Storage> ? blocks() * kBlockDepth : depth;
+    Storage* target = lines + panel * panel_size();
+    float* values = kIsInteger<Storage> ? scratch.floats(padded * kPanelWidth)
+                                        : reinterpret_cast<float*>(target);
+    int64_t filled = count < kPanelWidth ? 0 : depth;
+    std::fill(values + filled * kPanelWidth, values + padded * kPanelWidth, 0.0f);
+    source += first * column_stride;
+    for (int64_t k = 0; k < depth; ++k, source += depth_stride) {
+      float* line = values + k * kPanelWidth;
+      if (column_stride == 1) copy_scaled(source, 1, line, count);
+      else for (int64_t c = 0; c < count; ++c) line[c] = source[c * column_stride];
+    }
+    if constexpr (kIsInteger<Storage>)
+      for (int c = 0; c < kPanelWidth; c += kLanes)
+        store(scales + first + c,
+              quantize_columns(reinterpret_cast<Vec*>(values + c), padded, target + c));
+  }
+
+  // The rows in the form that `multiply` takes. for_rows(body) calls the body for each row.
+  template <typename ForRows>
+  Rows<const float> prepare(Rows<const float> x, int64_t rows, ForRows for_rows) const {
+    if constexpr (kIsInteger<Storage>) {
+      thread_local Scratch scratch;
+      constexpr int kWords = Block<Storage>::kWords;
+      Rows<float> quantized = {scratch.floats(blocks() * rows * kWords), rows * kWords};
+      for_rows([&](int64_t row) {
+        quantize_row<Storage>(x[row], depth, quantized.from(0, row * kWords));
+      });
+      return quantized;
+    }
+    return x;
+  }
+
+  INLINE static Rows<const float> from_row(Rows<const float> prepared, int64_t row) {
+    if constexpr (kIsInteger<Storage>) return prepared.from(0, row * Block<Storage>::kWords);
+    return prepared.from(row);
+  }
+
+  // Fills the columns of `out` that belong to the panels first:end.
+  void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out) const {
+    for (int64_t p = first; p < end; p += kMaxTilePanels) {
+      int64_t count = std::min<int64_t>(kMaxTilePanels, end - p), column = p * kPanelWidth;
+      Panel<Storage> group[kMaxTilePanels];
+      for (int64_t i = 0; i < count; ++i) {
+        int64_t next = p + i + count < end ? p + i + count : p + i;
+        group[i] = {lines + (p + i) * panel_size(), lines + next * panel_size()};
+      }
+      const float* start = bias ? bias + column : kZeroLines;
+      if constexpr (kIsInteger<Storage>)
+        multiply_integer_panels(rows, x, group, count, blocks(), scales + column, start,
+                                out.from(0, column));
+      else
+        multiply_panels(rows, x, group, count, depth, {start, 0}, out.from(0, column));
+    }
+  }
+};
+
+// `weight` is [columns][depth].
+template <typename Storage>
+void pack_integers(const float* weight, int64_t columns, Matrix<Storage> matrix) {
+  for_each_row(matrix.panels, matrix.panel_size(),
+               [&](int64_t panel) { matrix.pack(panel, weight, columns, matrix.depth, 1); });
+}
+
+// `out` is as wide as the panels.
+template <typename Storage>
+void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out) {
+  auto input = matrix.prepare({x, matrix.depth}, rows,
+                              [&](auto body) { for_each_row(rows, matrix.depth, body); });
+  int64_t blocks = std::max<int64_t>(1, rows / kBlockRows);
+  int64_t panels = matrix.panels, width = panels * kPanelWidth;
+#pragma omp parallel
+  for (auto [task, end] = share_of(blocks * panels); task < end;) {
+    int64_t block = task / panels, first = task % panels;
+    int64_t count = std::min(panels - first, end - task);
+    int64_t row = rows * block / blocks, height = rows * (block + 1) / blocks - row;
+    matrix.multiply(matrix.from_row(input, row), height, first, first + count,
+                    {out + row * width, width});
+    task += count;
+  }
+}
+
+}  // namespace

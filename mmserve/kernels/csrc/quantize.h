@@ -1,0 +1,131 @@
+// Rounds rows and weights to the integers of integers.h.
+//
+// For int8, each block of both first goes through a Hadamard transform. That leaves their dot
+// product as it was, but for a factor of 64, and spreads an outlier over the whole block.
+#pragma once
+
+#include "integers.h"
+
+namespace {
+
+constexpr int kBlockVectors = kBlockDepth / kLanes;
+constexpr float kLeastScale = 1e-20f;  // zeros need an inverse, and tiny squares underflow
+
+// The Hadamard transform across kCount vectors, in each lane by itself.
+template <int kCount>
+INLINE void mix_vectors(Vec* v, int stride) {
+  UNROLLED for (int distance = 1; distance < kCount; distance *= 2)
+    UNROLLED for (int i = 0; i < kCount; ++i) {
+      if (i & distance) continue;
+      Vec a = v[i * stride], b = v[(i + distance) * stride];
+      v[i * stride] = a + b, v[(i + distance) * stride] = a - b;
+    }
+}
+
+// The same across one vector's lanes.
+INLINE Vec mix_lanes(Vec v) {
+  UNROLLED for (uint32_t distance = 1; distance < kLanes; distance *= 2) {
+    Vec signs = select((load<Bits>(kLaneIds) & distance) == 0, splat(1), splat(-1));
+    v = fma(v, signs, swap_lanes(v, distance));
+  }
+  return v;
+}
+
+// The nearest integers, in the low bits of each lane.
+INLINE Bits round_product(Vec a, Vec b) { return bit_cast<Bits>(fma(a, b, splat(kRounder))); }
+
+template <typename Narrow>
+INLINE void store_low_bits(void* target, Bits v) {
+#ifdef __AVX512F__
+  if (sizeof(Narrow) == 1)  // GCC would narrow them one by one
+    return _mm512_mask_cvtepi32_storeu_epi8(target, -1, bit_cast<__m512i>(v));
+#endif
+  typedef Narrow Narrowed __attribute__((vector_size(sizeof(Narrow) * kLanes)));
+  Narrowed narrowed = __builtin_convertvector(v, Narrowed);
+  std::memcpy(target, &narrowed, sizeof narrowed);
+}
+
+template <typename Storage>
+INLINE void quantize_block(const float* x, float* block) {
+  Vec v[kBlockVectors];
+  UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = load(x + i * kLanes);
+  float scale;
+  if constexpr (std::is_same_v<Storage, Int8>) {
+    UNROLLED for (Vec& lanes : v) lanes = mix_lanes(lanes);
+    mix_vectors<kBlockVectors>(v, 1);
+    Vec peak = {};
+    UNROLLED for (Vec lanes : v) peak = max(peak, abs(lanes));
+    scale = max_lane(peak) * (1.0f / 127);
+  } else {
+    RowSum squares;
+    UNROLLED for (Vec lanes : v) squares.add_square(lanes);
+    scale = std::sqrt(squares.total()) * (1 / Int16::kLongest);
+  }
+  block[Block<Storage>::kScale] = scale = std::max(scale, kLeastScale);
+
+  using Input = typename Storage::Input;
+  Vec inverse = splat(1 / scale);
+  RowSum sum;
+  UNROLLED for (int i = 0; i < kBlockVectors; ++i) {
+    Bits rounded = round_product(v[i], inverse);
+    store_low_bits<Input>(reinterpret_cast<Input*>(block) + i * kLanes, rounded);
+    sum.add(bit_cast<Vec>(rounded) - kRounder);
+  }
+  if (Storage::kZero) {
+    int32_t start = bit_cast<int32_t>(sum.total() + kRounder) - bit_cast<int32_t>(kRounder);
+    block[Block<Storage>::kStart] = bit_cast<float>(uint32_t(start) * -Storage::kZero);
+  }
+}
+
+template <typename Storage>
+void quantize_row(const float* x, int64_t depth, Rows<float> blocks) {
+  for (; depth >= kBlockDepth; depth -= kBlockDepth) {
+    quantize_block<Storage>(x, blocks[0]);
+    x += kBlockDepth, blocks = blocks.from(1);
+  }
+  if (depth == 0) return;
+  float padded[kBlockDepth] = {};
+  std::copy_n(x, depth, padded);
+  quantize_row<Storage>(padded, kBlockDepth, blocks);
+}
+
+// Overwrites `values`, kLanes columns of a float panel of whole blocks. Returns their scales.
+template <typename Storage>
+Vec quantize_columns(Vec* values, int64_t depth, Storage* lines) {
+  constexpr bool kIsInt8 = std::is_same_v<Storage, Int8>;
+  Vec peak = {};
+  for (int64_t first = 0; first < depth; first += kBlockDepth) {
+    Vec *block = values + first * kLineVectors, size = {};
+    if (kIsInt8) {  // as an 8 by 8 square: along its rows, then down its columns
+      for (int i = 0; i < 8; ++i) mix_vectors<8>(block + 8 * i * kLineVectors, kLineVectors);
+      for (int i = 0; i < 8; ++i) mix_vectors<8>(block + i * kLineVectors, 8 * kLineVectors);
+    }
+    for (int k = 0; k < kBlockDepth; ++k) {
+      Vec v = block[k * kLineVectors];
+      size = kIsInt8 ? max(size, abs(v)) : fma(v, v, size);
+    }
+    peak = select(peak == peak, max(peak, size), peak);  // a NaN stays
+  }
+  Vec scales;
+  for (int i = 0; i < kLanes; ++i) {
+    float scale = kIsInt8 ? peak[i] / 127 : std::sqrt(peak[i]) / Int16::kLongest;
+    scales[i] = std::max(scale, kLeastScale);
+  }
+  // With a power of two, nearly every bfloat16 weight is held exactly.
+  Vec powers = bit_cast<Vec>((bit_cast<Bits>(scales) + 0x7fffff) & 0x7f800000);
+  if (!kIsInt8) scales = select(scales == scales, powers, scales);
+
+  constexpr int kBits = 8 * sizeof(Storage) / Storage::kPerLine;
+  Vec inverses = 1 / scales;
+  for (int64_t k = 0; k < depth; lines += kPanelWidth) {
+    Bits words = {};
+    UNROLLED for (int i = 0; i < Storage::kPerLine; ++i, ++k) {
+      Bits rounded = round_product(values[k * kLineVectors], inverses) + Storage::kZero;
+      words |= (rounded & ((1 << kBits) - 1)) << i * kBits;
+    }
+    store_low_bits<decltype(Storage::word)>(lines, words);
+  }
+  return kIsInt8 ? scales / float{kBlockDepth} : scales;
+}
+
+}  // namespace

@@ -1,0 +1,190 @@
+// Float arithmetic on 8 lanes, or 16 with AVX-512. No lane's result depends on which lane it is,
+// and the build turns off contraction, so the only fused operations are those written as `fma`.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+#ifdef __AVX2__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own header
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// Unnamed, so that the linker never merges one instruction set's code with another's.
+namespace {
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+constexpr uint32_t kLaneIds[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2**23 leaves an integer in the low bits
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <typename To, typename From>
+INLINE To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }  // adding would lose the sign of -0
+
+template <typename V = Vec>
+INLINE V load(const void* source) {
+  V v;
+  std::memcpy(&v, source, sizeof v);
+  return v;
+}
+
+INLINE void store(float* target, Vec v) { std::memcpy(target, &v, sizeof v); }
+
+// A row's last elements take the vector path too: scalar code would round them differently.
+template <typename V = Vec, typename T>
+INLINE V load_up_to(const T* source, int64_t count, T filler = 0) {
+  if (count >= kLanes) return load<V>(source);
+  Ints fillers = Ints{} + bit_cast<int32_t>(filler);
+#if defined(__AVX512F__)
+  return bit_cast<V>(_mm512_mask_loadu_epi32(bit_cast<__m512i>(fillers), (1 << count) - 1, source));
+#else
+  std::memcpy(&fillers, source, 4 * count);
+  return bit_cast<V>(fillers);
+#endif
+}
+
+INLINE void store_up_to(float* target, int64_t count, Vec v) {
+  if (count >= kLanes) return store(target, v);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(target, (1 << count) - 1, v);
+#else
+  Vec copy = v;  // so that v itself may stay in a register
+  std::memcpy(target, &copy, 4 * count);
+#endif
+}
+
+INLINE void copy_scaled(const float* x, float factor, float* out, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    store_up_to(out + i, count - i, load_up_to(x + i, count - i) * factor);
+}
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__ARM_FEATURE_FMA)
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(bit_cast<Vec>(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3] | mask[4] | mask[5] | mask[6] | mask[7];
+#endif
+}
+
+INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
+
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec abs(Vec v) { return bit_cast<Vec>(bit_cast<Bits>(v) & 0x7fffffff); }
+
+// Lane i gets lane i ^ distance.
+INLINE Vec swap_lanes(Vec v, uint32_t distance) {
+#ifdef __clang__
+  Vec swapped;
+  for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ distance];
+  return swapped;
+#else
+  return __builtin_shuffle(v, load<Bits>(kLaneIds) ^ distance);
+#endif
+}
+
+INLINE float max_lane(Vec v) {
+  UNROLLED for (int distance = kLanes / 2; distance; distance /= 2)
+    v = max(v, swap_lanes(v, distance));
+  return v[0];
+}
+
+// Adds up a row in 16 chains, element i in chain i % 16, whatever the width of a vector.
+class RowSum {
+ public:
+  INLINE void add(Vec v) { replace(next_ + v); }
+  INLINE void add_square(Vec v) { replace(fma(v, v, next_)); }
+
+  INLINE float total() const {
+    Vec v = next_ + (kLanes == 8 ? other_ : swap_lanes(next_, kLanes / 2));
+    UNROLLED for (int distance = 4; distance; distance /= 2) v += swap_lanes(v, distance);
+    return v[0];
+  }
+
+ private:
+  INLINE void replace(Vec sums) { next_ = kLanes == 8 ? other_ : sums, other_ = sums; }
+  Vec next_ = {}, other_ = {};  // two vectors of 8 lanes take turns
+};
+
+// Ignores NaN.
+INLINE float row_max(const float* row, int64_t width) {
+  Vec best = splat(-kInfinity), other = best;  // two chains hide the latency
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= width; i += 2 * kLanes)
+    best = max(load(row + i), best), other = max(load(row + i + kLanes), other);
+  for (; i < width; i += kLanes) best = max(load_up_to(row + i, width - i, -kInfinity), best);
+  return max_lane(max(best, other));
+}
+
+// ln 2 in two parts, the first short enough that its product with an exponent is exact.
+constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+
+// Within two units in the last place; exactly 0 below -87.
+INLINE Vec exp_up_to_88(Vec x) {
+  Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  Vec series = splat(1.0f / 5040);
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLLED for (float term : kTerms) series = fma(series, r, splat(term));
+  Vec power_of_two = bit_cast<Vec>((bit_cast<Bits>(shifted) + 127) << 23);
+  return select(x < -87.0f, splat(0), series * power_of_two);
+}
+
+INLINE Vec exp(Vec x) { return exp_up_to_88(select(x > 88.0f, splat(88.0f), x)); }
+
+// For positive normal numbers: log(m * 2**n) = 2 atanh((m - 1) / (m + 1)) + n ln 2, m near 1.
+INLINE Vec log(Vec x) {
+  Ints exponent = (bit_cast<Ints>(x) - 0x3f3504f3) >> 23;  // the constant is sqrt(1/2)
+  Vec m = bit_cast<Vec>(bit_cast<Bits>(x) - (bit_cast<Bits>(exponent) << 23));
+  Vec n = __builtin_convertvector(exponent, Vec), s = (m - 1.0f) / (m + 1.0f);
+  Vec series = splat(2.0f / 9);
+  constexpr float kTerms[] = {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f};
+  UNROLLED for (float term : kTerms) series = fma(series, s * s, splat(term));
+  return fma(n, splat(kLn2High), fma(n, splat(kLn2Low), series * s));
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+}  // namespace

@@ -1,0 +1,80 @@
+// The float types that weights and the KV cache are kept in, in lines of 16 columns.
+#pragma once
+
+#include "simd.h"
+
+namespace {
+
+constexpr int kPanelWidth = 16;
+constexpr int kLineVectors = kPanelWidth / kLanes;
+
+struct Floating {
+  using Sum = Vec;
+  static INLINE Vec multiply_add(Vec x, Vec line, Vec sum) { return fma(x, line, sum); }
+};
+
+// Each storage type reads a panel's line of 16 columns, and writes one column in its place.
+struct Float32 : Floating {
+  float value;
+  static INLINE int place(int column) { return column; }
+  static INLINE void read(const Float32* line, Vec* out) {
+    for (int i = 0; i < kLineVectors; ++i) out[i] = load(line + i * kLanes);
+  }
+  static INLINE void write(Float32* line, int column, float x) { line[column].value = x; }
+};
+
+// Columns i and i + 8 share a 32-bit word, so that widening takes one shift and one mask.
+struct BFloat16 : Floating {
+  uint16_t bits;
+  static INLINE int place(int column) { return column % 8 * 2 + column / 8; }
+  static INLINE void read(const BFloat16* line, Vec* out) {
+#ifdef __AVX512F__
+    // Both halves get the whole line, and one shuffle of bytes does the shift and the mask.
+    Bits words = {0, 4, 8, 12, 0, 4, 8, 12, 2, 6, 10, 14, 2, 6, 10, 14};
+    __m512i order = bit_cast<__m512i>(words * 0x01010000 + 0x01008080);
+    out[0] = bit_cast<Vec>(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load<__m256i>(line)), order));
+#else
+    Bits words = load<Bits>(line);
+    out[0] = bit_cast<Vec>(words << 16), out[1] = bit_cast<Vec>(words & 0xffff0000u);
+#endif
+  }
+  static INLINE void write(BFloat16* line, int column, float x) {
+    uint32_t word = bit_cast<uint32_t>(x);
+    uint32_t rounded = word + 0x7fff + (word >> 16 & 1);  // to nearest, ties to even
+    line[place(column)].bits = x == x ? rounded >> 16 : 0x7fc0;
+  }
+};
+
+struct Float16 : Floating {
+  uint16_t bits;
+  static INLINE int place(int column) { return column; }
+  static INLINE Vec widen(const Float16* halves) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load<__m256i>(halves));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(halves));
+#else
+    Bits h;
+    for (int i = 0; i < kLanes; ++i) h[i] = halves[i].bits;
+    Vec magnitude = bit_cast<Vec>((h & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias
+    Bits not_finite = bit_cast<Bits>(magnitude >= 65536.0f) & 0x7f800000;
+    return bit_cast<Vec>(bit_cast<Bits>(magnitude) | not_finite | (h & 0x8000) << 16);
+#endif
+  }
+  static INLINE void read(const Float16* line, Vec* out) {
+    for (int i = 0; i < kLineVectors; ++i) out[i] = widen(line + i * kLanes);
+  }
+  static INLINE void write(Float16* line, int column, float x) {
+    float magnitude = std::min(std::fabs(x), 65504.0f);
+#ifdef __F16C__
+    line[column].bits = _cvtss_sh(std::copysign(magnitude, x), _MM_FROUND_TO_NEAREST_INT);
+#else
+    int exponent = std::max(std::ilogb(magnitude), -14);
+    int bits = 0x7e00;
+    if (x == x) bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent));
+    line[column].bits = bits | std::signbit(x) << 15;
+#endif
+  }
+};
+
+}  // namespace

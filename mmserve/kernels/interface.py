@@ -1,0 +1,181 @@
+"""The operations that every back end provides.
+
+Each output row depends on its own inputs alone, to the bit: not on the other rows, their number,
+the row's place among them or the thread count. Tensors are contiguous and on `device`;
+activations are [rows, width] in `dtype`, and sums are in float32.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, in the layout of the back end that packed them."""
+
+    data: Tensor
+    bias: Tensor | None  # float32
+    out_features: int
+    in_features: int
+    scales: Tensor | None = None  # float32, of weights that are held as integers
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Pages of PAGE_SIZE slots: [layers, pages, ...], the rest laid out by the back end.
+
+    Slot s is place s % PAGE_SIZE of page s // PAGE_SIZE. Unwritten slots may hold NaN.
+    """
+
+    keys: Tensor
+    values: Tensor
+    num_kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """Which keys each row sees; one form for prefill, decode and draft trees. All int32.
+
+    Row t of sequence s attends to the positions p in [first_key, lengths[t]), in that order.
+    Below tree_starts[s], position p is stored at index p of the sequence; from there on, at index
+    paths[t, p - tree_starts[s]]. Index i lies in page page_table[table_rows[s], i // PAGE_SIZE].
+    A tree node so gets the bits that it would get in plain decoding.
+    """
+
+    query_starts: Tensor  # [sequences + 1]: sequence s owns rows query_starts[s : s + 2]
+    table_rows: Tensor  # [sequences]
+    page_table: Tensor  # [any, pages]
+    lengths: Tensor  # [rows]: the row's position + 1
+    tree_starts: Tensor  # [sequences]: without a tree, no less than any of its rows' lengths
+    paths: Tensor  # [rows, depth]: the indexes of a node's ancestors, then its own; depth may be 0
+    max_query_len: int  # the most rows of one sequence
+    first_key: int = 0  # 1 for draft heads, which have no entry for the first token
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Names each row's Gumbel noise, which is a pure function of (stream, step, token id).
+
+    With 64-bit wrap-around: key = splitmix64's finaliser of stream + step * 0x9E3779B97F4A7C15.
+    With 32-bit wrap-around: h = fmix32(fmix32(token id ^ key's low half) + key's high half),
+    where fmix32 is MurmurHash3's finaliser. The noise is -log(-log(((h >> 9) + 0.5) * 2**-23)).
+    """
+
+    temperatures: Tensor  # float32 [rows]; 0 is greedy, with no noise
+    streams: Tensor  # int64 [rows]: from the seed and the choice's index
+    steps: Tensor  # int32 [rows]: the index of the output token
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Applied in this order to logits / temperature. Tokens that tie stay or go together."""
+
+    top_k: Tensor  # int32 [rows]; 0 keeps all
+    top_p: Tensor  # float32 [rows]: the fewest best that reach this share of what top_k left
+    min_p: Tensor  # float32 [rows]: those at least this share as likely as the best
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    cache_dtype: torch.dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
+        """Take a host [out, in] weight of any size, in float32, bfloat16 or float16.
+
+        With a 16-bit `cache_dtype`, weights are held in 16 bits. With `quantize` they are int8,
+        and a row that meets them is quantised by scales of its own. A column's bits depend on its
+        own weights alone.
+        """
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x @ weight.T + bias."""
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """As `linear`, but the result stays in float32."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Norm weights are float32, here and below."""
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add x to `residual` in place, and return its `rms_norm`."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """silu(left half) * right half."""
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """Apply a vision tower's activation in place, and return x."""
+
+    def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        """Uninitialised pages."""
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        cache: KVCache,
+        layer: int,
+        slots: Tensor,
+    ) -> Tensor:
+        """Norm and rotate q and k, store k and v, and return q as [rows, heads * head_dim].
+
+        `cos_sin` is float32 [rows, head_dim], cosines then sines; element i pairs with
+        i + head_dim / 2. `qk_norm` is [2, head_dim], the per-head RMS weights of q and k.
+        `slots` is int32 [rows]; a negative slot stores nothing.
+        """
+
+    def plan_attention(
+        self, batch: AttentionBatch, cache: KVCache, num_heads: int, replayed: bool
+    ) -> None:
+        """Called before each pass of the target, outside any graph. It may read the batch.
+
+        If the pass is `replayed` from a graph, every sequence has `max_query_len` rows, and the
+        same `batch` comes back with new contents. A draft head's batches are never planned.
+        """
+
+    def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
+        """Grouped-query attention, scaled by head_dim ** -0.5; shaped like q."""
+
+    def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
+        """Copy int32 [sequences, moves] slots in every layer. A slot may move onto itself.
+
+        Each sequence's slots are all read before any is written; sequences share no slot that
+        really moves.
+        """
+
+    def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
+        """int64 [rows]: the argmax of `perturb` over the tokens that the filters keep.
+
+        Logits are float32 and may be -inf. Ties go to the lowest id. The result is a valid id
+        even for a row of NaN.
+        """
+
+    def perturb(self, logits: Tensor, noise: Noise, token_ids: Tensor) -> Tensor:
+        """logits / temperature + noise, where column j is token token_ids[j] (int32).
+
+        Greedy rows come back as they are.
+        """
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        """float32 [rows]."""
+
+    def top_k(self, logits: Tensor, k: int) -> Tensor:
+        """int64 [rows, k]: the best columns, best first, ties to the lowest. k is small."""
+
+    def attend_windows(
+        self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
+    ) -> Tensor:
+        """[patches, 3, heads, head_dim] to [patches, width], overwriting q and k.
+
+        The patches of starts[w : w + 2] (int32) see each other, and are at most `longest`.
+        `rotation` is float32 [2, patches, head_dim / 2], cosines and sines.
+        """

@@ -1,0 +1,55 @@
+"""RMS norm, with or without the residual add before it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mmserve.kernels.triton.tiles import Tile, covering
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def rms_norm_kernel(
+    x,
+    residual,
+    weight,
+    out,
+    num_rows,
+    eps,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    offsets = rows * WIDTH + columns
+    mask = (rows < num_rows) & (columns < WIDTH)
+
+    values = tl.load(x + offsets, mask, other=0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + offsets, mask, other=0.0).to(tl.float32)
+        rounded = values.to(residual.dtype.element_ty)
+        tl.store(residual + offsets, rounded, mask)
+        values = rounded.to(tl.float32)
+
+    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    weights = tl.load(weight + columns, columns < WIDTH, other=0.0)
+    tl.store(out + offsets, values * scale * weights, mask)
+
+
+def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, tile: Tile) -> Tensor:
+    num_rows, width = x.shape
+    out = torch.empty_like(x)
+    rms_norm_kernel[(triton.cdiv(num_rows, tile.rows),)](
+        x,
+        residual,
+        weight,
+        out,
+        num_rows,
+        eps,
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=covering(width),
+        **tile.options,
+    )
+    return out

@@ -1,0 +1,101 @@
+"""QK norm, rotary embedding and the KV write, in one pass over the QKV projection."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mmserve.kernels.interface import KVCache
+from mmserve.kernels.triton.cache import PAGE, head_offset
+from mmserve.kernels.triton.tiles import Tile, covering
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+def rotate_and_store_kernel(
+    qkv,
+    cos_sin,
+    qk_norm,
+    slots,
+    q,
+    keys,
+    values,
+    num_tokens,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Each row of the tile is one head of one token: a query, a key or a value."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    token = rows // (HEADS + 2 * KV_HEADS)
+    head = rows % (HEADS + 2 * KV_HEADS)
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
+    mask = (token < num_tokens) & (columns < HALF)
+
+    source = qkv + rows * HEAD_DIM + columns
+    raw_low = tl.load(source, mask, other=0.0)
+    raw_high = tl.load(source + HALF, mask, other=0.0)
+    low = raw_low.to(tl.float32)
+    high = raw_high.to(tl.float32)
+    if qk_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
+        weights = qk_norm + tl.where(is_query, 0, HEAD_DIM) + columns
+        low = low * scale * tl.load(weights, mask, other=0.0)
+        high = high * scale * tl.load(weights + HALF, mask, other=0.0)
+
+    angles = cos_sin + token * HEAD_DIM + columns
+    cos = tl.load(angles, mask, other=0.0)
+    sin = tl.load(angles + HALF, mask, other=0.0)
+    turned_low = low * cos - high * sin
+    turned_high = high * cos + low * sin
+
+    query = q + (token * HEADS + head) * HEAD_DIM + columns
+    tl.store(query, turned_low, mask & is_query)
+    tl.store(query + HALF, turned_high, mask & is_query)
+
+    slot = tl.load(slots + token, token < num_tokens, other=-1)
+    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    offsets = head_offset(slot // PAGE, slot % PAGE, kv_head, KV_HEADS, HEAD_DIM) + columns
+    key_mask = mask & (slot >= 0) & ~is_query & ~is_value
+    value_mask = mask & (slot >= 0) & is_value
+    tl.store(keys + offsets, turned_low, key_mask)
+    tl.store(keys + offsets + HALF, turned_high, key_mask)
+    tl.store(values + offsets, raw_low, value_mask)
+    tl.store(values + offsets + HALF, raw_high, value_mask)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    cos_sin: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+    cache: KVCache,
+    layer: int,
+    slots: Tensor,
+    tile: Tile,
+) -> Tensor:
+    num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // cache.head_dim
+    heads = all_heads - 2 * cache.num_kv_heads
+    q = qkv.new_empty((num_tokens, heads * cache.head_dim))
+    rotate_and_store_kernel[(triton.cdiv(num_tokens * all_heads, tile.rows),)](
+        qkv,
+        cos_sin,
+        qk_norm,
+        slots,
+        q,
+        cache.keys[layer],
+        cache.values[layer],
+        num_tokens,
+        eps,
+        HEADS=heads,
+        KV_HEADS=cache.num_kv_heads,
+        HEAD_DIM=cache.head_dim,
+        ROWS=tile.rows,
+        COLUMNS=covering(cache.head_dim // 2),
+        **tile.options,
+    )
+    return q

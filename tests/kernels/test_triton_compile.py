@@ -1,0 +1,244 @@
+"""Compiles what the Triton back end launches at real models' shapes, with no GPU.
+
+The back end runs on meta tensors, which would raise on any read from the host, and each launch
+goes through Triton's own specialisation and compiler, stopping short of the device.
+"""
+
+import importlib
+import os
+import pkgutil
+import re
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from mmserve.kernels.interface import AttentionBatch, Filters, Noise
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing"
+)
+
+
+class Tower(NamedTuple):
+    pixels: int
+    width: int
+    inner: int
+    head_dim: int
+    activation: str
+
+
+class Model(NamedTuple):
+    hidden: int
+    inner: int
+    vocab: int
+    kv_heads: int
+    qk_norm: bool = False
+    tower: Tower | None = None
+
+
+MODELS = {
+    "Qwen2-VL-7B": Model(3584, 18944, 152064, 4, False, Tower(1176, 1280, 5120, 80, "quick_gelu")),
+    "Qwen3-VL-8B": Model(4096, 12288, 151936, 8, True, Tower(1536, 1152, 4304, 72, "gelu_tanh")),
+    "Llama-3.1-8B": Model(4096, 14336, 128256, 8),
+}
+HEAD_DIM, DRAFT_VOCAB = 128, 32000
+# Bytes for one block. Ampere's is that of its smaller cards, such as the A10.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# Every instruction of one kind sums the same products, whatever its width.
+TENSOR_CORE = {
+    80: r"mma\.sync\.aligned\.m16n8k{}\.",
+    90: r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k{}\.",
+}
+WITH_PRODUCTS = {"matmul_kernel", "attention_kernel", "window_attention_kernel"}
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def architecture(request):
+    return request.param
+
+
+@pytest.fixture
+def compiled(architecture, monkeypatch):
+    """The binaries launched so far: {kernel's name: {hash: binary}}."""
+    jit = importlib.import_module("triton.runtime.jit")
+    target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{architecture}",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: target,
+    )
+    binaries, run = defaultdict(dict), jit.JITFunction.run
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        binaries[binary.name][binary.hash] = binary
+
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(jit.JITFunction, "run", compile_only)
+    return binaries
+
+
+def meta_kernels(dtype, architecture):
+    from mmserve.kernels.triton.backend import TritonKernels
+    from mmserve.kernels.triton.tiles import gpu_tiles
+
+    return TritonKernels(torch.device("meta"), dtype, gpu_tiles(dtype, architecture // 10))
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def table(*shape, dtype=torch.int32):
+    """A view into a larger buffer, whose alignment follows the batch."""
+    return empty(shape[0] + torch.Size(shape).numel(), dtype=dtype)[shape[0] :].view(shape)
+
+
+def project(kernels, rows, n, k, bias=False, operation="linear", quantize=False):
+    matrix = kernels.pack(empty(n, k), empty(n) if bias else None, quantize)
+    return getattr(kernels, operation)(empty(rows, k, dtype=kernels.dtype), matrix)
+
+
+def attend(kernels, model, rows, table_width=16384):
+    width = model.hidden + 2 * model.kv_heads * HEAD_DIM
+    qkv = empty(rows, width, dtype=kernels.dtype)
+    cache = kernels.new_cache(28, 300_000, model.kv_heads, HEAD_DIM)
+    qk_norm = empty(2, HEAD_DIM) if model.qk_norm else None
+    cos_sin, layer, sequences = empty(rows, HEAD_DIM), rows % 28, rows // (1 + rows % 3) or 1
+    q = kernels.rotate_and_store(qkv, cos_sin, qk_norm, 1e-6, cache, layer, table(rows))
+    batch = AttentionBatch(
+        query_starts=table(sequences + 1),
+        table_rows=table(sequences),
+        page_table=table(257, table_width),
+        lengths=table(rows),
+        tree_starts=table(sequences),
+        paths=table(rows, rows % 4),
+        max_query_len=1 + rows - sequences,
+        first_key=rows % 2,
+    )
+    kernels.attention(q, cache, layer, batch)
+    kernels.move_slots(cache, table(sequences, 1 + rows % 8), table(sequences, 1 + rows % 8))
+
+
+def run_decoder(kernels, model, rows):
+    """The target, and an EAGLE head of either kind."""
+    hidden, qkv = model.hidden, model.hidden + 2 * model.kv_heads * HEAD_DIM
+    for inputs in (1, 2, 3):  # a head reads a state beside a token, and several layers' features
+        project(kernels, rows, qkv, min(inputs, 2) * hidden, bias=True)
+        x = project(kernels, rows, hidden, inputs * hidden)
+    kernels.rms_norm(x, empty(hidden), 1e-6)
+    kernels.add_rms_norm(x, x, empty(hidden), 1e-6)
+    attend(kernels, model, rows)
+    kernels.silu_mul(project(kernels, rows, 2 * model.inner, hidden))
+    project(kernels, rows, hidden, model.inner)
+
+    noise = Noise(table(rows, dtype=torch.float32), table(rows, dtype=torch.int64), table(rows))
+    for vocab in (DRAFT_VOCAB, model.vocab):
+        logits = project(kernels, rows, vocab, hidden, operation="logits")
+        kernels.perturb(logits, noise, table(vocab))
+        kernels.log_sum_exp(logits)
+        kernels.top_k(logits, 1 + rows % 20)
+    kernels.sample(logits, noise, Filters(table(rows), noise.temperatures, noise.temperatures))
+
+
+def run_tower(kernels, model, patches):
+    pixels, width, inner, head_dim, activation = model.tower
+    project(kernels, patches, width, pixels)
+    qkv = project(kernels, patches, 3 * width, width, bias=True).view(patches, 3, -1, head_dim)
+    kernels.attend_windows(qkv, empty(2, patches, head_dim // 2), table(2), patches)
+    project(kernels, patches, width, width, bias=True)
+    kernels.activate(project(kernels, patches, inner, width, bias=True), activation)
+    project(kernels, patches, width, inner, bias=True)
+    kernels.activate(project(kernels, patches, 4 * width, 4 * width, bias=True), "gelu")
+    project(kernels, patches, model.hidden, 4 * width, bias=True)
+
+
+def run_models(kernels, row_counts):
+    for model in MODELS.values():
+        for rows in row_counts:
+            run_decoder(kernels, model, rows)
+            if model.tower:
+                run_tower(kernels, model, rows)
+
+
+def defined_kernels():
+    package = importlib.import_module("mmserve.kernels.triton")
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    modules = [importlib.import_module(f"{package.__name__}.{name}") for name in names]
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+
+
+def check_binary(binary, architecture, product_depth):
+    """`product_depth` is the K of its tensor-core instructions, or None if it may have none."""
+    name, ptx = binary.name, binary.asm["ptx"]
+    assert binary.asm["cubin"]
+    assert binary.metadata.shared <= SHARED_MEMORY[architecture], name
+    assert not re.search(r"\b(atom|red)\.", ptx), f"{name} has an atomic"
+    products = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", ptx)
+    if product_depth is None:
+        assert not products, f"{name} would round float32 to tf32"
+        return
+    assert products, f"{name} does not use tensor cores"
+    assert all(re.match(TENSOR_CORE[architecture].format(product_depth), p) for p in products), name
+    if name in ("matmul_kernel", "attention_kernel"):
+        assert "cp.async.cg" in ptx, f"{name} does not fetch ahead in whole vectors"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_published_models_compile(compiled, architecture, dtype):
+    kernels = meta_kernels(dtype, architecture)
+    run_models(kernels, [2**power for power in range(4, 15)])
+    assert set(compiled) == defined_kernels() - {"quantize_kernel"}
+    for name, binaries in compiled.items():
+        for binary in binaries.values():
+            check_binary(binary, architecture, 16 if name in WITH_PRODUCTS else None)
+
+    # Another binary could sum in another order, and would stall a step while it compiled.
+    before = {name: set(binaries) for name, binaries in compiled.items()}
+    run_models(kernels, [1, 2, 17, 65, 255, 700, 3001])
+    assert {name: set(binaries) for name, binaries in compiled.items()} == before
+    assert len(compiled["attention_kernel"]) == 1
+
+
+def test_float32_keeps_off_the_tensor_cores(compiled, architecture):
+    kernels, model = meta_kernels(torch.float32, architecture), MODELS["Qwen2-VL-7B"]
+    attend(kernels, model, 1)
+    project(kernels, 1, model.hidden, model.inner)
+    kernels.attend_windows(empty(8, 3, 16, 80), None, table(2), 8)
+    assert set(compiled) > WITH_PRODUCTS
+    for binaries in compiled.values():
+        for binary in binaries.values():
+            check_binary(binary, architecture, None)
+
+
+def test_int8_multiplies_on_the_tensor_cores(compiled, architecture):
+    kernels, model = meta_kernels(torch.bfloat16, architecture), MODELS["Qwen2-VL-7B"]
+    for rows in (1, 8192):
+        project(kernels, rows, model.hidden, model.inner, quantize=True)
+    for name, depth in {"matmul_kernel": 32, "quantize_kernel": 16}.items():
+        assert compiled[name]
+        for binary in compiled[name].values():
+            check_binary(binary, architecture, depth)
+
+
+def test_one_stream_is_shared_out_within_bounds(monkeypatch):
+    launches = {}
+
+    def record(kernel, *arguments, grid, **options):
+        launches[kernel.__name__] = grid, dict(zip(kernel.arg_names, arguments, strict=False))
+
+    def grid_and_workspace(rows, table_width):
+        attend(meta_kernels(torch.bfloat16, 90), MODELS["Qwen2-VL-7B"], rows, table_width)
+        grid, arguments = launches["attention_kernel"]
+        return grid, arguments["workspace"].nbytes
+
+    monkeypatch.setattr(triton.runtime.jit.JITFunction, "run", record)
+    grid, _ = grid_and_workspace(1, 2**11)
+    assert torch.Size(grid).numel() >= 128
+    for rows in (1, 30, 146, 147, 8192):
+        assert grid_and_workspace(rows, 2**20) == grid_and_workspace(rows, 2**11)
+        assert grid_and_workspace(rows, 2**20)[1] < 70e6
