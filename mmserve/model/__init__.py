@@ -1,0 +1,1 @@
+"""Reading checkpoints, and the one decoder that all families share."""

@@ -1,0 +1,123 @@
+"""The blocks that the decoder and the draft heads share. Each holds one rank's share of them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mmserve.config import DecoderConfig
+from mmserve.kernels.interface import AttentionBatch, Kernels, KVCache, Matrix
+from mmserve.model.ranks import ALONE, Ranks
+from mmserve.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a pass's rows stand: their angles, their KV slots and the keys that they see."""
+
+    cos_sin: Tensor
+    slots: Tensor
+    attention: AttentionBatch
+
+
+class Loader:
+    """Brings this rank's share of a checkpoint's tensors onto the device."""
+
+    def __init__(self, weights: Weights, kernels: Kernels, ranks: Ranks = ALONE) -> None:
+        self.weights, self.kernels, self.ranks = weights, kernels, ranks
+        self.num_bytes = 0
+
+    def hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        held = tensor.to(self.kernels.device, dtype, copy=True).contiguous()
+        self.num_bytes += held.nbytes
+        return held
+
+    def norm(self, name: str, width: int) -> Tensor:
+        return self.hold(self.weights.get(f"{name}.weight", width), torch.float32)
+
+    def matrix(self, parts: dict[str, tuple[int, slice]], width: int, bias: bool) -> Matrix:
+        """Stack layers that read one input. A part is a name: (out features, those to keep)."""
+
+        def stack(kind: str, *shape: int) -> Tensor:
+            get, items = self.weights.get, parts.items()
+            return torch.cat(
+                [get(f"{name}.{kind}", out, *shape)[own] for name, (out, own) in items]
+            )
+
+        matrix = self.kernels.pack(stack("weight", width), stack("bias") if bias else None)
+        self.num_bytes += matrix.data.nbytes
+        return matrix
+
+
+class Embedding:
+    def __init__(self, loader: Loader, vocab_size: int, width: int) -> None:
+        self._ranks, self._dtype = loader.ranks, loader.kernels.dtype
+        self._shares = loader.ranks.split(width)
+        table = loader.weights.get("embed_tokens.weight", vocab_size, width)
+        self._table = loader.hold(table[:, loader.ranks.own(self._shares)])
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        columns = self._table.index_select(0, token_ids).to(self._dtype)
+        return self._ranks.gather(columns, self._shares)
+
+
+class Linear:
+    def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool = False) -> None:
+        self._kernels, self._ranks = loader.kernels, loader.ranks
+        self._shares = loader.ranks.split(out)
+        self._matrix = loader.matrix({name: (out, loader.ranks.own(self._shares))}, width, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ranks.gather(self._kernels.linear(x, self._matrix), self._shares)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._ranks.gather(self._kernels.logits(x, self._matrix), self._shares)
+
+
+class Attention:
+    def __init__(self, loader: Loader, config: DecoderConfig, prefix: str, width: int) -> None:
+        self._kernels, self._ranks, self._eps = loader.kernels, loader.ranks, config.rms_norm_eps
+        dim = config.head_dim
+        heads, kv_heads = loader.ranks.split_heads(config)
+        # On this rank:
+        self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
+        self._shares = [count * dim for count in heads]
+        q = config.num_heads * dim, loader.ranks.own(self._shares)
+        kv = config.num_kv_heads * dim, slice(kv_heads.start * dim, kv_heads.stop * dim)
+        parts = {f"{prefix}.q_proj": q, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
+        self._qkv = loader.matrix(parts, width, config.qkv_bias)
+        self._output = Linear(
+            loader, f"{prefix}.o_proj", config.hidden_size, q[0], config.output_bias
+        )
+        self._qk_norm = None
+        if config.qk_norm:
+            self._qk_norm = torch.stack([loader.norm(f"{prefix}.{x}_norm", dim) for x in "qk"])
+
+    def store(
+        self, x: Tensor, cache: KVCache, layer: int, cos_sin: Tensor, slots: Tensor
+    ) -> Tensor:
+        """Write the rows' keys and values, and return their queries."""
+        qkv = self._kernels.linear(x, self._qkv)
+        return self._kernels.rotate_and_store(
+            qkv, cos_sin, self._qk_norm, self._eps, cache, layer, slots
+        )
+
+    def __call__(self, x: Tensor, cache: KVCache, layer: int, at: Placement) -> Tensor:
+        q = self.store(x, cache, layer, at.cos_sin, at.slots)
+        attended = self._kernels.attention(q, cache, layer, at.attention)
+        return self._output(self._ranks.gather(attended, self._shares))
+
+
+class Mlp:
+    def __init__(self, loader: Loader, config: DecoderConfig, prefix: str) -> None:
+        self._kernels, self._ranks = loader.kernels, loader.ranks
+        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self._shares = loader.ranks.split(inner)
+        part = inner, loader.ranks.own(self._shares)
+        parts = {f"{prefix}.gate_proj": part, f"{prefix}.up_proj": part}
+        self._gate_up = loader.matrix(parts, hidden, bias)
+        self._down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gated = self._kernels.silu_mul(self._kernels.linear(x, self._gate_up))
+        return self._down(self._ranks.gather(gated, self._shares))

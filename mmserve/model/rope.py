@@ -1,0 +1,29 @@
+"""Rotary angles by position, for plain RoPE and M-RoPE."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmserve.config import RopeConfig
+
+
+class RopeTable:
+    """Computed once, so that a position's bits cannot follow the batch that it is in."""
+
+    def __init__(self, config: RopeConfig, num_positions: int, device: torch.device) -> None:
+        # The angles round to float32 first, as they did when the model was trained.
+        frequencies = np.array(config.inverse_frequencies, np.float32)
+        angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies).astype(float)
+        table = np.hstack([np.cos(angles), np.sin(angles)]) * config.amplitude
+        self._table = torch.from_numpy(table.astype(np.float32)).to(device)
+        self._axes = torch.tensor(config.axes * 2, device=device) if any(config.axes) else None
+
+    def of_text(self, positions: Tensor) -> Tensor:
+        """As `cos_sin`, for tokens whose three positions are equal."""
+        return self._table.index_select(0, positions)
+
+    def cos_sin(self, positions: Tensor) -> Tensor:
+        """[3, rows] positions (time, height, width) to [rows, head_dim] cosines, then sines."""
+        if self._axes is None:
+            return self.of_text(positions[0])
+        return self._table.gather(0, positions.T.long().index_select(1, self._axes))
