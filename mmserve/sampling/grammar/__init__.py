@@ -1,0 +1,1 @@
+"""From a schema, a regex or tools to the tokens that may come next."""

@@ -1,0 +1,88 @@
+"""A pattern for each string format, in its everyday spelling."""
+
+from mmserve.request import RequestError
+
+# xgrammar's own formats allow such things as the 31st of February, and ignore a maxLength.
+_YEAR = "[12][0-9]{3}"
+_LEAP_YEAR = "([12][0-9](0[48]|[2468][048]|[13579][26])|(1[26]|2[048])00)"
+_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?"
+_TIME = f"{_LOCAL_TIME}(Z|[+-]{_CLOCK})"
+_SPAN = "T(nH(nM(nS)?)?|nM(nS)?|nS)"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
+# The counts keep an email address within its 254 characters.
+_HOST = r"(w{1,24}(-w{1,12}){0,2}\.){1,3}(w{1,12}\.){0,2}[A-Za-z]{2,12}".replace("w", "[A-Za-z0-9]")
+_PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4})"
+_IN_URI = "[A-Za-z0-9._~/?&=+,:@()!$'*;-]"
+# Counting (character|escape) would be simpler, but makes each mask a hundred times slower.
+_URI = (
+    f"https?://({_HOST}|localhost|{_IPV4})(:{_PORT})?"
+    f"([/?]{_IN_URI}{{0,100}}(%[0-9A-Fa-f]{{2}}{_IN_URI}{{0,40}}){{0,ESCAPES}})?"
+    f"(#{_IN_URI}{{0,40}})?"
+)
+_URI_LENGTH, _LENGTH_PER_ESCAPE, _MOST_ESCAPES = 347, 43, 30
+_BASE64 = "(w{4})*(w{2}==|w{3}=)?".replace("w", "[A-Za-z0-9+/]")
+_UUID = "h{8}-h{4}-Vh{3}-[89ab]h{3}-h{12}".replace("h", "[0-9a-f]")
+_GROUPS = [f"(h(:h){{0,{n - 1}}})?::(h(:h){{0,{6 - n}}})?" for n in range(1, 7)]
+_FORMATS = {
+    "base64": _BASE64,
+    "byte": _BASE64,
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P((nY(nM(nD)?)?|nM(nD)?|nD)({_SPAN})?|{_SPAN}|nW)".replace("n", "[0-9]{1,4}"),
+    "email": rf"[A-Za-z0-9_+-]{{1,20}}(\.[A-Za-z0-9_+-]{{1,20}}){{0,2}}@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": _IPV4,
+    "ipv6": "|".join(["h(:h){7}", *_GROUPS]).replace("h", "[0-9a-f]{1,4}"),
+    "uri": _URI,
+    "uuid": _UUID.replace("V", "[1-8]"),
+    "uuid4": _UUID.replace("V", "4"),
+}
+
+# Two patterns cannot be followed at once. These are what zod 4 sends beside a format, each with a
+# spelling of that format which always matches it.
+_ZOD_DATE = (
+    r"(?:(?:\d\d[2468][048]|\d\d[13579][26]|\d\d0[48]|[02468][048]00|[13579][26]00)-02-29"
+    r"|\d{4}-(?:(?:0[13578]|1[02])-(?:0[1-9]|[12]\d|3[01])|(?:0[469]|11)-(?:0[1-9]|[12]\d|30)"
+    r"|(?:02)-(?:0[1-9]|1\d|2[0-8])))"
+)
+_ZOD_TIMES = [
+    rf"(?:[01]\d|2[0-3]):[0-5]\d{seconds}"
+    for seconds in (r"(?::[0-5]\d(?:\.\d+)?)?", r":[0-5]\d(?:\.\d+)?")
+]
+_ZOD_OFFSET = r"([+-](?:[01]\d|2[0-3]):[0-5]\d)"
+_ZOD_EMAILS = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
+    r"^(?:[A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]"
+    r"@(?:[A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
+)
+_ZOD_UUID = "h{8}-h{4}-[1-8]h{3}-[89abAB]h{3}-h{12}".replace("h", "[0-9a-fA-F]")
+_NIL = "00000000-0000-0000-0000-000000000000"
+WITH_PATTERN = {
+    **{("email", pattern): _FORMATS["email"] for pattern in _ZOD_EMAILS},
+    ("uuid", f"^({_ZOD_UUID}|{_NIL}|{_NIL.replace('0', 'f')})$"): _FORMATS["uuid"],
+    ("uuid", f"^({_ZOD_UUID.replace('[1-8]', '4')})$"): _FORMATS["uuid4"],
+    ("date", f"^{_ZOD_DATE}$"): _DATE,
+    **{
+        ("date-time", f"^{_ZOD_DATE}T(?:{time}(?:{zones}))$"): f"{_DATE}T{ours}"
+        for time in _ZOD_TIMES
+        for zones, ours in (("Z", f"{_LOCAL_TIME}Z"), (f"Z|{_ZOD_OFFSET}", _TIME))
+    },
+}
+
+
+def format_pattern(name: str, pattern: str | None, longest: int | None) -> str:
+    """For strings that have the format, and match the schema's own pattern if it has one."""
+    if name not in _FORMATS:
+        raise RequestError(f"must be one of {', '.join(_FORMATS)}")
+    if pattern and (name, pattern) not in WITH_PATTERN:
+        raise RequestError('cannot be enforced beside this "pattern"')
+    if name == "uri":
+        room = _MOST_ESCAPES if longest is None else (longest - _URI_LENGTH) // _LENGTH_PER_ESCAPE
+        return _URI.replace("ESCAPES", str(min(max(room, 0), _MOST_ESCAPES)))
+    return WITH_PATTERN[name, pattern] if pattern else _FORMATS[name]
