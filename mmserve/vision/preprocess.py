@@ -1,0 +1,188 @@
+"""Resizing and tiling by transformers' image processors, within the server's limits."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from mmserve.config import ModelConfig, VisionConfig
+from mmserve.request import ImageSpan, RequestError
+from mmserve.vision.patches import cut_patches
+
+LOW_DETAIL_TOKENS = 128  # Qwen's; SmolVLM takes one tile
+
+# The tower normalises on its device, so that a pixel travels as one byte.
+_RAW_PIXELS: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    markup: str  # what stands for the image in the prompt, with one image token for each span
+    spans: list[ImageSpan]  # each at offset 0
+
+
+class Preprocessor(Protocol):
+    """Options have transformers' names. The server's set the limits; a request can only lower them.
+
+    Errors are RequestErrors with no `param`, since only the caller knows where an option came from.
+    """
+
+    image_token: str
+    most_pixels: int  # in one span
+
+    def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options in the form that `prepare` takes."""
+
+    def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
+        """`low` is OpenAI's low detail."""
+
+
+def load_preprocessor(config: ModelConfig, options: Mapping[str, Any]) -> Preprocessor:
+    assert config.vision is not None
+    kind = _TilePreprocessor if config.family == "idefics3" else _QwenPreprocessor
+    return kind(str(config.path), config.vision, options)
+
+
+class _QwenPreprocessor:
+    """One span for each image, near its own resolution."""
+
+    image_token = "<|image_pad|>"
+
+    def __init__(self, folder: str, config: VisionConfig, options: Mapping[str, Any]) -> None:
+        from transformers.models.qwen2_vl import image_processing_qwen2_vl as qwen
+
+        self._processor = qwen.Qwen2VLImageProcessor.from_pretrained(folder)
+        self._smart_resize = qwen.smart_resize
+        self._config = config
+        self._token_side = config.patch_size * config.merge_size
+        options = self.check(options)
+        if options.keys() & {"resized_height", "resized_width"}:
+            raise RequestError("resized_height and resized_width belong to one image")
+        size: Any = self._processor.size
+        self.most_pixels = options.get("max_pixels", size["longest_edge"])
+        self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self.most_pixels)
+
+    def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        counts = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+        given = _allowed(options, (*counts, "size"))
+        size = _size(given, ("shortest_edge", "longest_edge"))
+        checked = {name: _count(name, given[name]) for name in counts if name in given}
+        for edge, name in ("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels"):
+            if edge in size:
+                checked.setdefault(name, size[edge])
+        if "max_pixels" in checked and checked.get("min_pixels", 0) > checked["max_pixels"]:
+            raise RequestError("min_pixels must not be above max_pixels")
+        if ("resized_height" in checked) != ("resized_width" in checked):
+            raise RequestError("resized_height and resized_width must be given together")
+        return checked
+
+    def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
+        most = min(options.get("max_pixels", self.most_pixels), self.most_pixels)
+        if low:
+            most = min(most, LOW_DETAIL_TOKENS * self._token_side**2)
+        least = min(options.get("min_pixels", self._min_pixels), most)
+        height = options.get("resized_height", image.height)
+        width = options.get("resized_width", image.width)
+        if max(height, width) > 200 * min(height, width):
+            raise RequestError(f"the model takes aspect ratios up to 200, not {width}x{height}")
+        while True:
+            rows, columns = self._smart_resize(height, width, self._token_side, least, most)
+            if rows * columns <= self.most_pixels or least <= self._min_pixels:
+                break
+            least = max(least * 9 // 10, self._min_pixels)  # enlarging rounded up past the cap
+
+        if "resized_height" in options:
+            image = image.resize((columns, rows), Image.Resampling.BICUBIC)
+            sizing: dict[str, Any] = {"do_resize": False}
+        else:
+            sizing = {"do_resize": True, "size": {"shortest_edge": least, "longest_edge": most}}
+        output = self._processor(images=[image], **sizing, **_RAW_PIXELS)
+        _, grid_height, grid_width = output["image_grid_thw"][0].tolist()
+        frames = output["pixel_values"].numpy()
+        frames = frames.reshape(len(frames), 3, -1, self._config.patch_size**2)
+        span = _span(frames[:, :, 0], (grid_height, grid_width), self._config)
+        return PreparedImage(self.image_token, [span])
+
+
+class _TilePreprocessor:
+    """One span for each square tile, and a last one for the whole image shrunk to a tile."""
+
+    image_token = "<image>"
+
+    def __init__(self, folder: str, config: VisionConfig, options: Mapping[str, Any]) -> None:
+        from transformers.models.idefics3.image_processing_idefics3 import Idefics3ImageProcessor
+
+        self._processor: Any = Idefics3ImageProcessor.from_pretrained(folder)
+        self.most_pixels = (config.position_table_side * config.patch_size) ** 2
+        self._config = config
+        options = self.check(options)
+        self._splits = options.get("do_image_splitting", self._processor.do_image_splitting)
+        self._longest_edge = options.get("longest_edge", self._processor.size["longest_edge"])
+
+    def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        given = _allowed(options, ("do_image_splitting", "size"))
+        splits = given.get("do_image_splitting", True)
+        if not isinstance(splits, bool):
+            raise RequestError(f"do_image_splitting must be true or false, not {splits!r}")
+        size = _size(given, ("longest_edge",))
+        return {name: value for name, value in given.items() if name != "size"} | size
+
+    def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
+        longest_edge = min(options.get("longest_edge", self._longest_edge), self._longest_edge)
+        output = self._processor(
+            images=[[image]],
+            do_image_splitting=self._splits and options.get("do_image_splitting", True) and not low,
+            size={"longest_edge": longest_edge},
+            do_pad=False,
+            return_row_col_info=True,
+            **_RAW_PIXELS,
+        )
+        patch_size, merge_size = self._config.patch_size, self._config.merge_size
+        tiles = output["pixel_values"][0].numpy()
+        grid = (tiles.shape[2] // patch_size, tiles.shape[3] // patch_size)
+        spans = [_span(cut_patches(t, patch_size, merge_size), grid, self._config) for t in tiles]
+        return PreparedImage(_tile_markup(output["rows"][0][0], output["cols"][0][0]), spans)
+
+
+def _tile_markup(rows: int, columns: int) -> str:
+    edge = "<fake_token_around_image>"
+    lines = [
+        "".join(f"{edge}<row_{row + 1}_col_{column + 1}><image>" for column in range(columns))
+        for row in range(rows)
+    ]
+    tiles = "\n".join(lines) + "\n\n" if lines else ""
+    return f"{tiles}{edge}<global-img><image>{edge}"
+
+
+def _span(pixels: NDArray[np.uint8], grid: tuple[int, int], config: VisionConfig) -> ImageSpan:
+    pixels = np.ascontiguousarray(pixels, dtype=np.uint8)
+    digest = hashlib.sha256(repr((grid, pixels.shape)).encode())
+    digest.update(pixels.data)
+    return ImageSpan(0, len(pixels) // config.merge_size**2, digest.digest(), pixels, grid)
+
+
+def _allowed(options: object, names: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(options, Mapping):
+        raise RequestError(f"expected an object with {' or '.join(names)}, not {options!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given:
+        if name not in names:
+            raise RequestError(f"this model has no option {name!r}; it takes {', '.join(names)}")
+    return given
+
+
+def _size(options: dict[str, Any], edges: tuple[str, ...]) -> dict[str, int]:
+    size = _allowed(options.get("size", {}), edges)
+    return {edge: _count(f"size.{edge}", value) for edge, value in size.items()}
+
+
+def _count(name: str, value: object) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, int) or isinstance(value, bool) or not 0 < value < 2**53:
+        raise RequestError(f"{name} must be a positive integer, not {value!r}")
+    return value
