@@ -1,0 +1,1 @@
+"""Speculation: draft heads, n-gram lookup, draft trees and their shapes."""

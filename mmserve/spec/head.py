@@ -1,0 +1,136 @@
+"""The forward pass of EAGLE draft heads: one decoder layer over a state and a token."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from mmserve.kernels.interface import KVCache
+from mmserve.model.decoder import Decoder
+from mmserve.model.layers import Attention, Embedding, Linear, Loader, Mlp, Placement
+from mmserve.spec.head_files import HeadConfig, HeadWeights
+
+
+class DraftHead(ABC):
+    name: str
+
+    def __init__(
+        self, config: HeadConfig, weights: HeadWeights, target: Decoder, loader: Loader
+    ) -> None:
+        self.config, self.kernels = config, loader.kernels
+        layer, hidden = config.layer, config.layer.hidden_size
+        self._eps = layer.rms_norm_eps
+        self._embed = target.embed
+        if "embed_tokens.weight" in weights:
+            self._embed = Embedding(loader, target.config.vocab_size, hidden)
+        width = 2 * hidden if config.is_eagle3 else hidden
+        self._attention = Attention(loader, layer, "layers.0.self_attn", width)
+        self.num_kv_heads = self._attention.num_kv_heads
+        self._mlp_norm = loader.norm("layers.0.post_attention_layernorm", hidden)
+        self._mlp = Mlp(loader, layer, "layers.0.mlp")
+        # The target's id for each column of the logits.
+        self.token_ids = weights.token_ids(layer.vocab_size, target.config.vocab_size).to(
+            self.kernels.device, torch.int32
+        )
+
+    def embed(self, token_ids: Tensor, target_inputs: Tensor | None = None) -> Tensor:
+        own = self._embed(token_ids)
+        if target_inputs is None or self.config.image_token_id is None:
+            return own
+        return target_inputs.where((token_ids == self.config.image_token_id)[:, None], own)
+
+    def store(
+        self, states: Tensor, embeddings: Tensor, cache: KVCache, cos_sin: Tensor, slots: Tensor
+    ) -> None:
+        self._attention.store(self._combine(states, embeddings)[0], cache, 0, cos_sin, slots)
+
+    def step(
+        self, states: Tensor, embeddings: Tensor, cache: KVCache, at: Placement
+    ) -> tuple[Tensor, Tensor]:
+        """The rows' next states, and their logits. May overwrite `states`."""
+        x, residual = self._combine(states, embeddings)
+        x = self._attention(x, cache, 0, at)
+        x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
+        return self._read_out(residual.add_(x))
+
+    @abstractmethod
+    def project(self, features: Tensor) -> Tensor:
+        """The target's features as the head's states."""
+
+    @abstractmethod
+    def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input, and the residual stream."""
+
+    @abstractmethod
+    def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The next states and the logits."""
+
+
+class Eagle1Head(DraftHead):
+    """EAGLE-1 and -2: predicts the target's final state, and borrows its `lm_head`."""
+
+    name = "eagle"
+
+    def __init__(
+        self, config: HeadConfig, weights: HeadWeights, target: Decoder, loader: Loader
+    ) -> None:
+        super().__init__(config, weights, target, loader)
+        hidden = config.layer.hidden_size
+        self._fc = Linear(loader, "fc", hidden, 2 * hidden, "fc.bias" in weights)
+        self._lm_head = target.lm_head
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        x = self._fc(torch.cat([embeddings, states], dim=1))
+        return x, x
+
+    def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return residual, self._lm_head.logits(residual)
+
+
+class Eagle3Head(DraftHead):
+    """EAGLE-3: reads several of the target's layers, and has its own, smaller vocabulary."""
+
+    name = "eagle3"
+
+    def __init__(
+        self, config: HeadConfig, weights: HeadWeights, target: Decoder, loader: Loader
+    ) -> None:
+        super().__init__(config, weights, target, loader)
+        hidden, tap_width = config.layer.hidden_size, target.config.hidden_size
+        width = len(config.taps) * tap_width
+        self._input_norm = None
+        if config.norm_before_fc:
+            self._input_norm = loader.norm("input_norm", width)
+        self._tap_norms = [
+            loader.norm(f"fc_norm.{i}", tap_width)
+            for i in range(len(config.taps) if config.fc_norm else 0)
+        ]
+        self._fc = Linear(loader, "fc", hidden, width, "fc.bias" in weights)
+        self._embedding_norm = loader.norm("layers.0.input_layernorm", hidden)
+        self._state_norm = loader.norm("layers.0.hidden_norm", hidden)
+        self._norm = loader.norm("norm", hidden)
+        self._lm_head = Linear(loader, "lm_head", config.layer.vocab_size, hidden)
+
+    def project(self, features: Tensor) -> Tensor:
+        kernels = self.kernels
+        if self._input_norm is not None:
+            features = kernels.rms_norm(features, self._input_norm, self._eps)
+        if self._tap_norms:
+            taps = zip(features.chunk(len(self._tap_norms), dim=1), self._tap_norms, strict=True)
+            normed = [kernels.rms_norm(tap.contiguous(), norm, self._eps) for tap, norm in taps]
+            features = torch.cat(normed, dim=1)
+        return self._fc(features)
+
+    def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings = self.kernels.rms_norm(embeddings, self._embedding_norm, self._eps)
+        normed = self.kernels.rms_norm(states, self._state_norm, self._eps)
+        residual = normed if self.config.norm_before_residual else states
+        return torch.cat([embeddings, normed], dim=1), residual
+
+    def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.kernels.rms_norm(residual, self._norm, self._eps)
+        states = normed if self.config.norm_output else residual
+        return states, self._lm_head.logits(normed)

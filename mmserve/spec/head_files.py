@@ -1,0 +1,210 @@
+"""Reads a draft head's files, in any published layout, and checks that it fits its target."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from mmserve.config import ConfigError, DecoderConfig, EngineOptions, ModelConfig, RopeConfig
+from mmserve.model.decoder import FINAL_STATE
+from mmserve.model.folder import download, read_json
+from mmserve.model.rope_config import rope_config, rope_settings
+from mmserve.model.weights import check_tensor, short_name
+
+FORMAT_VERSION = 1  # of the heads that mmserve writes; it stands under "mmserve" in config.json
+BUNDLED_HEADS = Path(__file__).with_name("heads")
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    is_eagle3: bool
+    layer: DecoderConfig  # its vocab_size is the head's own
+    taps: tuple[int, ...]
+    flat_positions: bool
+    image_token_id: int | None  # set if the head reads the target's input at these tokens
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool
+
+
+class HeadWeights:
+    def __init__(self, folder: Path) -> None:
+        file = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
+        if not file:
+            raise ConfigError(f"it has no {' or '.join(_WEIGHT_FILES)}")
+        try:
+            if file.suffix == ".bin":
+                stored = torch.load(file, map_location="cpu", weights_only=True)
+            else:
+                stored = load_file(file)
+        except Exception as error:  # a damaged pickle raises anything
+            raise ConfigError(f"{file.name} cannot be read as plain weights") from error
+        if not (isinstance(stored, dict) and all(map(torch.is_tensor, stored.values()))):
+            raise ConfigError(f"{file.name} holds something other than plain weights by name")
+        self._tensors: dict[str, Tensor] = {
+            short_name(name).replace("midlayer.", "layers.0."): tensor
+            for name, tensor in stored.items()
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def shape(self, name: str) -> torch.Size:
+        if name not in self:
+            raise ConfigError(f"it has no tensor {name}")
+        return self._tensors[name].shape
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        self.shape(name)
+        check_tensor(name, self._tensors[name], shape)
+        return self._tensors[name]
+
+    def token_ids(self, draft_vocab_size: int, target_vocab_size: int) -> Tensor:
+        """The target's id for each of the head's."""
+        token_ids = torch.arange(draft_vocab_size)
+        if "d2t" in self and self.shape("d2t") == token_ids.shape:
+            token_ids += self._tensors["d2t"].long()
+        elif draft_vocab_size != target_vocab_size:
+            raise ConfigError(f"its vocabulary of {draft_vocab_size} needs a d2t of that length")
+        if token_ids.min() < 0 or token_ids.max() >= target_vocab_size:
+            raise ConfigError(f"d2t points outside the target's vocabulary of {target_vocab_size}")
+        return token_ids
+
+
+def describe_target(target: ModelConfig) -> dict[str, Any]:
+    """What a head that mmserve trains remembers of its target."""
+    sizes = ("vocab_size", "hidden_size", "num_layers")
+    return {"family": target.family} | {name: getattr(target.decoder, name) for name in sizes}
+
+
+def default_taps(num_layers: int) -> tuple[int, ...]:
+    return 2, num_layers // 2, num_layers - 3
+
+
+def bundled_head(target: ModelConfig) -> Path | None:
+    for file in sorted(BUNDLED_HEADS.glob("*/config.json")):
+        if read_json(file.parent, file.name)["mmserve"]["target"] == describe_target(target):
+            return file.parent
+    return None
+
+
+def find_head(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if name.startswith(("/", ".", "~")) or name.count("/") != 1 or folder.exists():
+        raise ConfigError("it is none of auto, none, ngram, a folder and a hub name")
+    for file in _WEIGHT_FILES:
+        if ((folder := download(name, ["config.json", file])) / file).exists():
+            break
+    return folder
+
+
+def read_head(
+    folder: Path, target: ModelConfig, options: EngineOptions
+) -> tuple[HeadConfig, HeadWeights]:
+    config = read_json(folder, "config.json")
+    if not config:
+        raise ConfigError("it has no config.json")
+    _check_provenance(config.get("mmserve", {}), target)
+    weights = HeadWeights(folder)
+    if "fc.weight" not in weights or "layers.1.self_attn.q_proj.weight" in weights:
+        raise ConfigError("it is not an EAGLE head, which has fc.weight and one layer")
+    try:
+        return _head_config(config, weights, target, options), weights
+    except ConfigError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ConfigError(f"its config.json lacks or misstates a setting: {error!r}") from error
+
+
+def _check_provenance(ours: dict[str, Any], target: ModelConfig) -> None:
+    if ours.get("format_version", 0) > FORMAT_VERSION:
+        raise ConfigError(f"its format version {ours['format_version']} needs a newer mmserve")
+    for name, actual in describe_target(target).items():
+        _require_equal(f"target's {name}", ours.get("target", {}).get(name, actual), actual)
+
+
+def _require_equal(what: str, of_head: object, of_target: object) -> None:
+    if of_head != of_target:
+        raise ConfigError(f"its {what} is {of_head}, but the model's is {of_target}")
+
+
+def _head_config(
+    config: dict[str, Any], weights: HeadWeights, target: ModelConfig, options: EngineOptions
+) -> HeadConfig:
+    is_speculators = "transformer_layer_config" in config
+    settings = config.get("transformer_layer_config", config)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    is_eagle3 = "layers.0.hidden_norm.weight" in weights
+    hidden, vocab = settings["hidden_size"], target.decoder.vocab_size
+    _require_equal("vocab_size", settings.get("vocab_size", vocab), vocab)
+    if not (is_eagle3 and "embed_tokens.weight" in weights):
+        _require_equal("hidden_size", hidden, target.decoder.hidden_size)
+    taps: tuple[int, ...] = (FINAL_STATE,)
+    if is_eagle3:
+        taps = _taps(config, target.decoder.num_layers)
+        tap_width = weights.shape("fc.weight")[1] // len(taps)
+        _require_equal("target's hidden_size", tap_width, target.decoder.hidden_size)
+
+    head_dim = settings.get("head_dim", hidden // settings["num_attention_heads"])
+    attention = "layers.0.self_attn"
+    layer = DecoderConfig(
+        vocab_size=weights.shape("lm_head.weight")[0] if is_eagle3 else vocab,
+        hidden_size=hidden,
+        intermediate_size=settings["intermediate_size"],
+        num_layers=1,
+        num_heads=settings["num_attention_heads"],
+        # From the tensors: published configs misstate the KV heads and leave out the biases.
+        num_kv_heads=weights.shape(f"{attention}.k_proj.weight")[0] // head_dim,
+        qkv_bias=f"{attention}.q_proj.bias" in weights,
+        output_bias=f"{attention}.o_proj.bias" in weights,
+        qk_norm=f"{attention}.q_norm.weight" in weights,
+        head_dim=head_dim,
+        rms_norm_eps=float(settings.get("rms_norm_eps", 1e-6)),
+        rope=_rope(settings, head_dim, target, options.draft_positions),
+        max_positions=target.decoder.max_positions,
+    )
+    if layer.num_heads % layer.num_kv_heads:
+        raise ConfigError(f"its {layer.num_heads} heads cannot share {layer.num_kv_heads} KV heads")
+    image_token_id = None
+    if options.draft_image_embeddings == "target" and target.vision:
+        _require_equal("hidden_size", hidden, target.decoder.hidden_size)
+        image_token_id = target.vision.image_token_id
+    return HeadConfig(
+        is_eagle3=is_eagle3,
+        layer=layer,
+        taps=taps,
+        flat_positions=not any(layer.rope.axes),
+        image_token_id=image_token_id,
+        norm_before_residual=config.get("norm_before_residual", is_speculators),
+        norm_before_fc=config.get("norm_before_fc", False),
+        fc_norm=config.get("fc_norm", False),
+        norm_output=config.get("norm_output", False),
+    )
+
+
+def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
+    # One key, two meanings: at the top level it names layers' inputs, in eagle_config outputs.
+    outputs = (config.get("eagle_config") or {}).get(TAPS_KEY) or ()
+    taps = tuple(config.get(TAPS_KEY) or [i + 1 for i in outputs] or default_taps(num_layers))
+    if not all(tap in range(num_layers + 1) for tap in taps):
+        raise ConfigError(f"it reads layers {list(taps)}, but the model has {num_layers}")
+    return taps
+
+
+def _rope(settings: dict[str, Any], head_dim: int, target: ModelConfig, mode: str) -> RopeConfig:
+    values = rope_settings({"rope_theta": 1e4, "max_position_embeddings": 2048} | settings)
+    rope = rope_config(values, head_dim, interleaved=values.get("mrope_interleaved", False))
+    if mode == "index":
+        return replace(rope, axes=(0,) * len(rope.axes))
+    if mode == "mrope" and not any(rope.axes):
+        _require_equal("head_dim", head_dim, target.decoder.head_dim)
+        return replace(rope, axes=target.decoder.rope.axes)
+    return rope
