@@ -1,0 +1,50 @@
+"""What the runner asks of a drafter, and the one that needs no head."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from mmserve.runner.tables import Cursors, Tables
+from mmserve.spec.ngram import lookup_drafts
+from mmserve.spec.tree import Shape, Trees
+
+
+@dataclass(frozen=True)
+class Settled:
+    """The rows of a pass that now stand in their sequences: a run of rows for each sequence.
+
+    Rows may follow a run's last. They go to slots that will be written again before they are read.
+    """
+
+    table_rows: Tensor
+    firsts: Tensor  # the first row of each run
+    lasts: Tensor
+    token_ids: Tensor  # from here on, one for each row
+    slots: Tensor
+    indexes: Tensor
+    positions_before: Tensor  # [3, rows]: of the token before
+    inputs: Tensor
+    features: Tensor  # the taps, side by side
+
+
+class Drafter(Protocol):
+    taps: tuple[int, ...]  # the decoder's features that it reads
+
+    def propose(self, at: Cursors, shape: Shape) -> Trees: ...
+
+    def absorb(self, settled: Settled) -> None:
+        """Called only if it has taps."""
+
+
+class NgramDrafter:
+    taps: tuple[int, ...] = ()
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def propose(self, at: Cursors, shape: Shape) -> Trees:
+        return lookup_drafts(self._tables.history(at), at.roots + 1, shape.depth, at.max_depths)
+
+    def absorb(self, settled: Settled) -> None:
+        pass

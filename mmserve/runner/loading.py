@@ -1,0 +1,86 @@
+"""Brings a model and its draft head onto the device."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from mmserve.config import ConfigError, EngineOptions, ModelConfig
+from mmserve.kernels import load_kernels
+from mmserve.kernels.interface import Kernels
+from mmserve.model.decoder import Decoder
+from mmserve.model.layers import Loader
+from mmserve.model.ranks import ALONE, Ranks
+from mmserve.model.weights import DummyWeights, StoredWeights, Weights
+from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head
+from mmserve.spec.head_files import bundled_head, find_head, read_head
+from mmserve.vision.tower import Tower, load_tower
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    kernels: Kernels
+    decoder: Decoder
+    tower: Tower | None
+    head: DraftHead | None
+    ranks: Ranks = ALONE
+    weight_bytes: dict[str, int] = field(default_factory=dict)  # that this rank holds, by part
+
+
+def kernels_for(options: EngineOptions) -> Kernels:
+    quantize = options.quantization == "int8"
+    return load_kernels(options.kernels, options.device, options.dtype, quantize, options.attention)
+
+
+def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = ALONE) -> Model:
+    kernels = kernels_for(options)
+    if options.quantization == "int8":  # for every matrix, the draft head's too
+        kernels.pack = partial(kernels.pack, quantize=True)  # type: ignore[method-assign]
+    stored = None if options.load_format == "dummy" else StoredWeights(config.path)
+    total = len(stored) if stored else None
+    style: dict[str, Any] = {"unit": " tensors", "mininterval": 0.5, "disable": ranks.rank > 0}
+    with tqdm(desc="Loading weights", total=total, **style) as progress:
+        weights = _CountedWeights(stored or DummyWeights(kernels.device), progress)
+        loader = Loader(weights, kernels, ranks)
+        decoder = Decoder(loader, config.decoder)
+        head, head_bytes = _load_head(config, options, decoder, kernels, ranks)
+        weights.num_bytes = 0
+        tower = load_tower(config, weights, kernels) if config.vision else None
+    sizes = {"decoder": loader.num_bytes, "draft head": head_bytes, "tower": weights.num_bytes}
+    return Model(config, kernels, decoder, tower, head, ranks, sizes)
+
+
+def _load_head(
+    target: ModelConfig, options: EngineOptions, decoder: Decoder, kernels: Kernels, ranks: Ranks
+) -> tuple[DraftHead | None, int]:
+    if options.draft in ("none", "ngram"):
+        return None, 0
+    try:
+        folder: Path | None = (
+            bundled_head(target) if options.draft == "auto" else find_head(options.draft)
+        )
+        if not folder:
+            return None, 0
+        config, weights = read_head(folder, target, options)
+        loader = Loader(weights, kernels, ranks)
+        head = (Eagle3Head if config.is_eagle3 else Eagle1Head)(config, weights, decoder, loader)
+        return head, loader.num_bytes
+    except ConfigError as error:
+        raise ConfigError(f"cannot use the draft head {options.draft}: {error}") from error
+
+
+@dataclass
+class _CountedWeights:
+    weights: Weights
+    progress: "tqdm[Any]"
+    num_bytes: int = 0
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        self.progress.update(self.progress.n != self.progress.total)  # a tied tensor comes twice
+        tensor = self.weights.get(name, *shape)
+        self.num_bytes += tensor.nbytes
+        return tensor

@@ -1,0 +1,138 @@
+"""A step's plan as plain data: all that a runner needs, on this rank or another."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmserve.config import PAGE_SIZE
+from mmserve.request import ImageSpan
+from mmserve.sampling.sampler import Settings
+from mmserve.scheduler.scheduler import Chunk, Plan
+from mmserve.scheduler.sequence import Sequence
+from mmserve.spec.tree import NO_DRAFT, Shape
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A sequence takes over a row of the tables."""
+
+    row: int
+    token_ids: NDArray[np.int64]
+    prompt_length: int
+    max_length: int
+    position_offset: int
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """An image's tokens [start, end) are a prefill's rows from `first_row` on."""
+
+    digest: bytes
+    start: int
+    end: int
+    first_row: int
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Known tokens to compute, from index `start` of a sequence on."""
+
+    row: int
+    start: int
+    slots: NDArray[np.int32]  # negative in a page that came from the prefix cache
+    positions: NDArray[np.int32]  # [3, 1 + tokens], from the token before `start`
+    images: list[ImageRows]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The costly parts of sampling that a group asks for."""
+
+    steered: int = 0  # so many leading sequences cover all whose logits are edited
+    penalties: bool = False
+    top_logprobs: int | None = None  # None if no logprob is wanted at all
+    grammar: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """Sequences that sample together."""
+
+    rows: list[int] = field(default_factory=list)
+    longest: int = 0  # none has more tokens
+    needs: Needs = field(default_factory=Needs)
+
+
+@dataclass(frozen=True)
+class Orders:
+    admissions: list[Admission] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # row, place, page
+    images: list[ImageSpan] = field(default_factory=list)  # to encode
+    prefills: list[Prefill] = field(default_factory=list)
+    starters: Group = field(default_factory=Group)  # whose prefill ends, and gives a first token
+    streams: Group = field(default_factory=Group)
+    shape: Shape = NO_DRAFT
+    digests_to_drop: list[bytes] = field(default_factory=list)
+
+
+def orders_for(plan: Plan, shape: Shape) -> Orders:
+    return Orders(
+        [_admission(sequence) for sequence in plan.admitted],
+        plan.new_pages,
+        plan.images_to_encode,
+        [_prefill(chunk) for chunk in plan.chunks],
+        _group(plan.starters),
+        _group(plan.streams),
+        shape,
+        plan.digests_to_drop,
+    )
+
+
+def _admission(sequence: Sequence) -> Admission:
+    return Admission(
+        sequence.row,
+        np.array(sequence.token_ids, np.int64),
+        len(sequence.request.prompt.token_ids),
+        sequence.max_length,
+        sequence.position_offset,
+        Settings.of(sequence.request, sequence.index, sequence.finisher.stop_ids),
+    )
+
+
+def _prefill(chunk: Chunk) -> Prefill:
+    sequence, start, end = chunk.sequence, chunk.start, chunk.end
+    indexes = np.arange(start - 1, end, dtype=np.int32).clip(min=0)
+    pages, places = np.divmod(indexes[1:], PAGE_SIZE)
+    slots = np.array(sequence.pages, np.int32)[pages] * PAGE_SIZE + places
+    slots[indexes[1:] < sequence.num_shared_tokens] = -1
+    positions = np.tile(indexes + sequence.position_offset, (3, 1))
+    if (table := sequence.request.prompt.positions) is not None:
+        in_prompt = indexes < table.shape[1]
+        positions[:, in_prompt] = table[:, indexes[in_prompt]]
+    images = []
+    for image in sequence.images_in(start, end):
+        first, last = max(start, image.offset), min(end, image.end)
+        images.append(
+            ImageRows(image.digest, first - image.offset, last - image.offset, first - start)
+        )
+    return Prefill(sequence.row, start, slots, positions, images)
+
+
+def _group(sequences: list[Sequence]) -> Group:
+    if not sequences:
+        return Group()
+    longest = max([len(sequence.pages) for sequence in sequences]) * PAGE_SIZE
+    steered, penalties, grammar, tops = 0, False, False, []
+    for count, sequence in enumerate(sequences, 1):
+        if (request := sequence.request).is_plain:
+            continue
+        if request.has_penalties or request.params.logit_bias or sequence.finisher.banned():
+            steered = count
+        if request.params.logprobs:
+            tops.append(request.params.top_logprobs)
+        penalties |= request.has_penalties
+        grammar |= request.grammar is not None
+    needs = Needs(steered, penalties, max(tops, default=None), grammar)
+    return Group([sequence.row for sequence in sequences], longest, needs)

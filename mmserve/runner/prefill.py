@@ -1,0 +1,122 @@
+"""Turns a step's prefills into rows of a pass: tokens, image embeddings and their places."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mmserve.kernels.interface import AttentionBatch
+from mmserve.kernels.transfer import upload
+from mmserve.model.layers import Placement
+from mmserve.model.rope import RopeTable
+from mmserve.request import ImageSpan
+from mmserve.runner.drafter import Settled
+from mmserve.runner.loading import Model
+from mmserve.runner.orders import Prefill
+from mmserve.runner.tables import Tables
+
+
+@dataclass(frozen=True)
+class Rows:
+    inputs: Tensor
+    placement: Placement
+    deepstack: tuple[Tensor, ...] = ()  # what Qwen3-VL's images add after its first layers
+
+    def followed_by(self, trees: "Rows") -> "Rows":
+        """One pass for prefills and trees."""
+        ours, theirs, extra = self.placement, trees.placement, len(trees.inputs)
+        a, b = ours.attention, theirs.attention
+        attention = replace(
+            a,
+            query_starts=torch.cat([a.query_starts[:-1], b.query_starts + len(self.inputs)]),
+            table_rows=torch.cat([a.table_rows, b.table_rows]),
+            lengths=torch.cat([a.lengths, b.lengths]),
+            tree_starts=torch.cat([a.tree_starts, b.tree_starts]),
+            paths=F.pad(b.paths, (0, 0, len(self.inputs), 0)),
+            max_query_len=max(a.max_query_len, b.max_query_len),
+        )
+        cos_sin = torch.cat([ours.cos_sin, theirs.cos_sin])
+        return Rows(
+            torch.cat([self.inputs, trees.inputs]),
+            Placement(cos_sin, torch.cat([ours.slots, theirs.slots]), attention),
+            tuple(F.pad(level, (0, 0, 0, extra)) for level in self.deepstack),
+        )
+
+
+class ImageEmbeddings(dict[bytes, Tensor]):
+    """By digest. The ranks take turns to encode, and each keeps every result."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._num_encoded = model, 0
+
+    def encode(self, images: list[ImageSpan]) -> None:
+        model, ranks, kernels = self._model, self._model.ranks, self._model.kernels
+        assert model.tower and model.config.vision
+        width = model.config.decoder.hidden_size * (1 + len(model.config.vision.deepstack_layers))
+        owners = [(self._num_encoded + i) % ranks.size for i in range(len(images))]
+        self._num_encoded += len(images)
+        results = [
+            model.tower.encode(image)
+            if owner == ranks.rank
+            else torch.empty(image.num_tokens, width, dtype=kernels.dtype, device=kernels.device)
+            for image, owner in zip(images, owners, strict=True)
+        ]
+        for image, owner, result in zip(images, owners, results, strict=True):
+            self[image.digest] = ranks.broadcast(result, owner)
+
+
+class PrefillBatch:
+    def __init__(self, prefills: list[Prefill], tables: Tables) -> None:
+        self._prefills, self._tables = prefills, tables
+        sizes = [len(prefill.slots) for prefill in prefills]
+        self._starts = [0, *accumulate(sizes)]
+        self.last_rows = {p.row: end - 1 for p, end in zip(prefills, self._starts[1:], strict=True)}
+        indexes = np.hstack([np.arange(p.start, p.start + len(p.slots)) for p in prefills])
+        table_rows = [prefill.row for prefill in prefills]
+        self._indexes, self._slots = self._upload(indexes), self._join([p.slots for p in prefills])
+        self._token_ids = tables.token_ids[
+            self._upload(np.repeat(table_rows, sizes)), self._indexes
+        ]
+        self._attention = AttentionBatch(
+            query_starts=self._upload(self._starts),
+            table_rows=self._upload(table_rows),
+            page_table=tables.pages,
+            lengths=self._indexes + 1,
+            tree_starts=self._upload([p.start + len(p.slots) for p in prefills]),
+            paths=self._indexes.new_zeros(len(indexes), 0),
+            max_query_len=max(sizes),
+        )
+
+    def rows(self, model: Model, rope: RopeTable, images: ImageEmbeddings) -> Rows:
+        levels = [model.decoder.embed(self._token_ids)]
+        for prefill, start in zip(self._prefills, self._starts, strict=False):
+            for image in prefill.images:
+                parts = images[image.digest][image.start : image.end].split(levels[0].shape[1], 1)
+                levels += [torch.zeros_like(levels[0]) for _ in parts[len(levels) :]]
+                for level, part in zip(levels, parts, strict=True):
+                    level.narrow(0, start + image.first_row, len(part)).copy_(part)
+        cos_sin = rope.cos_sin(self._join([p.positions[:, 1:] for p in self._prefills]))
+        return Rows(levels[0], Placement(cos_sin, self._slots, self._attention), tuple(levels[1:]))
+
+    def settled(self, inputs: Tensor, features: Tensor) -> Settled:
+        starts = self._attention.query_starts.long()
+        return Settled(
+            table_rows=self._attention.table_rows.long(),
+            firsts=starts[:-1],
+            lasts=starts[1:] - 1,
+            token_ids=self._token_ids,
+            slots=self._slots,
+            indexes=self._indexes,
+            positions_before=self._join([p.positions[:, :-1] for p in self._prefills]),
+            inputs=inputs,
+            features=features,
+        )
+
+    def _upload(self, values: object) -> Tensor:
+        return upload(values, self._tables.device, np.int32)
+
+    def _join(self, arrays: list[np.ndarray]) -> Tensor:
+        return self._upload(np.hstack(arrays))

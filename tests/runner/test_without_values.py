@@ -1,0 +1,151 @@
+"""The real step on meta tensors. They hold no values, so any read by the host raises."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mmserve.config import EngineOptions
+from mmserve.engine import trial
+from mmserve.engine.budgets import BUDGETS
+from mmserve.finish import Finisher
+from mmserve.model.checkpoint import load_model_config
+from mmserve.runner import loading, runner
+from mmserve.runner.graphs import padded_size
+from mmserve.runner.orders import Group, Needs, Orders, orders_for
+from mmserve.runner.tables import Tables
+from mmserve.scheduler.scheduler import DraftRoom, Limits, Scheduler
+from mmserve.scheduler.sequence import Sequence
+from mmserve.spec.tree import Shape
+from support.harness import Harness
+from support.heads import write_random_head
+from support.images import photo, user_turn
+
+triton = pytest.importorskip("triton")
+META, SHAPE = torch.device("meta"), Shape(steps=3, topk=2, tokens=6)
+EVERYTHING = {"presence_penalty": 1, "logit_bias": {3: 1}, "min_tokens": 2, "temperature": 1}
+
+
+class Watch(TorchDispatchMode):
+    """Refuses work that mixes devices. In place of graphs, it notes what each stage reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.num_launches, self.staged, self._in_stage = 0, [], False
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        inputs, outputs = _tensors((arguments, keywords)), _tensors(result)
+        if not all(tensor.is_meta for tensor in inputs + outputs):
+            assert not self._in_stage, f"{operation} uses the host inside a graph"
+            is_upload = (
+                operation.__name__.startswith(("to.", "_to_copy", "copy_")) and result.is_meta
+            )
+            assert is_upload or not any(t.is_meta for t in inputs + outputs), operation
+        elif self._in_stage:
+            self.staged.append((inputs, outputs))
+        return result
+
+    def launch(self, *arguments, **keywords):
+        tensors = _tensors((arguments, keywords))
+        assert all(tensor.is_meta for tensor in tensors)
+        self.num_launches += 1
+        if self._in_stage:
+            self.staged.append((tensors, []))
+
+    def run(self, key, stage):
+        self._in_stage = True
+        try:
+            return stage()
+        finally:
+            self._in_stage = False
+
+
+def _tensors(values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def buffers_read(calls):
+    """The storages that the calls read and did not make."""
+    made, read = set(), set()
+    for inputs, outputs in calls:
+        read |= {tensor.untyped_storage()._cdata for tensor in inputs} - made
+        made |= {tensor.untyped_storage()._cdata for tensor in outputs} - read
+    return read
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    from mmserve.kernels.triton.backend import TritonKernels
+
+    watch = Watch()
+    monkeypatch.setattr(triton.runtime.JITFunction, "run", watch.launch)
+    monkeypatch.setattr(loading, "load_kernels", lambda *_: TritonKernels(META, torch.bfloat16))
+    monkeypatch.setattr(runner, "Download", lambda *tensors: tensors)
+    return watch
+
+
+def on_meta(folder, **options):
+    options = EngineOptions(str(folder), **options)
+    return loading.load_model(load_model_config(str(folder)), options), options
+
+
+@pytest.mark.parametrize(("family", "draft"), [("qwen3_vl", "head"), ("qwen2_5_vl", "ngram")])
+def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, family, draft):
+    folder = checkpoint(family)
+    asked = Harness(folder).request(user_turn(photo("cat", (84, 56)), "hi"), **EVERYTHING)
+    watch = request.getfixturevalue("watch")
+    draft = write_random_head(folder, tmp_path) if draft == "head" else draft
+    model, _ = on_meta(folder, draft=str(draft))
+    steps = runner.Runner(model, Tables(8, 256, 64, META), watch)
+    scheduler = Scheduler(Limits(64, 8, 512, 1024, 1024))
+    with watch:
+        # A prefill, a prefill beside a stream, then two streams.
+        for index in range(3):
+            if index < 2:
+                scheduler.waiting.append(Sequence(asked, index, Finisher(asked, (), [])))
+            plan = scheduler.schedule(DraftRoom(SHAPE.tokens, SHAPE.slots, SHAPE.depth + 1))
+            assert (len(plan.chunks), len(plan.streams)) == (index < 2, index)
+            steps.execute(orders_for(plan, SHAPE))
+        assert watch.num_launches > 50
+
+        def graph_calls(rows, longest):
+            watch.staged = []
+            steps.execute(Orders(streams=Group(rows, longest, Needs(1, True, 2)), shape=SHAPE))
+            return watch.staged
+
+        graph_calls([0] * 6, 32)
+        first, second = graph_calls([0, 1, 2, 3, 4], 32), graph_calls([7, 5, 3, 1, 0, 2], 200)
+    shapes = [[[t.shape for t in inputs] for inputs, _ in calls] for calls in (first, second)]
+    assert len(first) > 100 and shapes[0] == shapes[1]
+    assert buffers_read(first) == buffers_read(second)
+
+
+def test_the_watch_sees_a_host_tensor_and_a_host_read(watch):
+    values = torch.zeros(4, device=META)
+    with watch, pytest.raises(AssertionError):
+        values[torch.tensor([0, 1])]
+    with watch, pytest.raises((RuntimeError, NotImplementedError)):
+        values.tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llama"])
+def test_the_trial_is_as_large_as_any_step(checkpoint, watch, family):
+    processor = {"max_pixels": 300 * 300} if family == "qwen2_vl" else None
+    model, options = on_meta(checkpoint(family), max_num_seqs=40, mm_processor_kwargs=processor)
+    budget = replace(BUDGETS["cuda"], tokens=700)
+    decoding, mixed = trial.largest_steps(model, options, budget, 512)
+    rows = [
+        padded_size(n) * s.tokens
+        for n in range(1, 41)
+        for s in budget.shape_policy(options).shapes(n)
+    ]
+    assert len(decoding.streams.rows) * decoding.shape.tokens == max(rows)
+    assert sum(len(prefill.slots) for prefill in mixed.prefills) == 700
+    most_patches = {"qwen2_vl": [22 * 22], "idefics3": [64], "llama": []}[family]
+    assert [image.num_patches for image in mixed.images] == most_patches
+    with watch:
+        trial.rehearse(model, options, 512, mixed, *trial.warm_up_steps(model.config, mixed))
+    assert watch.num_launches
