@@ -1,0 +1,168 @@
+"""Starts the engine's process, and routes its events to the requests that wait for them."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
+from mmserve.request import EngineError, EngineInfo, EngineStats, Event, Failure, Request
+
+logger = logging.getLogger("mmserve")
+
+
+@dataclass
+class _Listener:
+    on_event: Callable[[Event], None]
+    open_choices: int
+
+
+class EngineClient:
+    """Every submitted request ends exactly once: by its last Delta, or by a Failure."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # Not multiprocessing, which would run the caller's main script again. -P keeps the
+            # working directory off the import path.
+            command = [sys.executable, "-P", "-m", "mmserve.engine.process", str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
+            )
+        self._connection = Connection(ours.detach())
+        self.pid = self._process.pid
+        self.stats = EngineStats()
+        self.alive = True
+        self._closing = False
+        self._patience: float | None = None
+        self._lock = threading.Lock()
+        self._listeners: dict[str, _Listener] = {}
+        self._flushes: deque[threading.Event] = deque()
+        self._death_callbacks: list[Callable[[], None]] = []
+        self._outbox: SimpleQueue[object] = SimpleQueue()
+        threading.Thread(target=self._write, name="mmserve-writer", daemon=True).start()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def wait_until_ready(self) -> EngineInfo:
+        try:
+            reply: EngineInfo | Exception = self._receive()
+        except (EOFError, OSError):
+            self._kill()
+            status = self._process.wait()
+            raise EngineError(f"the engine exited with status {status} while loading") from None
+        if isinstance(reply, Exception):
+            raise reply
+        threading.Thread(target=self._read, name="mmserve-reader", daemon=True).start()
+        return reply
+
+    def submit(self, request: Request, on_event: Callable[[Event], None]) -> None:
+        """Never blocks. `on_event` is called from another thread."""
+        with self._lock:
+            self._check_alive()
+            self._listeners[request.id] = _Listener(on_event, request.params.n)
+        self.send(request)
+
+    def abort(self, request_id: str) -> None:
+        if request_id in self._listeners:
+            self.send(Abort(request_id))
+
+    def flush_cache(self) -> None:
+        done = threading.Event()
+        with self._lock:
+            self._check_alive()
+            self._flushes.append(done)
+            self.send(Flush())
+        done.wait()
+        self._check_alive()
+
+    def on_death(self, callback: Callable[[], None]) -> None:
+        """Call back once the engine has died, unless `close` stopped it."""
+        with self._lock:
+            self._death_callbacks.append(callback)
+            died = not (self.alive or self._closing)
+        if died:
+            callback()
+
+    def close(self) -> None:
+        self._closing, self.alive = True, False
+        self._kill()  # it holds nothing that needs saving
+        self._process.wait()
+        self.send(None)
+
+    def _kill(self) -> None:
+        """The engine leads a process group, with its other ranks in it."""
+        if self._process.returncode is None:  # or else the id may be another's by now
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def _receive(self) -> Any:
+        while self._patience is None or self._connection.poll(self._patience):
+            if not isinstance(message := self._connection.recv(), Heartbeat):
+                return message
+            self._patience = message.patience
+        logger.error("the engine's ranks have been silent for %g s", self._patience)
+        raise TimeoutError
+
+    def _check_alive(self) -> None:
+        if not self.alive:
+            raise EngineError("the engine has stopped")
+
+    def _write(self) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                while (message := self._outbox.get()) is not None:
+                    self._connection.send(message)
+        finally:
+            self._kill()  # with no writer it is of no use; the reader tells the requests
+
+    def _read(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._dispatch(self._receive())
+        finally:
+            self._kill()
+            self._fail_everything()
+
+    def _dispatch(self, update: Update) -> None:
+        self.stats = update.stats
+        for delta in update.deltas:
+            listener = self._listeners[delta.request_id]
+            listener.open_choices -= delta.finish_reason is not None
+            if not listener.open_choices:
+                del self._listeners[delta.request_id]
+            _notify(listener, delta)
+        for _ in range(update.num_flushes):
+            self._flushes.popleft().set()
+
+    def _fail_everything(self) -> None:
+        with self._lock:
+            self.alive = False
+            listeners, self._listeners = self._listeners, {}
+            callbacks = [] if self._closing else list(self._death_callbacks)
+        message = "the engine was stopped" if self._closing else "the engine died"
+        for request_id, listener in listeners.items():
+            _notify(listener, Failure(request_id, message))
+        for done in self._flushes:
+            done.set()
+        for callback in callbacks:
+            callback()
+
+
+def _notify(listener: _Listener, event: Event) -> None:
+    try:
+        listener.on_event(event)
+    except Exception:  # one listener's fault must not end the others' requests
+        logger.exception("a request's listener failed")

@@ -1,0 +1,220 @@
+"""The step loop: schedule, run, and report what each sequence gained."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmserve.config import EngineOptions
+from mmserve.engine.budgets import ENCODER_CACHE_TOKENS, budget_for
+from mmserve.engine.sizing import start_runner
+from mmserve.finish import Finisher
+from mmserve.kernels.transfer import Download
+from mmserve.request import Delta, EngineStats, Request, Usage
+from mmserve.runner.loading import Model
+from mmserve.runner.orders import Orders, orders_for
+from mmserve.runner.outcomes import Outcomes
+from mmserve.sampling.grammar.compiler import grammar_vocabulary
+from mmserve.sampling.grammar.loader import MatcherLoader
+from mmserve.scheduler.scheduler import DraftRoom, Limits, Scheduler
+from mmserve.scheduler.sequence import Sequence
+from mmserve.spec.tree import NO_DRAFT, Shape
+
+logger = logging.getLogger("mmserve")
+
+_LOADING_WAIT_SECONDS = 0.005  # what a new request may lose while the engine waits for a grammar
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    """A group whose tokens have not been read yet."""
+
+    sequences: list[Sequence]
+    shape: Shape
+    download: Download
+    launched: float | None  # set if the step's time says what its shape costs
+
+
+class Engine:
+    def __init__(
+        self,
+        model: Model,
+        options: EngineOptions,
+        token_bytes: list[bytes],
+        tell_ranks: Callable[[Orders], None] | None = None,
+    ) -> None:
+        self._eos_token_ids, self._token_bytes = model.config.eos_token_ids, token_bytes
+        self._tell_ranks = tell_ranks
+        budget = budget_for(model, options)
+        self._shapes, self.overlap = budget.shape_policy(options), budget.overlap
+        self.runner, self.info = start_runner(model, options, budget)
+        self.scheduler = Scheduler(
+            Limits(
+                num_pages=self.runner.tables.dummy_page,
+                max_num_seqs=options.max_num_seqs,
+                tokens_per_step=budget.tokens,
+                patches_per_step=budget.patches,
+                encoder_cache_tokens=ENCODER_CACHE_TOKENS,
+                prefix_caching=options.enable_prefix_caching,
+            )
+        )
+        self.on_finish: Callable[[Sequence], None] | None = None  # while it still has its pages
+        self._in_flight: list[_InFlight] = []
+        self._last_read = 0.0
+        self._open: dict[str, list[Sequence]] = {}
+        self._matchers = MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
+        self._loading: dict[str, Future[list[Any]]] = {}  # open requests that are not yet queued
+        self._counters = EngineStats()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._open
+
+    @property
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        return replace(
+            self._counters,
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting) + sum(len(self._open[i]) for i in self._loading),
+            kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_pages,
+            num_preemptions=scheduler.num_preemptions,
+        )
+
+    def add(self, request: Request) -> None:
+        self._open[request.id] = [
+            Sequence(request, index, Finisher(request, self._eos_token_ids, self._token_bytes))
+            for index in range(request.params.n)
+        ]
+        if request.grammar:
+            self._loading[request.id] = self._matchers.load(request.grammar, request.params.n)
+        else:
+            self.scheduler.waiting += self._open[request.id]
+
+    def abort(self, request_id: str) -> list[Delta]:
+        sequences = list(self._open.get(request_id, ()))
+        if loading := self._loading.pop(request_id, None):
+            loading.cancel()
+            self.scheduler.waiting += sequences  # to leave as any others do
+        for sequence in sequences:
+            sequence.finisher.abort()
+        return [self._report(sequence) for sequence in sequences]
+
+    def flush_cache(self) -> None:
+        self.scheduler.pool.forget_keys()
+        self.runner.forward(
+            self._issue(Orders(digests_to_drop=self.scheduler.encoder_cache.clear()))
+        )
+
+    def step(self) -> list[Delta]:
+        if not self._loading:
+            return self._run_step()
+        if len(self._loading) == len(self._open):
+            wait(self._loading.values(), _LOADING_WAIT_SECONDS, FIRST_COMPLETED)
+        deltas = self._queue_loaded()
+        return deltas + self._run_step() if len(self._open) > len(self._loading) else deltas
+
+    def _queue_loaded(self) -> list[Delta]:
+        """Queue each request whose grammar is ready, and end any whose grammar failed to load."""
+        deltas = []
+        for request_id, loading in [item for item in self._loading.items() if item[1].done()]:
+            if error := loading.exception():
+                logger.error("a grammar failed to load: %s", type(error).__name__)
+                deltas += self.abort(request_id)
+                continue
+            del self._loading[request_id]
+            for sequence, matcher in zip(self._open[request_id], loading.result(), strict=True):
+                sequence.matcher = matcher
+                self.scheduler.waiting.append(sequence)
+        return deltas
+
+    def _run_step(self) -> list[Delta]:
+        """With overlap, the last step is read and reported while the decoder runs this one."""
+        started: float | None = time.perf_counter()
+        load = sum([sequence.is_decoding for sequence in self.scheduler.running])
+        shape = self._shapes.choose(load)
+        room = DraftRoom(shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.taps))
+        plan = self.scheduler.schedule(room)
+        starters, streams = self.runner.forward(self._issue(orders_for(plan, shape)))
+        self._counters.num_steps += bool(plan.chunks or plan.streams)
+        deltas = self._read_results()
+        if starters:
+            download = self.runner.conclude(starters, plan.starters)
+            self._in_flight.append(_InFlight(plan.starters, NO_DRAFT, download, None))
+        if streams:
+            download = self.runner.conclude(streams, plan.streams)
+            started = None if plan.chunks or len(plan.streams) < load else started
+            self._in_flight.append(_InFlight(plan.streams, shape, download, started))
+        return deltas if self.overlap else self._read_results()
+
+    def _issue(self, orders: Orders) -> Orders:
+        if self._tell_ranks:
+            self._tell_ranks(orders)
+        return orders
+
+    def _read_results(self) -> list[Delta]:
+        groups, self._in_flight, deltas = self._in_flight, [], []
+        for group in groups:
+            outcomes, gain, now = (
+                Outcomes(group.download),
+                group.shape.depth + 1,
+                time.perf_counter(),
+            )
+            # Those that have ended since the launch ran one step too many, which is discarded.
+            live = [item for item in enumerate(group.sequences) if not item[1].finisher.reason]
+            # A step in which the drafter found nothing says nothing of what this shape costs.
+            is_typical = gain == 1 or any(outcomes.num_drafts)
+            if group.launched and is_typical and len(live) == len(group.sequences):
+                seconds = now - max(group.launched, self._last_read)
+                self._shapes.observe(group.shape, seconds, outcomes.paths(len(live)))
+            self._last_read = now
+            for place, sequence in live:
+                self._append(sequence, outcomes, place)
+                self.scheduler.commit(sequence, gain)
+                deltas.append(self._report(sequence))
+        return deltas
+
+    def _append(self, sequence: Sequence, outcomes: Outcomes, place: int) -> None:
+        counters, finisher = self._counters, sequence.finisher
+        if not sequence.num_steps and not sequence.index:
+            counters.prompt_tokens += len(sequence.request.prompt.token_ids)
+            counters.cached_tokens += sequence.num_cached_tokens or 0
+        accepted = -1
+        for token in outcomes.tokens(place, sequence):
+            sequence.append(token)
+            accepted += 1
+            if finisher.reason:
+                break
+        sequence.num_steps += 1
+        counters.generation_tokens += accepted + 1
+        if num_drafts := outcomes.num_drafts[place]:
+            sequence.num_drafted_tokens += num_drafts
+            counters.drafts += 1
+            counters.draft_tokens += num_drafts
+            counters.accepted_draft_tokens += accepted
+
+    def _report(self, sequence: Sequence) -> Delta:
+        """What the sequence has released. If it has finished, it leaves the engine here."""
+        request_id, finisher = sequence.request.id, sequence.finisher
+        text, tokens = finisher.take()
+        if not finisher.reason:
+            return Delta(request_id, sequence.index, text, tokens)
+        if self.on_finish:
+            self.on_finish(sequence)
+        self.scheduler.remove(sequence)
+        self._open[request_id].remove(sequence)
+        if not self._open[request_id]:
+            del self._open[request_id]
+        accepted = finisher.num_tokens - sequence.num_steps
+        usage = Usage(
+            completion_tokens=finisher.num_tokens,
+            cached_tokens=sequence.num_cached_tokens or 0,
+            steps=sequence.num_steps,
+            accepted_draft_tokens=accepted,
+            rejected_draft_tokens=sequence.num_drafted_tokens - accepted,
+        )
+        return Delta(
+            request_id, sequence.index, text, tokens, finisher.reason, usage, finisher.problem
+        )

@@ -1,0 +1,159 @@
+"""The engine as the HTTP server and `LLM` see it: prepare a request, then submit it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmserve.config import EngineOptions
+from mmserve.engine.admission import admit, check_limits, check_token_ids
+from mmserve.engine.client import EngineClient
+from mmserve.request import Prompt, Request, RequestError, SamplingParams, Thinking, Tools
+from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
+from mmserve.sampling.grammar.constraint import constrain, needs_grammar
+
+_TOKENIZE_CONTEXTS = 4  # a client that is trimming a prompt needs to count one that is too long
+
+
+@dataclass(frozen=True)
+class PendingRequest:
+    """A request with its prompt built, which `Frontend.constrain` makes ready to submit."""
+
+    request: Request
+    asked: SamplingParams  # with the format, which admission takes out of the request's own
+    tools: Tools | None = None
+    thinking: Thinking = "never"
+
+    @property
+    def needs_grammar(self) -> bool:
+        return needs_grammar(self.asked, self.tools)
+
+
+class Frontend(EngineClient):
+    """The methods that make requests or tokens block, are thread-safe, and raise RequestError.
+
+    `prepare_*` is `build_*` and then `constrain`. A server runs the two on different threads.
+    """
+
+    def __init__(self, options: EngineOptions) -> None:
+        super().__init__()
+        try:
+            # Imported only now, so that both processes spend their seconds of imports together.
+            from mmserve.model.checkpoint import load_model_config
+
+            with_weights = options.load_format != "dummy"
+            self._model = load_model_config(options.model, with_weights=with_weights)
+            self.send((options, self._model))
+            from mmserve.prompt import PromptBuilder
+
+            self._prompts = PromptBuilder.from_options(self._model, options)
+            self._token_bytes = self._prompts.token_bytes()
+            self.send(self._token_bytes)
+            self.info = self.wait_until_ready()
+        except BaseException:
+            super().close()
+            raise
+        self.model_name = options.served_model_name or options.model
+        self._options = options
+        self._grammars = GrammarCompiler(
+            grammar_vocabulary(self._token_bytes, self._model.eos_token_ids),
+            options.grammar_timeout,
+        )
+        self._most_to_tokenize = _TOKENIZE_CONTEXTS * self._model.decoder.max_positions
+
+    def prepare_chat(
+        self, messages: list[dict[str, Any]], params: SamplingParams, **options: Any
+    ) -> Request:
+        return self.constrain(self.build_chat(messages, params, **options))
+
+    def prepare_text(
+        self, prompt: str | list[int], params: SamplingParams, **options: Any
+    ) -> Request:
+        return self.constrain(self.build_text(prompt, params, **options))
+
+    def build_chat(
+        self,
+        messages: list[dict[str, Any]],
+        params: SamplingParams,
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        mm_processor_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        cache_salt: str = "",
+    ) -> PendingRequest:
+        check_limits(params, self._options)
+        functions, callable_tools = self._prompts.read_tools(
+            tools, tool_choice, parallel_tool_calls
+        )
+        prompt = self._prompts.chat(
+            messages,
+            functions=functions,
+            mm_processor_kwargs=mm_processor_kwargs,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            max_tokens=min(self.info.max_model_len, self.info.max_total_tokens),
+        )
+        try:
+            request = admit(prompt, params, self._model, self.info, cache_salt)
+        except RequestError as error:
+            error.param = "messages" if error.param == "prompt" else error.param
+            raise
+        return PendingRequest(request, params, callable_tools, self._prompts.thinking(prompt))
+
+    def build_text(
+        self,
+        prompt: str | list[int],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool = True,
+        cache_salt: str = "",
+    ) -> PendingRequest:
+        check_limits(params, self._options)
+        if isinstance(prompt, str):
+            tokens = self._prompts.text(prompt, add_special_tokens, self._most_to_tokenize)
+        else:
+            tokens = Prompt(list(prompt))
+        return PendingRequest(admit(tokens, params, self._model, self.info, cache_salt), params)
+
+    def constrain(self, pending: PendingRequest) -> Request:
+        """Checks and compiles the grammar. It takes no time unless `pending.needs_grammar`."""
+        constraint = constrain(pending.asked, pending.tools, self._options)
+        source = constraint.source(pending.thinking)
+        grammar = self._grammars.compile(source, constraint.param) if source else None
+        reply_format = constraint.reply_format(pending.thinking)
+        return replace(pending.request, grammar=grammar, reply_format=reply_format)
+
+    def tokenize(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
+        return self._prompts.text(prompt, add_special_tokens, self._most_to_tokenize).token_ids
+
+    def tokenize_chat(
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        tools: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: bool = True,
+        cache_salt: str = "",
+        **prompt_options: Any,
+    ) -> list[int]:
+        """Takes the options of `build_chat`, including those that do not change a prompt."""
+        functions, _ = self._prompts.read_tools(tools)
+        return self._prompts.chat(
+            messages, functions=functions, max_tokens=self._most_to_tokenize, **prompt_options
+        ).token_ids
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        """Special tokens are shown by name."""
+        if len(token_ids) > self._most_to_tokenize:
+            raise RequestError(f"tokens takes at most {self._most_to_tokenize} ids", "tokens")
+        check_token_ids("tokens", token_ids, len(self._token_bytes))
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's bytes, or a special token's name."""
+        return self._token_bytes[token_id] or self._prompts.token_name(token_id).encode()
+
+    def close(self) -> None:
+        super().close()
+        self._grammars.close()

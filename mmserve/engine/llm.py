@@ -1,0 +1,180 @@
+"""The engine from Python, without HTTP."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, Self
+
+from mmserve.config import EngineOptions
+from mmserve.engine.frontend import Frontend
+from mmserve.engine.reply import ReplyParser
+from mmserve.request import (
+    Delta,
+    EngineError,
+    Event,
+    Failure,
+    ReplyFinishReason,
+    ReplyPiece,
+    Request,
+    RequestError,
+    SamplingParams,
+    Token,
+    Usage,
+)
+
+Conversation = list[dict[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str = ""  # JSON text
+
+
+@dataclass
+class Completion:
+    index: int
+    text: str = ""  # of a chat answer, without its reasoning and calls
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: ReplyFinishReason | None = None
+    usage: Usage | None = None
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+@dataclass
+class RequestOutput:
+    prompt_token_ids: list[int]
+    outputs: list[Completion]  # one for each of the n choices
+
+
+class LLM:
+    """Starts the engine in a process of its own. The options are the server's flags.
+
+    Any number of threads may call it at once; their requests are batched together.
+    """
+
+    def __init__(self, model: str, **options: Any) -> None:
+        if "tp" in options:
+            options["tensor_parallel_size"] = options.pop("tp")
+        self._frontend = Frontend(EngineOptions(str(model), **options))
+        self._close = weakref.finalize(self, self._frontend.close)
+
+    def chat(
+        self,
+        messages: Conversation | list[Conversation],
+        sampling_params: Params = None,
+        **prompt_options: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or a list of them, in OpenAI's or Qwen's format.
+
+        `prompt_options` are tools, tool_choice, parallel_tool_calls, mm_processor_kwargs,
+        chat_template_kwargs, add_generation_prompt and cache_salt.
+        """
+        batch: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
+        pairs = _pair(batch, sampling_params)
+        return self._collect([self._prepare_chat(*pair, **prompt_options) for pair in pairs])
+
+    def stream_chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        **prompt_options: Any,
+    ) -> Iterator[Delta]:
+        """Yield one conversation's raw text as it comes. Closing the iterator ends the request."""
+        params = sampling_params or SamplingParams()
+        return self._stream([self._prepare_chat(messages, params, **prompt_options)])
+
+    def generate(
+        self,
+        prompts: str | list[int] | list[str] | list[list[int]],
+        sampling_params: Params = None,
+        **prompt_options: Any,
+    ) -> list[RequestOutput]:
+        """Continue one prompt or a list of them, each text or token ids, with no chat template.
+
+        `prompt_options` are add_special_tokens and cache_salt.
+        """
+        is_one = isinstance(prompts, str) or (prompts and isinstance(prompts[0], int))
+        pairs = _pair([prompts] if is_one else list(prompts), sampling_params)
+        return self._collect(
+            [self._frontend.prepare_text(*pair, **prompt_options) for pair in pairs]
+        )
+
+    def flush_cache(self) -> None:
+        self._frontend.flush_cache()
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare_chat(
+        self, messages: Conversation, params: SamplingParams, **options: Any
+    ) -> Request:
+        from mmserve.engine.qwen_messages import resolve_images
+
+        return self._frontend.prepare_chat(resolve_images(messages), params, **options)
+
+    def _collect(self, requests: list[Request]) -> list[RequestOutput]:
+        results = {
+            r.id: RequestOutput(r.prompt.token_ids, [Completion(i) for i in range(r.params.n)])
+            for r in requests
+        }
+        parsers = {(r.id, i): ReplyParser(r) for r in requests for i in range(r.params.n)}
+        for delta in self._stream(requests):
+            completion = results[delta.request_id].outputs[delta.index]
+            _extend(completion, parsers[delta.request_id, delta.index].feed(delta))
+            completion.tokens += delta.tokens
+            completion.usage = delta.usage
+        return list(results.values())
+
+    def _stream(self, requests: list[Request]) -> Iterator[Delta]:
+        events: SimpleQueue[Event] = SimpleQueue()
+        open_choices = sum(request.params.n for request in requests)
+        try:
+            for request in requests:
+                self._frontend.submit(request, events.put)
+            while open_choices:
+                event = events.get()
+                if isinstance(event, Failure):
+                    raise EngineError(event.message)
+                if event.finish_reason == "abort":
+                    raise event.error
+                open_choices -= event.finish_reason is not None
+                yield event
+        finally:
+            for request in requests:
+                self._frontend.abort(request.id)
+
+
+def _extend(completion: Completion, piece: ReplyPiece) -> None:
+    completion.text += piece.content
+    completion.reasoning_content += piece.reasoning_content
+    completion.finish_reason = piece.finish_reason
+    for call in piece.tool_calls:
+        if call.id and call.name:
+            completion.tool_calls.append(ToolCall(call.id, call.name))
+        completion.tool_calls[call.index].arguments += call.arguments
+
+
+def _pair(prompts: list[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
+    if not isinstance(params, Sequence):
+        params = [params or SamplingParams()] * len(prompts)
+    if len(params) != len(prompts):
+        raise RequestError(
+            f"{len(params)} sampling params were given for {len(prompts)} prompts",
+            "sampling_params",
+        )
+    return list(zip(prompts, params, strict=True))

@@ -1,0 +1,57 @@
+"""What crosses the private socket pair between the front end and the engine's process.
+
+To the engine: (EngineOptions, ModelConfig), the token bytes, then any of Request, Abort and Flush.
+Back: EngineInfo or a ConfigError, then Updates, with Heartbeats anywhere among them.
+Closing the socket stops the engine.
+"""
+
+from dataclasses import dataclass
+from itertools import islice, starmap
+from operator import attrgetter
+from typing import Any
+
+from mmserve.request import Delta, EngineStats, Token
+
+_TOKEN_FIELDS = attrgetter("id", "logprob", "top_logprobs", "data", "drafted")
+
+
+@dataclass(frozen=True)
+class Abort:
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Flush:
+    pass
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """Only an engine of several ranks sends these."""
+
+    patience: float  # seconds of silence after which it is frozen
+
+
+@dataclass(frozen=True)
+class Update:
+    stats: EngineStats
+    deltas: list[Delta]
+    num_flushes: int = 0  # done since the last update
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain tuples, which pickle several times faster than the classes."""
+        deltas = [
+            (d.request_id, d.index, d.text, d.finish_reason, d.usage, d.problem, len(d.tokens))
+            for d in self.deltas
+        ]
+        tokens = [_TOKEN_FIELDS(token) for delta in self.deltas for token in delta.tokens]
+        return _rebuild_update, (self.stats, deltas, tokens, self.num_flushes)
+
+
+def _rebuild_update(stats: EngineStats, deltas: Any, tokens: Any, num_flushes: int) -> Update:
+    rest = starmap(Token, tokens)
+    rebuilt = [
+        Delta(request_id, index, text, list(islice(rest, count)), *ending)
+        for request_id, index, text, *ending, count in deltas
+    ]
+    return Update(stats, rebuilt, num_flushes)

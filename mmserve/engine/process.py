@@ -1,0 +1,96 @@
+"""The engine's process: `python -m mmserve.engine.process SOCKET_FD`."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from mmserve.config import ConfigError
+from mmserve.engine.core import Engine
+from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
+from mmserve.engine.team import lead
+from mmserve.runner.loading import load_model
+
+
+def main() -> None:
+    # A signal to the whole group is the front end's to handle: it may still have answers to end.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    connection = Connection(int(sys.argv[1]))
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
+    options, config = inbox.get()
+    sending = threading.Lock()  # the heartbeat has a thread of its own
+
+    def send(message: object) -> None:
+        with sending:
+            connection.send(message)
+
+    team = None
+    try:
+        if options.tensor_parallel_size == 1:
+            engine = Engine(load_model(config, options), options, token_bytes=inbox.get())
+        else:
+            team = lead(options, config)
+            ranks = team.start(options, lambda: send(Heartbeat(options.rank_timeout)))
+            model = load_model(config, options, ranks)
+            team.report_weights(model)
+            engine = Engine(model, options, inbox.get(), team.tell)
+    except ConfigError as error:
+        send(error)
+        os._exit(0)
+    calm_collector()
+    send(engine.info)
+    while True:
+        if engine.is_idle or not inbox.empty():
+            send(_handle_messages(engine, inbox))
+        if not engine.is_idle:
+            with team.step() if team else nullcontext():
+                deltas = engine.step()
+            send(Update(engine.stats, deltas))
+
+
+def calm_collector() -> None:
+    gc.freeze()  # or each full collection would stall a step to walk all of torch
+    gc.set_threshold(50_000)  # a step makes thousands of objects, and no cycle
+
+
+def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            inbox.put(connection.recv())
+    except (EOFError, OSError):
+        os._exit(0)  # the front end is gone, so no work in hand is of use
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
+    """Wait for a message, and handle it along with all that came with it."""
+    deltas, num_flushes = [], 0
+    for message in [inbox.get() for _ in range(max(1, inbox.qsize()))]:
+        if isinstance(message, Abort):
+            deltas += engine.abort(message.request_id)
+        elif isinstance(message, Flush):
+            engine.flush_cache()
+            num_flushes += 1
+        else:
+            engine.add(message)
+    return Update(engine.stats, deltas, num_flushes)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ConnectionError:  # as in _receive
+        os._exit(0)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # without waiting for any collective

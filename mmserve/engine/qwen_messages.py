@@ -1,0 +1,96 @@
+"""Qwen-style image parts for the Python API, whose caller may name any file or URL.
+
+The HTTP server must not use this: it would let a client read the server's files and network.
+"""
+
+import http.client
+import os
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmserve.request import RequestError
+
+MAX_BYTES = 256 * 2**20
+TIMEOUT_SECONDS = 30.0
+
+
+def resolve_images(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """A copy of `messages` in which each path or URL of an image is replaced by its bytes.
+
+    Images are only loaded. qwen_vl_utils.fetch_image would also resize them, by rules that differ
+    from transformers', so the size options stay in the part for PromptBuilder to apply once.
+    A malformed message passes through, for PromptBuilder to refuse.
+    """
+    if not isinstance(messages, list | tuple):
+        raise RequestError("messages must be a list", "messages")
+    return [_resolve_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def _resolve_message(message: Any, name: str) -> Any:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(content, list | tuple):
+        return message
+    parts = [_resolve_part(part, f"{name}.content[{i}]") for i, part in enumerate(content)]
+    return {**message, "content": parts}
+
+
+def _resolve_part(part: Any, name: str) -> Any:
+    if not isinstance(part, Mapping) or part.get("type") == "text":
+        return part
+    from qwen_vl_utils import extract_vision_info
+
+    # Qwen's messages may leave out a part's type.
+    if not extract_vision_info([{"content": [part]}]):
+        return {"type": "text", **part}
+    if "video" in part or part.get("type") == "video":
+        raise RequestError(f"{name} is a video: only images are supported", name)
+    options = dict(part)
+    source = options.pop("image" if "image" in part else "image_url", None)
+    if isinstance(source, Mapping):
+        options["detail"] = source.get("detail", part.get("detail"))
+        source = source.get("url")
+    if isinstance(source, str | os.PathLike):
+        try:
+            source = _load(os.fspath(source))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise RequestError(f"{name}: cannot load the image: {error}", name) from error
+    return options | {"type": "image", "image": source}
+
+
+def _load(location: str) -> bytes | str:
+    scheme = location[:8].lower()
+    if scheme.startswith("data:"):
+        return location
+    if scheme.startswith(("http://", "https://")):
+        return _download(location)
+    if scheme.startswith("file://"):
+        # Qwen's examples put a bare path after the scheme; Path.as_uri() escapes it.
+        location = location[len("file://") :]
+        if not os.path.exists(location):
+            location = urllib.request.url2pathname(location)
+    with Path(location).expanduser().open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    _check_size(len(data))
+    return data
+
+
+def _download(url: str) -> bytes:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    data = bytearray()
+    # Many image hosts refuse urllib's own user agent.
+    request = urllib.request.Request(url, headers={"User-Agent": "mmserve"})
+    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+        while chunk := response.read1(2**16):
+            data += chunk
+            _check_size(len(data))
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the download took over {TIMEOUT_SECONDS:g} seconds")
+    return bytes(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"it has over {MAX_BYTES:,} bytes")

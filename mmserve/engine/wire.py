@@ -1,0 +1,53 @@
+"""What rank 0 tells the others, as JSON and raw arrays. Nothing from the network is unpickled."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from mmserve.config import EngineOptions
+from mmserve.request import ImageSpan
+from mmserve.runner.orders import Admission, Group, ImageRows, Needs, Orders, Prefill
+from mmserve.sampling.sampler import Settings
+from mmserve.spec.tree import Shape
+
+_RECORDS = Admission, EngineOptions, Group, ImageRows, ImageSpan, Needs, Orders, Prefill, Settings
+_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Shape)}
+
+
+def encode(message: Orders | EngineOptions) -> bytearray:
+    arrays = bytearray()
+
+    def tagged(value: Any) -> Any:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, list):
+            return [tagged(item) for item in value]
+        if isinstance(value, tuple):
+            return {"tuple": tagged(list(value))}
+        if isinstance(value, dict):
+            return {"dict": [[key, tagged(item)] for key, item in value.items()]}
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if isinstance(value, np.ndarray):
+            arrays.extend(value.tobytes())
+            return {"array": [value.dtype.str, value.shape, len(arrays) - value.nbytes]}
+        return {type(value).__name__: tagged(list(vars(value).values()))}
+
+    return bytearray(json.dumps(tagged(message)).encode()) + b"\n" + arrays
+
+
+def decode(data: bytearray) -> Any:
+    header, _, arrays = data.partition(b"\n")
+
+    def untagged(item: dict[str, Any]) -> Any:
+        ((tag, value),) = item.items()
+        if tag == "array":
+            dtype, shape, offset = value
+            return np.frombuffer(arrays, dtype, math.prod(shape), offset).reshape(shape)
+        if tag in _CLASSES:
+            return _CLASSES[tag](*value)
+        return {"tuple": tuple, "dict": dict, "bytes": bytes.fromhex}[tag](value)  # type: ignore[operator]
+
+    return json.loads(header, object_hook=untagged)

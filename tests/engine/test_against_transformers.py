@@ -1,0 +1,109 @@
+"""The whole engine gives transformers' prompt ids, greedy tokens and logprobs."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.checkpoints import FAMILIES, VISION_FAMILIES
+from support.harness import ONE_TILE, SMOLVLM, TREE, Harness
+from support.images import photo, user_turn
+from support.reference import Reference
+
+TOLERANCE = 0.002
+reference_for = functools.lru_cache(maxsize=1)(Reference)
+
+
+def assert_matches(harness, reference, messages, max_tokens, tolerance=TOLERANCE, **processor):
+    request = harness.request(messages, processor or None, max_tokens=max_tokens, top_logprobs=5)
+    answer = harness.answer(request)
+    inputs = reference.inputs(messages, **processor)
+    assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
+    expected = reference.logprobs(messages, answer.ids, **processor)
+    if tolerance == TOLERANCE:
+        assert answer.ids == expected.argmax(dim=1).tolist()
+    for token, row in zip(answer.tokens, expected, strict=True):
+        for token_id, logprob in [(token.id, token.logprob), *token.top_logprobs]:
+            assert logprob == pytest.approx(row[token_id].item(), abs=tolerance)
+    return answer
+
+
+def conversation(family):
+    if family not in VISION_FAMILIES:
+        return [user_turn("tell me a story about a red cat and a blue dog " * 6)]
+    return [
+        user_turn(photo("cat", (200, 90)), "and this", photo("rocket", (70, 150)), "describe it"),
+        {"role": "assistant", "content": "a cat"},
+        user_turn(photo("coffee", (131, 97)), "tell me a story about this one"),
+    ]
+
+
+@pytest.mark.parametrize("published_layout", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_small_checkpoints(checkpoint, family, published_layout):
+    harness = Harness(checkpoint(family, published_layout), max_num_batched_tokens=50)
+    answer = assert_matches(harness, reference_for(checkpoint(family)), conversation(family), 20)
+    assert len(set(answer.ids)) > 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_cache_stays_close(checkpoint, dtype):
+    folder = checkpoint("qwen3")
+    harness = Harness(folder, dtype=dtype)
+    assert harness.engine.runner.cache.keys.itemsize == 2
+    assert_matches(harness, reference_for(folder), conversation("qwen3"), 8, tolerance=0.1)
+
+
+@pytest.mark.real_weights
+@pytest.mark.parametrize(
+    ("name", "processor", "subject"),
+    [
+        ("cat", ONE_TILE, "cat"),
+        ("coffee", ONE_TILE, "cup"),
+        ("astronaut", ONE_TILE, "woman"),
+        ("rocket", {"size": {"longest_edge": 1024}}, "rocket"),  # four tiles and an overview
+    ],
+)
+def test_smolvlm_on_photographs(name, processor, subject):
+    messages = [user_turn(photo(name), "Describe this image in detail.")]
+    answer = assert_matches(Harness(SMOLVLM), reference_for(SMOLVLM), messages, 32, **processor)
+    assert subject in answer.text
+
+
+@pytest.mark.real_weights
+def test_smollm2_stops_where_transformers_does():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    messages, reference = [user_turn("What is the capital of France?")], reference_for(name)
+    answer = assert_matches(Harness(name), reference, messages, 40)
+    assert answer.reason == "stop"
+    assert answer.text == reference.tokenizer.decode(answer.ids, skip_special_tokens=True)
+    assert "Paris" in answer.text
+
+
+@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the next test runs it")
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_interpreted(checkpoint, tmp_path, family):
+    from support.heads import write_random_head
+    from support.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
+    folder, messages = checkpoint(family), [user_turn(photo("cat", (64, 32)), "what is this")]
+    processor = ONE_TILE if family == "idefics3" else {"min_pixels": 1024}
+    options = {"kernels": "triton", "dtype": "float32", "max_total_tokens": 256}
+    harness = Harness(folder, **options)
+    assert harness.engine.info.kernels == "triton"
+    answer = assert_matches(harness, reference_for(folder), messages, 4, **processor)
+    request = harness.request(messages, processor, max_tokens=4, top_logprobs=5)
+    head = write_random_head(folder, tmp_path / "head")
+    drafting = Harness(folder, head, **options, **TREE, max_num_batched_tokens=20)
+    assert drafting.answer(request) == answer
+
+
+def test_the_engine_answers_through_triton():
+    # Both variables are read when their libraries load, so this needs a process of its own.
+    env = os.environ | {"TRITON_INTERPRET": "1", "OPENBLAS_CORETYPE": "Nehalem"}
+    command = [sys.executable, "-P", "-m", "pytest", "-q", f"{__file__}::test_interpreted"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0 and "2 passed" in result.stdout, result.stdout + result.stderr

@@ -1,0 +1,89 @@
+"""The Python API, with the engine in its own process."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from mmserve import LLM, EngineError, RequestError, SamplingParams
+from mmserve.config import ConfigError
+from support.harness import Harness
+from support.images import PHOTOS, photo, user_turn
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, logprobs=True, top_logprobs=2)
+ENDLESS = SamplingParams(max_tokens=4000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(qwen):
+    with LLM(qwen, max_total_tokens=4096, mm_processor_kwargs={"max_pixels": 112 * 112}) as llm:
+        yield llm
+
+
+def test_qwen_style_messages_give_the_engines_answer(llm, qwen):
+    part = {"type": "image", "image": str(PHOTOS / "cat.png")}
+    (result,) = llm.chat([user_turn(part, "what is this")], GREEDY)
+    harness = Harness(qwen)
+    message = user_turn(photo("cat"), "what is this")
+    request = harness.request(message, {"max_pixels": 112 * 112}, max_tokens=12)
+    expected = harness.answer(request)
+    assert result.prompt_token_ids == request.prompt.token_ids
+    assert (result.outputs[0].text, result.outputs[0].tokens) == (expected.text, expected.tokens)
+
+
+def test_batches_keep_their_order_and_their_own_params(llm):
+    params = [SamplingParams(max_tokens=n, n=n, ignore_eos=True) for n in (3, 1, 2)]
+    results = llm.generate(["a", "the cat", "a dog"], params)
+    assert [[len(c.token_ids) for c in r.outputs] for r in results] == [[3, 3, 3], [1], [2, 2]]
+    assert llm.generate([5, 6], GREEDY)[0].prompt_token_ids == [5, 6]
+    with pytest.raises(RequestError, match="3 sampling params"):
+        llm.generate("a", params)
+
+
+def test_a_stream_joins_to_the_whole_answer(llm):
+    messages = [user_turn("hello")]
+    streamed = "".join(delta.text for delta in llm.stream_chat(messages, GREEDY))
+    assert streamed == llm.chat(messages, GREEDY)[0].outputs[0].text
+
+
+def test_closing_a_stream_ends_its_request(llm):
+    stream = llm.stream_chat([user_turn("hello")], ENDLESS)
+    next(stream)
+    stream.close()
+    llm.flush_cache()  # the engine takes messages in order, so the abort is done after this
+    assert llm._frontend.stats.num_running == 0
+
+
+def test_a_dead_engine_is_an_error_and_not_a_hang(qwen):
+    with LLM(qwen, load_format="dummy") as llm:
+        stream = llm.stream_chat([user_turn("hello")], ENDLESS)
+        next(stream)
+        os.kill(llm._frontend.pid, signal.SIGKILL)
+        with pytest.raises(EngineError, match="died"):
+            list(stream)
+        with pytest.raises(EngineError):
+            llm.generate("a")
+
+
+def test_a_back_end_that_cannot_run_is_refused_and_leaves_no_process(qwen, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    before = psutil.Process().children()
+    with pytest.raises(ConfigError, match="triton kernels need a GPU"):
+        LLM(qwen, kernels="triton")
+    assert psutil.Process().children() == before
+
+
+def test_the_engine_needs_no_web_or_grammar_packages():
+    absent = ["fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "transformers"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import mmserve.engine.process"
+    subprocess.run([sys.executable, "-P", "-c", code + ", mmserve.engine.llm"], check=True)
+
+
+def test_none_where_a_value_is_needed_never_reaches_the_engine(llm):
+    with pytest.raises(RequestError, match="repetition_penalty"):
+        SamplingParams(repetition_penalty=None)
+    with pytest.raises(RequestError, match="cache_salt"):
+        llm.generate("a", GREEDY, cache_salt=None)
