@@ -1,0 +1,1 @@
+"""Trains an EAGLE-3 draft head on a model's own answers."""

@@ -1,0 +1,107 @@
+"""Has the engine answer the training requests, and keeps its features as it goes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from tqdm import tqdm
+
+from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions, ModelConfig
+from mmserve.engine.admission import admit
+from mmserve.engine.core import Engine
+from mmserve.engine.qwen_messages import resolve_images
+from mmserve.model.decoder import FINAL_STATE
+from mmserve.prompt import PromptBuilder
+from mmserve.request import Delta, RequestError
+from mmserve.runner.drafter import Settled
+from mmserve.runner.loading import Model
+from mmserve.runner.tables import Cursors
+from mmserve.scheduler.sequence import Sequence
+from mmserve.spec.head_files import default_taps
+from mmserve.spec.tree import Shape, Trees
+from mmserve.training.answers import Answer, AnswerStore
+from mmserve.training.data_file import Example
+
+_BACKLOG = 16  # requests that wait, so that the batch stays full without decoding every picture
+
+
+def taps_for(target: ModelConfig) -> tuple[int, ...]:
+    """EAGLE-3's usual layers, or the nearest that a very shallow model has."""
+    layers = target.decoder.num_layers
+    return tuple(min(max(tap, 0), layers) for tap in default_taps(layers))
+
+
+def answer_all(
+    engine: Engine, model: Model, prompts: PromptBuilder, examples: list[Example]
+) -> Iterator[Delta]:
+    """Yield each example's last Delta, with the example's name as its request id."""
+    # A group's requests go together, while its picture is still in the caches.
+    groups = {example.group: None for example in examples}
+    rank = {group: index for index, group in enumerate(groups)}
+    todo = sorted(examples, key=lambda example: -rank[example.group])
+    while todo or not engine.is_idle:
+        while todo and len(engine.scheduler.waiting) < _BACKLOG:
+            example = todo.pop()
+            try:
+                messages = resolve_images(example.messages)
+                functions, _ = prompts.read_tools(example.tools)
+                prompt = prompts.chat(messages, functions=functions, **example.prompt_options)
+                request = admit(prompt, example.params, model.config, engine.info)
+            except RequestError as error:
+                raise ConfigError(f"{example.place}: {error}") from error
+            engine.add(replace(request, id=example.name))
+        yield from (delta for delta in engine.step() if delta.finish_reason)
+
+
+def record_answers(
+    model: Model,
+    options: EngineOptions,
+    prompts: PromptBuilder,
+    examples: list[Example],
+    store: AnswerStore,
+) -> None:
+    missing = [example for example in examples if example.name not in store]
+    engine = recording_engine(model, options, prompts.token_bytes(), store)
+    done = len(examples) - len(missing)
+    with tqdm(desc="Answering", total=len(examples), initial=done, mininterval=1) as progress:
+        for _ in answer_all(engine, model, prompts, missing):
+            progress.update()
+
+
+def recording_engine(
+    model: Model, options: EngineOptions, token_bytes: list[bytes], store: AnswerStore
+) -> Engine:
+    # The features go to the host in every step, which rules out graphs and overlap.
+    engine = Engine(model, replace(options, enforce_eager=True), token_bytes)
+    recorder = _Recorder(model, store, engine.runner.tables.num_pages)
+    engine.runner.drafter, engine.on_finish, engine.overlap = recorder, recorder.save, False
+    return engine
+
+
+class _Recorder:
+    """A drafter that drafts nothing. It keeps features by KV slot, so cached prefixes have them."""
+
+    def __init__(self, model: Model, store: AnswerStore, num_pages: int) -> None:
+        config = model.config.decoder
+        self.taps: tuple[int, ...] = (*taps_for(model.config), FINAL_STATE)
+        self._store, self._hidden = store, config.hidden_size
+        shape = num_pages, PAGE_SIZE, len(self.taps) * config.hidden_size
+        self._by_page = torch.empty(shape, dtype=torch.bfloat16)
+
+    def propose(self, at: Cursors, shape: Shape) -> Trees:
+        return Trees.chains(at.root_ids[:, None])
+
+    def absorb(self, settled: Settled) -> None:
+        # A negative slot lands in the dummy page, which is the last.
+        features = settled.features.to("cpu", torch.bfloat16)
+        self._by_page.flatten(0, 1)[settled.slots.cpu()] = features
+
+    def save(self, sequence: Sequence) -> None:
+        rows = self._by_page[sequence.pages].flatten(0, 1)[: len(sequence.token_ids) - 1]
+        prompt_length = len(sequence.request.prompt.token_ids)
+        answer = Answer(
+            torch.tensor(sequence.token_ids),
+            rows[:, : -self._hidden].contiguous(),
+            rows[prompt_length:, -self._hidden :].contiguous(),
+        )
+        self._store.save(sequence.request.id, answer)

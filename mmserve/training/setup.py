@@ -1,0 +1,47 @@
+"""An untrained head for a target: its vocabulary, its sizes and its frozen parts."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mmserve.config import EngineOptions, ModelConfig
+from mmserve.model.rope_config import rope_config, rope_settings
+from mmserve.model.weights import DummyWeights, StoredWeights
+from mmserve.training.answers import AnswerStore
+from mmserve.training.network import ROPE_THETA, TrainableHead
+
+_ANSWERS_FOR_SCALE = 200
+
+
+def choose_vocabulary(token_ids: Tensor, vocab_size: int, size: int) -> Tensor:
+    """The commonest ids, rising. Ties go to low ids, which a BPE gives to its commonest tokens."""
+    counts = torch.bincount(token_ids, minlength=vocab_size)
+    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+
+def new_head(
+    target: ModelConfig,
+    options: EngineOptions,
+    vocabulary: Tensor,
+    store: AnswerStore,
+    names: list[str],
+    device: torch.device,
+) -> TrainableHead:
+    decoder = target.decoder
+    weights = DummyWeights(device) if options.load_format == "dummy" else StoredWeights(target.path)
+    shape = decoder.vocab_size, decoder.hidden_size
+    embeddings = weights.get("embed_tokens.weight", *shape)
+    lm_head = embeddings if decoder.tie_word_embeddings else weights.get("lm_head.weight", *shape)
+
+    squares = [
+        answer.features[answer.prompt_length :].float().square().mean(dim=0)
+        for answer in (store.load(name, device) for name in names[:_ANSWERS_FOR_SCALE])
+    ]
+    feature_scale = (torch.stack(squares).mean(dim=0) + 1e-8).rsqrt()
+
+    plain = rope_settings({"rope_theta": ROPE_THETA, "max_position_embeddings": 0})
+    layer = replace(decoder, rope=rope_config(plain, decoder.head_dim, interleaved=False))
+    torch.manual_seed(0)
+    frozen = embeddings.to(device, copy=True), lm_head[vocabulary].to(device)
+    return TrainableHead(layer, *frozen, feature_scale).to(device)
