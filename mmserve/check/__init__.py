@@ -1,0 +1,1 @@
+"""`mmserve check`: tests and times the kernels and the engine on this machine."""

@@ -1,0 +1,42 @@
+"""The comparisons that make a check pass or fail."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mmserve.check.reference import float64
+from mmserve.check.report import Mismatch
+
+# Relative and absolute, for values near 1. The 16-bit ones are two units in the last place, and
+# float32's allows for one chain of 30,000 sums.
+_TOLERANCE = {torch.float32: 2e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+
+
+def require_close(actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> str:
+    """To the precision of `actual`, unless another is given."""
+    if actual.shape != expected.shape:
+        raise Mismatch(f"the shape is {list(actual.shape)}, not {list(expected.shape)}")
+    expected, tolerance = float64(expected), _TOLERANCE[precision or actual.dtype]
+    error = ((float64(actual) - expected).abs() / (1 + expected.abs())).max().item()
+    verdict = f"error {error:.1e} (limit {tolerance:.1e})"
+    if not error <= tolerance:  # so that NaN fails
+        raise Mismatch(verdict)
+    return verdict
+
+
+def require_same_bits(actual: Tensor, expected: Tensor, where: str) -> None:
+    if not torch.equal(*(tensor.contiguous().view(torch.uint8) for tensor in (actual, expected))):
+        raise Mismatch(f"the bits differ {where}")
+
+
+def require_independent_rows(operation: Callable[..., Tensor], *inputs: Tensor) -> str:
+    """Tiles are chosen by the row count, so this tries both sides of every power of two."""
+    count = len(inputs[0])
+    whole = operation(*(tensor.clone() for tensor in inputs))
+    sizes = {2**power + extra for power in range(count.bit_length()) for extra in (0, 1)}
+    for size in sorted(size for size in sizes | {count} if size <= count):
+        rows = torch.randperm(count)[:size].to(whole.device)
+        part = operation(*(tensor[rows] for tensor in inputs))
+        require_same_bits(part, whole[rows], f"between {size} and {count} rows")
+    return f"same bits from 1 to {count} rows"

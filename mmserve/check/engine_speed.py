@@ -1,0 +1,129 @@
+"""Times a decoding step of the engine, beside transformers and the memory-bandwidth floor."""
+
+import functools
+import math
+import time
+import uuid
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmserve.check.report import OURS, Report, Skip
+from mmserve.check.row_kernels import matrix_shapes, random_weight
+from mmserve.check.scale import LOADS, SCALES
+from mmserve.check.workload import Subject, request
+from mmserve.config import PAGE_SIZE, ConfigError, DecoderConfig, ModelConfig
+from mmserve.engine.core import Engine
+from mmserve.kernels.interface import Kernels
+from mmserve.request import Prompt
+
+_NAME = "engine, one step"
+_CPU_SECONDS_A_WEIGHT = 5e-8  # allowed for transformers to fill it, which cannot be interrupted
+
+
+def time_engine(report: Report, subject: Subject, bandwidth: float) -> None:
+    config, kernels = subject.model.config.decoder, subject.model.kernels
+    scale = SCALES[kernels.device.type]
+    length = scale.prompt_tokens + scale.answer_tokens
+
+    @functools.cache
+    def engine() -> Engine:
+        try:
+            return subject.engine(
+                max_num_seqs=max(LOADS),
+                max_model_len=length,
+                max_total_tokens=max(LOADS) * (length + PAGE_SIZE),
+                enable_prefix_caching=False,
+            )
+        except ConfigError as error:  # such as too little memory
+            raise Skip(str(error)) from error
+
+    def measure(load: int) -> float:
+        # Twice, since the first run may compile kernels and capture graphs.
+        return min(_step_seconds(report, engine(), subject, load) for _ in range(2))
+
+    held = kernels.pack(random_weight(kernels, 64, 64)).data
+    weight_bytes = _weights_in_a_step(config) * held.element_size()
+    slot = 2 * config.num_layers * config.num_kv_heads * config.head_dim
+    kv_bytes = (length - scale.answer_tokens / 2) * slot * kernels.cache_dtype.itemsize
+    for load in LOADS:
+        report.time(_NAME, load, OURS, measure, load)
+        if report.timings[-1].seconds is None:
+            engine.cache_clear()  # it may have stopped in the middle of a run
+        floor = (weight_bytes + load * kv_bytes) / bandwidth
+        report.time(_NAME, load, "bandwidth floor", float, floor)
+
+
+def time_transformers(report: Report, kernels: Kernels, config: ModelConfig) -> None:
+    model = functools.cache(lambda: _transformers_model(report, kernels, config))
+    for load in LOADS:
+        report.time(_NAME, load, "transformers", _generate_seconds, report, model, load)
+
+
+def _weights_in_a_step(config: DecoderConfig) -> int:
+    sizes = {name: math.prod(shape) for name, shape in matrix_shapes(config).items()}
+    return sizes.pop("lm_head") + config.num_layers * sum(sizes.values())
+
+
+def _step_seconds(report: Report, engine: Engine, subject: Subject, load: int) -> float:
+    """From when every request is under way until the first one ends."""
+    scale, rng = SCALES[subject.model.kernels.device.type], np.random.default_rng(0)
+    vocab = subject.model.config.decoder.vocab_size
+    for token_ids in rng.integers(vocab, size=(load, scale.prompt_tokens)).tolist():
+        engine.add(request(uuid.uuid4().hex, Prompt(token_ids), scale.answer_tokens))
+    counts, marks, has_ended = Counter[str](), [], False
+    while not engine.is_idle:
+        report.need_time()
+        for delta in engine.step():
+            counts[delta.request_id] += len(delta.tokens)
+            has_ended |= delta.finish_reason is not None
+        if len(counts) == load and min(counts.values()) > 1 and not has_ended:
+            marks.append((time.perf_counter(), counts.total()))
+    if len(marks) < 2:
+        raise Skip("the requests never ran all at once")
+    (started, before), (ended, after) = marks[0], marks[-1]
+    return (ended - started) * load / (after - before)
+
+
+def _transformers_model(report: Report, kernels: Kernels, config: ModelConfig) -> Any:
+    """With random weights, which cost what real ones do."""
+    if kernels.device.type == "cpu":
+        import psutil
+
+        weights = _weights_in_a_step(config.decoder)
+        report.need_time(weights * _CPU_SECONDS_A_WEIGHT)
+        if 2 * weights * kernels.dtype.itemsize > psutil.virtual_memory().available:
+            raise Skip("too little memory")
+    import transformers
+
+    kind: Any = transformers.AutoModelForCausalLM
+    if config.vision:
+        kind = transformers.AutoModelForImageTextToText
+    settings = transformers.AutoConfig.from_pretrained(config.path)
+    with kernels.device:
+        return kind.from_config(settings, dtype=kernels.dtype).eval()
+
+
+def _generate_seconds(report: Report, load_model: Any, load: int) -> float:
+    model, marks = load_model(), list[float]()
+    scale = SCALES[model.device.type]
+
+    def mark(token_ids: Tensor, scores: Tensor) -> Tensor:
+        report.need_time()
+        marks.append(time.perf_counter())
+        return scores
+
+    prompts = torch.randint(16, (load, scale.prompt_tokens), device=model.device)
+    model.generate(
+        input_ids=prompts,
+        attention_mask=torch.ones_like(prompts),
+        do_sample=False,
+        min_new_tokens=scale.answer_tokens,
+        max_new_tokens=scale.answer_tokens,
+        pad_token_id=16,
+        logits_processor=[mark],
+    )
+    return float(np.median(np.diff(marks)))

@@ -1,0 +1,82 @@
+"""The files of a model and a draft head that need no download."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from mmserve.config import DecoderConfig
+from mmserve.kernels.interface import Kernels
+from mmserve.spec.head_files import TAPS_KEY
+
+# The head drafts only the first few token ids. A request that is biased to them accepts its drafts.
+HEAD_VOCABULARY = 16
+
+_QWEN2_VL_7B = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584},
+}
+_SMALL = {
+    "vocab_size": 2048,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]},
+    "vision_config": {"depth": 2, "embed_dim": 160, "num_heads": 2, "hidden_size": 256},
+}
+_VALUES_FOR_7B = 11 * 2**30  # its weights, the KV of 256 requests, and activations
+
+
+def write_model(folder: Path, kernels: Kernels) -> str:
+    """Write a config for load format dummy, and return what to call it."""
+    is_large = (
+        kernels.device.type == "cuda"
+        and torch.cuda.mem_get_info()[0] >= _VALUES_FOR_7B * kernels.dtype.itemsize
+    )
+    config = {"model_type": "qwen2_vl", "rope_theta": 1e6, "rms_norm_eps": 1e-6}
+    config |= {"bos_token_id": 20, "eos_token_id": 21, "image_token_id": 22}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config | (_QWEN2_VL_7B if is_large else _SMALL)))
+    return f"random weights at {'Qwen2-VL-7B' if is_large else 'small Qwen2-VL'} shapes"
+
+
+def write_head(folder: Path, target: DecoderConfig) -> None:
+    """A random EAGLE-3 head."""
+    hidden, layers = target.hidden_size, target.num_layers
+    q, kv = target.num_heads * target.head_dim, target.num_kv_heads * target.head_dim
+    matrices = {
+        "fc": (hidden, 3 * hidden),
+        "lm_head": (HEAD_VOCABULARY, hidden),
+        "layers.0.self_attn.q_proj": (q, 2 * hidden),
+        "layers.0.self_attn.k_proj": (kv, 2 * hidden),
+        "layers.0.self_attn.v_proj": (kv, 2 * hidden),
+        "layers.0.self_attn.o_proj": (hidden, q),
+        **{f"layers.0.mlp.{name}_proj": (hidden, hidden) for name in ("gate", "up", "down")},
+    }
+    generator = torch.Generator().manual_seed(0)
+    weights = {
+        name: torch.randn(shape, generator=generator).mul_(shape[1] ** -0.5).bfloat16()
+        for name, shape in matrices.items()
+    }
+    norms = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+    weights |= {name: torch.ones(hidden) for name in ("norm", *(f"layers.0.{n}" for n in norms))}
+    tensors = {f"{name}.weight": weight for name, weight in weights.items()}
+    config = {
+        "hidden_size": hidden,
+        "intermediate_size": hidden,
+        "num_attention_heads": target.num_heads,
+        "head_dim": target.head_dim,
+        TAPS_KEY: [0, layers // 2, layers],
+    }
+    folder.mkdir()
+    save_file(tensors | {"d2t": torch.zeros(HEAD_VOCABULARY).long()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))

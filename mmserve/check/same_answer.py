@@ -1,0 +1,118 @@
+"""Checks the same-answer promise through the whole engine."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from mmserve.check.report import Mismatch, Report, Skip
+from mmserve.check.scale import SCALES
+from mmserve.check.workload import ANSWER_TOKENS, Subject, varied_requests
+from mmserve.config import PAGE_SIZE
+from mmserve.request import Token
+
+Answers = dict[str, list[Token]]
+
+_CHAIN = {"draft_steps": 3, "draft_topk": 1, "draft_tokens": 4}
+_TREE = {"draft_steps": 3, "draft_topk": 4, "draft_tokens": 12}
+_DRAFTERS: dict[str, dict[str, Any]] = {
+    "batched": {},
+    "n-gram drafts": {"draft": "ngram", **_CHAIN},
+    "a head's trees": {"with_head": True, **_TREE},
+}
+_LOGPROB_TOLERANCE = 0.25  # where the bits are not promised: 16-bit rounding through every layer
+
+
+def check_same_answer(report: Report, subject: Subject) -> None:
+    runs = _Runs(report, subject)
+    report.check("engine: each request alone", runs.alone)
+    report.check("engine: pixels change the answer", runs.images_matter)
+    tight = {"max_total_tokens": runs.longest + 2 * PAGE_SIZE, "max_num_batched_tokens": 37}
+    fast = "graphs and overlap" if subject.model.kernels.device.type == "cuda" else "overlap"
+    for is_eager, mode in ((True, "plain loop"), (False, fast)):
+        for name, changes in (_DRAFTERS | {"small chunks, tight pool": tight}).items():
+            report.check(f"engine: {name}, {mode}", runs.crowd, is_eager, changes)
+
+
+class _Runs:
+    def __init__(self, report: Report, subject: Subject) -> None:
+        self._report, self._subject = report, subject
+        config, scale = subject.model.config, SCALES[subject.model.kernels.device.type]
+        context = min(scale.context, config.decoder.max_positions - ANSWER_TOKENS)
+        self._requests = varied_requests(config, context)
+        self.longest = max(len(r.prompt.token_ids) for r in self._requests) + ANSWER_TOKENS
+        self._expected: Answers = {}
+
+    def alone(self) -> str:
+        answers = self._run(enforce_eager=True, max_num_seqs=1, enable_prefix_caching=False)
+        for name, tokens in answers.items():
+            if not all(t.logprob is not None and math.isfinite(t.logprob) for t in tokens):
+                raise Mismatch(f"the {name} request has a logprob that is not finite")
+        self._expected = answers
+        return f"{len(answers)} answers of {ANSWER_TOKENS} tokens, which the rest must match"
+
+    def images_matter(self) -> str:
+        if not self._subject.model.config.vision:
+            raise Skip("the model takes no images")
+        self._need_expected()
+        if self._expected["image"] == self._expected["other image"]:
+            raise Mismatch("two images gave the same logprobs")
+        return "two images give other logprobs"
+
+    def crowd(self, is_eager: bool, changes: dict[str, Any]) -> str:
+        if self._subject.options.enforce_eager and not is_eager:
+            raise Skip("--enforce-eager was given")
+        self._need_expected()
+        answers = self._run(enforce_eager=is_eager, **changes)
+        is_promised = self._subject.options.attention != "flashinfer"
+        for name, tokens in answers.items():
+            (_require_same if is_promised else _require_near)(name, tokens, self._expected[name])
+        verdict = "same tokens and logprobs, to the bit" if is_promised else "near logprobs"
+        if "draft_tokens" not in changes:
+            return verdict
+        accepted = sum(token.drafted for tokens in answers.values() for token in tokens)
+        if not accepted:
+            raise Mismatch("no draft was accepted, so speculation went untested")
+        return f"{verdict}; {accepted} drafts accepted"
+
+    def _need_expected(self) -> None:
+        if not self._expected:
+            raise Skip("there are no answers to match")
+
+    def _run(self, **changes: Any) -> Answers:
+        """A request arrives every other step, so prefills and streams share the steps."""
+        count = len(self._requests)
+        sizes = {"max_model_len": self.longest, "max_total_tokens": count * self.longest}
+        settings: dict[str, Any] = sizes | {"max_num_seqs": count} | changes
+        engine = self._subject.engine(**settings)
+        engine.overlap = not settings["enforce_eager"]
+        waiting, answers = list(self._requests), defaultdict[str, list[Token]](list)
+        while waiting or not engine.is_idle:
+            self._report.need_time()
+            if waiting:
+                engine.add(waiting.pop(0))
+            for _ in range(2):
+                for delta in () if engine.is_idle else engine.step():
+                    answers[delta.request_id] += delta.tokens
+        for each in self._requests:
+            if len(answers[each.id]) != each.max_tokens:
+                raise Mismatch(f"the {each.id} request got {len(answers[each.id])} tokens")
+        return answers
+
+
+def _require_same(name: str, tokens: list[Token], expected: list[Token]) -> None:
+    for index, (token, alone) in enumerate(zip(tokens, expected, strict=True)):
+        if token != alone:
+            raise Mismatch(
+                f"the {name} request differs at token {index}: id {token.id} with logprob "
+                f"{token.logprob}, but {alone.id} with {alone.logprob} alone"
+            )
+
+
+def _require_near(name: str, tokens: list[Token], expected: list[Token]) -> None:
+    """Compares the best logprob at each token, until rounding sends the answers apart."""
+    for index, (token, alone) in enumerate(zip(tokens, expected, strict=True)):
+        gap = abs(token.top_logprobs[0][1] - alone.top_logprobs[0][1])
+        if not gap <= _LOGPROB_TOLERANCE:
+            raise Mismatch(f"the {name} request's logprob at token {index} is off by {gap:.2f}")
+        if token.id != alone.id:
+            return

@@ -1,0 +1,84 @@
+"""Requests made of random tokens and pixels, and engines to run them on. No tokenizer is needed."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmserve.check.random_model import HEAD_VOCABULARY
+from mmserve.check.report import release_memory
+from mmserve.config import EngineOptions, ModelConfig, VisionConfig
+from mmserve.engine.core import Engine
+from mmserve.request import ImageSpan, Prompt, Request, SamplingParams
+from mmserve.runner.loading import Model
+from mmserve.vision.positions import mrope_positions
+
+ANSWER_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model, loaded once with a random head, and the options that it was loaded with."""
+
+    model: Model
+    options: EngineOptions
+
+    def engine(self, with_head: bool = False, **changes: Any) -> Engine:
+        release_memory()
+        model, options = self.model, self.options
+        if not with_head:
+            model, options = replace(model, head=None), replace(options, draft="none")
+        return Engine(model, replace(options, **changes), [b"."] * model.config.decoder.vocab_size)
+
+
+def request(name: str, prompt: Prompt, tokens: int, **sampling: Any) -> Request:
+    greedy = SamplingParams(temperature=0.0, top_p=1.0, top_k=0, seed=0, ignore_eos=True)
+    return Request(name, prompt, replace(greedy, **sampling), tokens)
+
+
+def varied_requests(config: ModelConfig, context: int) -> list[Request]:
+    """The two with images, if the model takes any, come last and differ only in their pixels."""
+    rng = np.random.default_rng(0)
+
+    def text(length: int, vocab: int = config.decoder.vocab_size) -> list[int]:
+        return [int(token_id) for token_id in rng.integers(vocab, size=length)]
+
+    def among(vocab: int) -> dict[str, Any]:
+        # Logprobs are taken before the bias, so they still show every bit of the model's work.
+        return {"logit_bias": dict.fromkeys(range(vocab), 100.0)}
+
+    opening = text(35)
+    filters = {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "min_p": 0.02}
+    penalties = {"temperature": 0.6, "repetition_penalty": 1.2, "frequency_penalty": 0.4}
+    cases: dict[str, tuple[Prompt, dict[str, Any]]] = {
+        "greedy": (Prompt(opening + text(5)), {}),
+        "long": (Prompt(text(context - 10)), {"temperature": 5.0, **among(HEAD_VOCABULARY)}),
+        "repetitive": (Prompt(text(30, vocab=2)), {"temperature": 5.0, **among(2)}),
+        "filtered": (Prompt(opening + text(14)), filters),
+        "penalised": (Prompt(text(1)), penalties | among(HEAD_VOCABULARY)),
+    }
+    if vision := config.vision:
+        ending = text(6)
+        for name in ("image", "other image"):
+            image = _random_image(config.family, vision, len(opening), rng)
+            token_ids = opening + [vision.image_token_id] * image.num_tokens + ending
+            positions = None
+            if any(config.decoder.rope.axes):
+                positions = mrope_positions(len(token_ids), [image], vision.merge_size)
+            sampling = {"temperature": 5.0, **among(HEAD_VOCABULARY)}
+            cases[name] = Prompt(token_ids, (image,), positions), sampling
+    return [
+        request(name, prompt, ANSWER_TOKENS, logprobs=True, top_logprobs=2, **sampling)
+        for name, (prompt, sampling) in cases.items()
+    ]
+
+
+def _random_image(
+    family: str, vision: VisionConfig, offset: int, rng: np.random.Generator
+) -> ImageSpan:
+    side = vision.position_table_side  # SmolVLM's tiles have one size
+    grid = (side, side) if family == "idefics3" else (5 * vision.merge_size, 7 * vision.merge_size)
+    pixels = rng.integers(256, size=(grid[0] * grid[1], 3, vision.patch_size**2), dtype=np.uint8)
+    digest = hashlib.sha256(pixels.tobytes()).digest()
+    return ImageSpan(offset, len(pixels) // vision.merge_size**2, digest, pixels, grid)
