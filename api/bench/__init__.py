@@ -1,0 +1,1 @@
+"""`mmserve bench`: a load generator for any OpenAI-compatible server. It imports no torch."""

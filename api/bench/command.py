@@ -1,0 +1,65 @@
+"""Measures each server in turn, and reports on them together with any saved runs."""
+
+import asyncio
+import contextlib
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmserve.config import ConfigError
+
+from .client import Target, connect, parse_target
+from .data import load_dataset
+from .measure import measure, warm_up
+from .options import BenchOptions
+from .page import render_page
+from .results import Run, read_runs, to_json
+from .table import as_text
+
+
+def bench(sources: Sequence[str], options: BenchOptions) -> None:
+    targets, runs = read_sources(sources)
+    try:
+        if targets:
+            asyncio.run(_measure_all(targets, options, runs))
+    except KeyboardInterrupt:
+        sys.exit("mmserve: interrupted")
+    finally:  # whatever ends the benchmark, the finished runs are kept
+        if runs:
+            print(as_text(runs))
+            save(runs, options)
+    if any(run.figures.failed or run.figures.over_limit for run in runs):
+        sys.exit("mmserve: some requests failed or went over the token limit")
+
+
+def read_sources(sources: Sequence[str]) -> tuple[list[Target], list[Run]]:
+    """Each source is a server to measure, or a file of earlier results."""
+    targets, runs = [], []
+    for source in sources:
+        if target := parse_target(source):
+            targets.append(target)
+        else:
+            runs += read_runs(Path(source))
+    return targets, runs
+
+
+def save(runs: list[Run], options: BenchOptions) -> None:
+    for file, render in ((options.json, to_json), (options.html, render_page)):
+        if file:
+            try:
+                file.write_text(render(runs), encoding="utf-8", errors="backslashreplace")
+            except OSError as error:
+                raise ConfigError(f"cannot write {file}: {error.strerror}") from error
+
+
+async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: list[Run]) -> None:
+    dataset = load_dataset(options.dataset, options.num_prompts, options.seed)
+    # Not from the seed: a server may remember the pictures of the last benchmark.
+    novelty = secrets.token_hex()
+    async with contextlib.AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(connect(t, options)) for t in targets]
+        for client in clients:
+            await warm_up(client, dataset, f"{novelty} {len(runs)}")
+            for load in options.loads():
+                runs.append(await measure(client, dataset, load, f"{novelty} {len(runs)}"))

@@ -1,0 +1,56 @@
+"""One run: a data set sent to one server under one load."""
+
+import random
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from mmserve.config import ConfigError
+
+from .client import Client
+from .data import Dataset
+from .options import REPLAYS, Load
+from .results import Repeatability, Run, summarise, timings
+from .stream import Answer
+
+_SETTINGS = ("max_tokens", "ignore_eos", "seed", "reuse_images", "extra_body")
+
+
+async def warm_up(client: Client, dataset: Dataset, novelty: str) -> None:
+    """A server's first request pays for its start, and shows whether the rest can work."""
+    (body,) = client.encode(dataset.samples[-1:], f"{novelty} warm-up")
+    if error := (await client.send(body)).error:
+        raise ConfigError(f"{client.target.name} failed the warm-up request: {error!r}")
+
+
+async def measure(client: Client, dataset: Dataset, load: Load, novelty: str) -> Run:
+    options, target = client.options, client.target
+    bodies, started = client.encode(dataset.samples, novelty), datetime.now(UTC)
+    answers = await client.send_all(bodies, load, f"{target.name}, {load}")
+    return Run(
+        name=target.name,
+        url=target.url,
+        model=client.model,
+        started=started,
+        dataset=dataset.name,
+        load=load,
+        settings={name: getattr(options, name) for name in _SETTINGS},
+        figures=summarise(answers, options.max_tokens),
+        repeatability=await _replay(client, bodies, answers) if options.repeatability else None,
+        requests=timings(answers),
+    )
+
+
+async def _replay(
+    client: Client, bodies: Sequence[bytes], answers: Sequence[Answer]
+) -> Repeatability:
+    """A replay that fails has not given the same answer."""
+    good = [index for index, answer in enumerate(answers) if answer.error is None]
+    chosen = random.Random(client.options.seed).sample(good, min(REPLAYS, len(good)))
+    alone = await client.send_all(
+        [bodies[index] for index in chosen], Load(max_concurrency=1), "replaying alone"
+    )
+    same = sum(
+        again.error is None and again.text == answers[index].text
+        for index, again in zip(chosen, alone, strict=True)
+    )
+    return Repeatability(replayed=len(chosen), differing=len(chosen) - same)

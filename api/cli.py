@@ -1,0 +1,170 @@
+"""The `mmserve` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
+
+from mmserve.config import ConfigError, EngineOptions, TrainingOptions
+from mmserve.request import EngineError
+
+from .bench.options import DEFAULT_URL, BenchOptions
+from .options import API_KEY_VARIABLE, ServerOptions
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Options = TypeVar("Options", bound="DataclassInstance")
+
+_CHECK_FLAGS = (
+    "device",
+    "kernels",
+    "attention",
+    "dtype",
+    "quantization",
+    "enforce_eager",
+    "load_format",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    _log_to_stderr()
+    try:
+        args.run(args)
+    except (ConfigError, EngineError) as error:
+        sys.exit(f"mmserve: error: {error}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mmserve", description="An OpenAI-compatible server for vision-language models."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
+    _add_flags(serve, "server options", ServerOptions)
+    _add_engine_flags(serve)
+    serve.set_defaults(run=_serve)
+
+    bench = commands.add_parser("bench", help="measure servers under load", allow_abbrev=False)
+    bench.add_argument(
+        "sources",
+        nargs="*",
+        default=[DEFAULT_URL],
+        metavar="[NAME=]URL|FILE",
+        help=f"OpenAI-compatible servers, or saved results (default: {DEFAULT_URL})",
+    )
+    _add_flags(bench, "benchmark options", BenchOptions)
+    bench.set_defaults(run=_bench)
+
+    draft = commands.add_parser("draft", help="make draft heads for speculation")
+    actions = draft.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    train = actions.add_parser("train", help="train an EAGLE-3 head", allow_abbrev=False)
+    train.add_argument(
+        "--data", type=Path, required=True, metavar="FILE", help="a JSONL file of chat requests"
+    )
+    train.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="run again with it to resume"
+    )
+    _add_flags(train, "training options", TrainingOptions)
+    _add_engine_flags(train, without=("draft", "served_model_name", "tensor_parallel", "rank"))
+    train.set_defaults(run=_train)
+
+    check = commands.add_parser("check", help="test and time this machine", allow_abbrev=False)
+    check.add_argument(
+        "model", metavar="MODEL", nargs="?", default="", help="default: random weights"
+    )
+    check.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    others = tuple(item.name for item in fields(EngineOptions) if item.name not in _CHECK_FLAGS)
+    _add_flags(check, "engine options", EngineOptions, without=others)
+    check.set_defaults(run=_check)
+    return parser
+
+
+def read_options(kind: type[Options], args: argparse.Namespace) -> Options:
+    names = {item.name for item in fields(kind)}
+    return kind(**{name: value for name, value in vars(args).items() if name in names})
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from .launch import serve
+
+    if args.api_key is None:
+        args.api_key = os.environ.get(API_KEY_VARIABLE)
+    serve(read_options(EngineOptions, args), read_options(ServerOptions, args))
+
+
+def _bench(args: argparse.Namespace) -> None:
+    from .bench.command import bench
+
+    bench(args.sources, read_options(BenchOptions, args))
+
+
+def _train(args: argparse.Namespace) -> None:
+    options = read_options(EngineOptions, args), read_options(TrainingOptions, args)
+    from mmserve.training.pipeline import train_head
+
+    try:
+        train_head(*options, args.data, args.out)
+    except KeyboardInterrupt:
+        sys.exit("mmserve: interrupted; run the same command again to resume")
+
+
+def _check(args: argparse.Namespace) -> None:
+    options = read_options(EngineOptions, args)
+    from mmserve.check.command import run_check
+
+    if (result := run_check(options, args.json).result) != "passed":
+        sys.exit(f"mmserve: check {result}")
+
+
+def _add_engine_flags(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a local folder")
+    _add_flags(parser, "engine options", EngineOptions, without)
+
+
+def _add_flags(
+    parser: argparse.ArgumentParser, title: str, kind: type[Options], without: tuple[str, ...] = ()
+) -> None:
+    group = parser.add_argument_group(title)
+    for option in fields(kind):
+        if option.metadata and not option.name.startswith(without):
+            names = filter(None, (option.name.replace("_", "-"), option.metadata["short"]))
+            group.add_argument(*(f"--{name}" for name in names), **_flag_settings(option))
+
+
+def _flag_settings(option: Field[Any]) -> dict[str, Any]:
+    description = option.metadata["help"].replace("%", "%%")
+    if option.default is not None:
+        description += " (default: %(default)s)"
+    settings = {"default": option.default, "help": description}
+
+    kind = option.type
+    if isinstance(kind, UnionType):
+        (kind,) = (member for member in get_args(kind) if member is not NoneType)
+    if kind is bool:
+        return settings | {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is dict:
+        return settings | {"type": _json, "metavar": "JSON"}
+    metavar = "N" if kind in (int, float) else None
+    return settings | {"type": kind, "choices": option.metadata["choices"], "metavar": metavar}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
+def _log_to_stderr() -> None:
+    # Other libraries stay at WARNING: at INFO they log every HTTP call.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("mmserve").setLevel(logging.INFO)

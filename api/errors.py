@@ -1,0 +1,34 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from mmserve.request import EngineError, RequestError
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def to_json(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error), error.param)
+    if isinstance(error, EngineError):
+        return ApiError(500, str(error), code="engine_error")
+    return ApiError(500, "the server failed; its log has the cause")

@@ -1,0 +1,88 @@
+"""`mmserve serve` from start to exit: take the port, start the engine, serve, clean up."""
+
+import contextlib
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+
+from mmserve.config import ConfigError, EngineOptions
+from mmserve.engine.frontend import Frontend
+from mmserve.engine.torchrun import torchrun_place
+
+from .options import ServerOptions
+
+
+def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
+    """Returns after SIGINT or SIGTERM, and raises EngineError if the engine dies."""
+    if (place := torchrun_place(engine_options)) and options.replicas:
+        raise ConfigError("replicas are placed by Ray: start the server without torchrun")
+    if place and place[0]:
+        from mmserve.engine.follower import follow
+
+        follow(*place)
+    # Until the HTTP server takes over the signals, both unwind the stack and so end the engine.
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    _allow_many_connections()
+    host, port = options.host, options.port
+
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _bind(host, port) as listener,
+        contextlib.closing(_start_frontend(engine_options, options)) as frontend,
+    ):
+        # Imported late, so that the engine's process need not wait for FastAPI's import.
+        from .server import HttpServer
+
+        server = HttpServer(frontend, engine_options, options)
+        _drop_stalled_readers(listener, options.client_timeout)
+        # Until now connections were refused, which every health check reads as "not ready".
+        with _explaining_address_errors(host, port):
+            listener.listen()
+        server.serve_until_stopped(listener)
+
+
+def _start_frontend(engine_options: EngineOptions, options: ServerOptions) -> Frontend:
+    if options.replicas is None:
+        return Frontend(engine_options)
+    from .replicas.pool import ReplicatedFrontend
+
+    return ReplicatedFrontend(engine_options, options)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would be reached long before the queue is full."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def _drop_stalled_readers(listener: socket.socket, seconds: float) -> None:
+    """Linux then ends a connection whose client takes no data, which looks like any hang-up."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = min(int(seconds * 1000) + 1, 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    with _explaining_address_errors(host, port):
+        addresses = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        # IPv4 sorts first, so that "localhost" also serves clients of 127.0.0.1.
+        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    return listener
+
+
+@contextlib.contextmanager
+def _explaining_address_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+        ) from None

@@ -1,0 +1,1 @@
+"""Brings in the images that a request names by URL."""

@@ -1,0 +1,69 @@
+"""Reads an http or https URL, from allowed addresses only."""
+
+import errno
+import socket
+from collections.abc import AsyncGenerator
+from functools import partial
+from typing import Any
+
+import aiohttp
+
+from mmserve.request import RequestError
+
+from ..options import Network, ServerOptions
+from .addresses import is_allowed
+
+# Some image hosts refuse a library's own name.
+_HEADERS = {"user-agent": "mmserve (image fetcher)", "accept": "image/*,*/*;q=0.5"}
+
+
+async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, None]:
+    """The content piece by piece, decompressed only as fast as the caller takes it."""
+    guard = partial(_socket_if_allowed, options.media_networks())
+    # A session for each image: no connection, cookie or DNS answer outlives it.
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(socket_factory=guard, resolver=aiohttp.ThreadedResolver()),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers=_HEADERS,
+        timeout=aiohttp.ClientTimeout(),  # the caller has the deadline
+        trust_env=False,  # a proxy would connect where the guard cannot see
+    )
+    try:
+        # aiohttp gives up on reaching its limit, not on passing it.
+        request = partial(session.get, max_redirects=options.max_fetch_redirects + 1)
+        async with session, request(url) as response:
+            if response.status != 200:
+                raise RequestError(f"the URL answered with status {response.status}")
+            async for piece in response.content.iter_any():
+                yield piece
+    except RequestError:
+        raise
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise RequestError(_explain(error, options)) from None
+
+
+def _socket_if_allowed(networks: list[Network], address_info: tuple[Any, ...]) -> socket.socket:
+    """Sees the very address of each connection, so no redirect or changing DNS gets around it."""
+    family, kind, protocol, _, address = address_info
+    if not is_allowed(address[0], networks):
+        raise PermissionError(errno.EACCES, "not a public address")
+    return socket.socket(family, kind, protocol)
+
+
+def _explain(error: Exception, options: ServerOptions) -> str:
+    """Not the library's own words, which name addresses that a client should not learn."""
+    if isinstance(error, aiohttp.TooManyRedirects):
+        return f"the URL has over {options.max_fetch_redirects} redirects (--max-fetch-redirects)"
+    if isinstance(error, aiohttp.RedirectClientError):
+        return "the URL redirects to something that is no http or https URL"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the URL's host has no valid TLS certificate, or speaks no TLS"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "the URL's host was not found"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        if error.errno == errno.EACCES:
+            return "the URL leads to an address that is not public (--allowed-media-networks)"
+        return "the URL's host cannot be reached"
+    if isinstance(error, ValueError):
+        return "the URL is not valid"
+    return "the URL's answer is damaged or cut short"

@@ -1,0 +1,164 @@
+"""What the operator sees: Prometheus metrics under vLLM's names, and the log's status line."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from mmserve.engine.frontend import Frontend
+from mmserve.request import Delta, FinishReason
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "mmserve:"
+STATUS_SECONDS = 5
+
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+# Each is a metric's name, its field of EngineStats, and its help.
+_GAUGES = (
+    ("num_requests_running", "num_running", "Choices in the running batch."),
+    ("num_requests_waiting", "num_waiting", "Choices that wait for a place in the batch."),
+    ("kv_cache_usage_perc", "kv_cache_usage", "Share of the KV pool in use, from 0 to 1."),
+)
+_COUNTERS = (
+    ("engine_steps", "num_steps", "Engine steps."),
+    ("num_preemptions", "num_preemptions", "Choices put back to wait for lack of KV pages."),
+    ("prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
+    ("generation_tokens", "generation_tokens", "Generated tokens."),
+    ("prefix_cache_queries", "prompt_tokens", "Prompt tokens looked up in the prefix cache."),
+    ("prefix_cache_hits", "cached_tokens", "Prompt tokens found in the prefix cache."),
+    ("spec_decode_num_drafts", "drafts", "Drafts verified: at most one a choice and step."),
+    ("spec_decode_num_draft_tokens", "draft_tokens", "Drafted tokens."),
+    ("spec_decode_num_accepted_tokens", "accepted_draft_tokens", "Drafted tokens that were right."),
+)
+
+
+class Metrics:
+    content_type = "text/plain; version=0.0.4; charset=utf-8"
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._model_name = frontend.model_name
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(frontend))
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token_seconds", "From arrival to a choice's first token.", _SECONDS
+        )
+        self.inter_token_latency = self._histogram(
+            "inter_token_latency_seconds", "Between two steps of a choice.", _SECONDS
+        )
+        self.time_per_output_token = self._histogram(
+            "request_time_per_output_token_seconds", "A choice's mean after its first.", _SECONDS
+        )
+        self.e2e_latency = self._histogram(
+            "e2e_request_latency_seconds", "From arrival to a choice's end.", _SECONDS
+        )
+        self.prompt_tokens = self._histogram(
+            "request_prompt_tokens", "Prompt tokens of a finished choice.", _TOKENS
+        )
+        self.generation_tokens = self._histogram(
+            "request_generation_tokens", "Generated tokens of a finished choice.", _TOKENS
+        )
+        self.open_requests = Gauge(
+            PREFIX + "num_requests_open",
+            "HTTP requests being prepared, queued or answered.",
+            ["model_name"],
+            registry=self._registry,
+        ).labels(self._model_name)
+        finished = Counter(
+            PREFIX + "request_success",
+            "Choices that ended, by reason.",
+            ["model_name", "finished_reason"],
+            registry=self._registry,
+        )
+        self.finished = {
+            reason: finished.labels(self._model_name, reason) for reason in get_args(FinishReason)
+        }
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _histogram(self, name: str, description: str, buckets: Sequence[float]) -> Histogram:
+        histogram = Histogram(
+            PREFIX + name, description, ["model_name"], buckets=buckets, registry=self._registry
+        )
+        return histogram.labels(self._model_name)
+
+
+class ChoiceTimer:
+    """Feeds the histograms from the deltas of one choice."""
+
+    def __init__(self, metrics: Metrics, arrival: float, num_prompt_tokens: int) -> None:
+        self._metrics = metrics
+        self._arrival = arrival
+        self._num_prompt_tokens = num_prompt_tokens
+        self._first_token_time: float | None = None
+        self._last_token_time = arrival
+
+    def observe(self, delta: Delta, now: float) -> None:
+        metrics = self._metrics
+        if delta.finish_reason:
+            metrics.finished[delta.finish_reason].inc()
+        if delta.finish_reason == "abort":
+            return  # its times are the client's doing
+
+        if self._first_token_time is None:
+            self._first_token_time = now
+            metrics.time_to_first_token.observe(now - self._arrival)
+        else:
+            metrics.inter_token_latency.observe(now - self._last_token_time)
+        self._last_token_time = now
+
+        if delta.usage:
+            count = delta.usage.completion_tokens
+            metrics.e2e_latency.observe(now - self._arrival)
+            metrics.prompt_tokens.observe(self._num_prompt_tokens)
+            metrics.generation_tokens.observe(count)
+            if count > 1:
+                metrics.time_per_output_token.observe((now - self._first_token_time) / (count - 1))
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's figures at scrape time, so that they cost a step nothing."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    def collect(self) -> Iterator[Metric]:
+        model_name, stats = self._frontend.model_name, self._frontend.stats
+        for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, field, description in table:
+                metric = family(PREFIX + name, description, labels=["model_name"])
+                metric.add_metric([model_name], getattr(stats, field))
+                yield metric
+
+        info = self._frontend.info
+        labels = ["model_name", "device", "kernels", "dtype"]
+        gauge = GaugeMetricFamily(PREFIX + "info", "How the engine runs.", labels=labels)
+        gauge.add_metric([model_name, info.device, info.kernels, info.dtype], 1)
+        yield gauge
+
+
+async def log_status(frontend: Frontend) -> None:
+    """Logs a line every few seconds, unless the engine was idle throughout."""
+    before, then = frontend.stats, time.monotonic()
+    while True:
+        await asyncio.sleep(STATUS_SECONDS)
+        stats, now = frontend.stats, time.monotonic()
+        if stats.num_steps > before.num_steps or stats.num_running or stats.num_waiting:
+            prompt_rate = (stats.prompt_tokens - before.prompt_tokens) / (now - then)
+            output_rate = (stats.generation_tokens - before.generation_tokens) / (now - then)
+            logger.info(
+                f"Running: {stats.num_running}, waiting: {stats.num_waiting}, "
+                f"prompt: {prompt_rate:.1f} tokens/s, generation: {output_rate:.1f} tokens/s, "
+                f"KV pool: {stats.kv_cache_usage:.1%}, "
+                f"prefix cache hits: {stats.cached_tokens / max(stats.prompt_tokens, 1):.1%}, "
+                f"preemptions: {stats.num_preemptions}"
+            )
+        before, then = stats, now

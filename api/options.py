@@ -1,0 +1,73 @@
+"""What the operator chose for the HTTP server."""
+
+import ipaddress
+import math
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from mmserve.config import ConfigError, option
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+API_KEY_VARIABLE = "MMSERVE_API_KEY"
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Each field is a flag of `mmserve serve`."""
+
+    host: str = option("127.0.0.1", "the address")
+    port: int = option(8000, "0 takes any free port")
+    api_key: str | None = option(None, f"what clients must send (default: ${API_KEY_VARIABLE})")
+    max_open_requests: int = option(4096, "requests being prepared, queued or answered")
+    max_body_bytes: int = option(128 * MIB, "a request's body, and again all that it has fetched")
+    max_body_values: int = option(2**22, "values in a body's JSON, counted by commas and brackets")
+    max_prompts: int = option(256, "prompts in one request for completions")
+    max_unread_chunks: int = option(16384, "how far a stream's client may fall behind")
+    client_timeout: float = option(60.0, "seconds that a client may stall, sending or reading")
+    drain_timeout: float = option(30.0, "seconds that open requests get after SIGTERM")
+    fetch_images: bool = option(True, "fetch images from http and https URLs")
+    fetch_timeout: float = option(15.0, "seconds to fetch all the images of a request")
+    max_fetch_bytes: int = option(64 * MIB, "one image from a URL or a local file")
+    max_fetch_redirects: int = option(5, "redirects on the way to one image")
+    allowed_media_networks: str | None = option(
+        None, "non-public networks that image URLs may lead to, such as 10.1.0.0/16,127.0.0.1"
+    )
+    allowed_local_media_path: Path | None = option(None, "the folder that file:// URLs may read")
+    replicas: int | None = option(None, "run this many engines on Ray Serve; needs mmserve[ray]")
+    replica_config: Path | None = option(None, "a TOML file of Ray's settings for the replicas")
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if item.type not in (int, float):
+                continue
+            if item.name in ("port", "drain_timeout", "max_fetch_redirects"):
+                if not value >= 0:
+                    raise ConfigError(f"{item.name} must be 0 or more: {value!r}")
+            elif not 0 < value < math.inf:
+                raise ConfigError(f"{item.name} must be a positive number: {value!r}")
+        if self.port >= 2**16:
+            raise ConfigError(f"port must be at most 65535: {self.port}")
+        if self.replicas is not None and self.replicas < 1:
+            raise ConfigError(f"replicas must be a positive number: {self.replicas}")
+        if self.replica_config and not self.replicas:
+            raise ConfigError("replica_config has no use without replicas")
+        # An empty key is most likely a secret that failed to arrive, and must not open the server.
+        key = self.api_key
+        if key is not None and not re.fullmatch("[!-~]+", key):
+            raise ConfigError("api_key must be one or more ASCII characters, with no spaces")
+        if self.allowed_local_media_path and not self.allowed_local_media_path.is_dir():
+            raise ConfigError(
+                f"allowed_local_media_path {self.allowed_local_media_path} is no folder"
+            )
+        self.media_networks()
+
+    def media_networks(self) -> list[Network]:
+        names = (self.allowed_media_networks or "").replace(",", " ").split()
+        try:
+            return [ipaddress.ip_network(name) for name in names]
+        except ValueError as error:
+            raise ConfigError(f"allowed_media_networks: {error}") from None

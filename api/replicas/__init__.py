@@ -1,0 +1,1 @@
+"""Several engines behind one endpoint, on Ray Serve."""

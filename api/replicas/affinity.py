@@ -1,0 +1,24 @@
+"""Which requests belong on one replica, and when its load matters more than its caches."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+from mmserve.request import Request
+
+# Past a template's own opening, and short enough that a conversation keeps its key as it grows.
+KEY_TOKENS = 64
+# How many more requests than the idlest replica one may hold and still be preferred.
+SPARE_REQUESTS = 4
+SPARE_SHARE = 0.25
+
+
+def affinity_key(request: Request) -> str:
+    """The first image if there is one, since it costs the most to compute again."""
+    prompt = request.prompt
+    start = prompt.images[0].digest if prompt.images else array("i", prompt.token_ids[:KEY_TOKENS])
+    return hashlib.sha256(start).hexdigest()
+
+
+def is_overloaded(load: int, all_loads: Iterable[int]) -> bool:
+    return load >= min(all_loads) * (1 + SPARE_SHARE) + SPARE_REQUESTS

@@ -1,0 +1,113 @@
+"""The replicas as a Ray Serve deployment, and the calls to it."""
+
+import contextlib
+import logging
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayActorError, RayError, RayTaskError, TaskCancelledError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
+
+from mmserve.config import ConfigError, EngineOptions
+from mmserve.request import Delta, EngineError, Request, RequestError
+
+from ..options import ServerOptions
+from .affinity import affinity_key
+from .config import ReplicaConfig
+from .replica import Replica
+from .resume import ReplicaLost
+from .router import AffinityRouter
+
+# Or Ray logs a line for each request.
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+class Deployment:
+    def __init__(
+        self, engine_options: EngineOptions, options: ServerOptions, config: ReplicaConfig
+    ) -> None:
+        assert options.replicas
+        self._is_private = config.address is None
+        self._name = f"mmserve-{uuid.uuid4().hex[:8]}"
+        resources = _default_resources(engine_options, options.replicas, self._is_private)
+        resources |= config.deployment.get("ray_actor_options", {})
+        settings: dict[str, Any] = config.deployment | {
+            "num_replicas": options.replicas,
+            "ray_actor_options": resources,
+            # The engine has its own queue, and a full replica would not answer for its figures.
+            "max_ongoing_requests": 2 * options.max_open_requests * options.max_prompts,
+            "request_router_config": RequestRouterConfig(request_router_class=AffinityRouter),
+            "logging_config": _LOGGING,
+            "max_constructor_retry_count": 2,
+        }
+        try:
+            self._deployment = serve.deployment(**settings)(Replica)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{options.replica_config}: {error}") from None
+        if self._is_private:
+            _check_room(resources, options.replicas)
+
+    def start(self, setup: list[object]) -> None:
+        """Returns once every replica is ready."""
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        serve.start(proxy_location="Disabled", logging_config=_LOGGING)
+        try:
+            self._handle = serve.run(
+                self._deployment.bind(setup), name=self._name, route_prefix=None
+            )
+        except RuntimeError as error:
+            raise EngineError(f"the replicas did not start: {error}") from None
+
+    async def generate(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+        """One run, on the replica that Ray picks. It waits while there is none."""
+        handle = self._handle.options(
+            method_name="generate", stream=True, session_id=affinity_key(request)
+        )
+        response: Any = handle.remote(request)
+        try:
+            async for deltas in response:
+                yield deltas
+        except RequestError as error:
+            raise (error.cause if isinstance(error, RayTaskError) else error) from None
+        except (RayActorError, TaskCancelledError):
+            raise ReplicaLost from None
+        finally:
+            response.cancel()
+
+    async def ask_all(self, method: str, timeout: float | None = None) -> list[Any]:
+        """The results of the replicas that are up."""
+        try:
+            response = self._handle.broadcast(method)
+            results = await response.results_async(timeout_s=timeout, return_exceptions=True)
+        except RayServeException:
+            return []
+        return [result for result in results if not isinstance(result, BaseException)]
+
+    def close(self) -> None:
+        if not self._is_private:  # where the replicas end with Ray
+            with contextlib.suppress(RayError, RayServeException):
+                serve.delete(self._name)
+
+
+def _default_resources(options: EngineOptions, count: int, is_private: bool) -> dict[str, Any]:
+    """Ray sets OMP_NUM_THREADS and CUDA_VISIBLE_DEVICES from these."""
+    cluster = ray.cluster_resources()
+    on_gpus = options.device == "cuda" or (options.device == "auto" and "GPU" in cluster)
+    return {
+        "num_cpus": int(cluster["CPU"]) // count if is_private else 1,
+        "num_gpus": options.tensor_parallel_size if on_gpus else 0,
+    }
+
+
+def _check_room(resources: dict[str, Any], count: int) -> None:
+    """Ray would wait for ever for a machine to join."""
+    needs = {"CPU": resources["num_cpus"], "GPU": resources["num_gpus"]}
+    for kind, each in (needs | resources.get("resources", {})).items():
+        if each * count > (there := ray.cluster_resources().get(kind, 0)):
+            raise ConfigError(
+                f"{count} replicas need {each * count:g} of {kind}, and this machine has {there:g}"
+            )

@@ -1,0 +1,141 @@
+"""A front end whose engine is a pool of replicas. All that is above it stays as for one engine."""
+
+import asyncio
+import contextlib
+import importlib.util
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from mmserve.config import ConfigError, EngineOptions
+from mmserve.engine.client import EngineClient
+from mmserve.engine.frontend import Frontend
+from mmserve.request import EngineInfo, EngineStats, Event, Request
+
+from ..options import ServerOptions
+from .cluster import join_cluster, start_private_cluster
+from .config import read_config
+from .replica import Report
+from .resume import ResumableRequest
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+REPORT_SECONDS = 1
+REPORT_TIMEOUT_SECONDS = 10
+_GAUGES = ("num_running", "num_waiting", "kv_cache_usage")
+
+
+class _Pool(EngineClient):
+    """Replaces every public method of EngineClient, and starts no process of its own."""
+
+    _engine_options: EngineOptions
+    _server_options: ServerOptions
+
+    def __init__(self) -> None:
+        self.stats, self.alive = EngineStats(), False
+        self._config = read_config(self._server_options.replica_config)
+        self._setup: list[object] = []
+        self._latest: dict[str, EngineStats] = {}  # of every replica that there ever was
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._cleanup = contextlib.ExitStack()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="mmserve-pool", daemon=True).start()
+        self._cleanup.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def send(self, message: object) -> None:
+        self._setup.append(message)
+
+    def wait_until_ready(self) -> EngineInfo:
+        if self._config.address is None:
+            start_private_cluster()
+        else:
+            join_cluster(self._config.address)
+        import ray
+
+        from .deployment import Deployment
+
+        self._cleanup.callback(ray.shutdown)
+        self._replicas = Deployment(self._engine_options, self._server_options, self._config)
+        self._cleanup.callback(self._replicas.close)
+        self._replicas.start(self._setup)
+        while not (reports := self._wait_for(self._gather_reports(None))):
+            self._wait_for(asyncio.sleep(REPORT_SECONDS))
+        watcher = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
+        self._cleanup.callback(watcher.cancel)
+        smallest = min(reports, key=lambda report: report.info.max_total_tokens)
+        self.pid = smallest.engine_pid
+        return smallest.info
+
+    def submit(self, request: Request, on_event: Callable[[Event], None]) -> None:
+        self._loop.call_soon_threadsafe(self._begin, request, on_event)
+
+    def abort(self, request_id: str) -> None:
+        self._loop.call_soon_threadsafe(self._cancel, request_id)
+
+    def flush_cache(self) -> None:
+        self._wait_for(self._replicas.ask_all("flush_cache"))
+
+    def on_death(self, callback: Callable[[], None]) -> None:
+        """It never comes: Ray starts new replicas, and `alive` is false while there is none."""
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _begin(self, request: Request, on_event: Callable[[Event], None]) -> None:
+        resumable = ResumableRequest(request, on_event)
+
+        def end(task: object) -> None:
+            del self._tasks[request.id]
+            resumable.abort()  # which finds open choices only if the task was cancelled
+
+        self._tasks[request.id] = asyncio.create_task(resumable.answer(self._replicas.generate))
+        self._tasks[request.id].add_done_callback(end)
+
+    def _cancel(self, request_id: str) -> None:
+        if task := self._tasks.get(request_id):
+            task.cancel()
+
+    def _wait_for(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            with contextlib.suppress(TimeoutError):  # one is frozen, which is for Ray to mend
+                await self._gather_reports(REPORT_TIMEOUT_SECONDS)
+
+    async def _gather_reports(self, timeout: float | None) -> list[Report]:
+        reports: list[Report] = await self._replicas.ask_all("report", timeout)
+        for report in reports:
+            if report.name not in self._latest:
+                logger.info(f"Replica pid {report.pid} is up, with engine pid {report.engine_pid}")
+            self._latest[report.name] = report.stats
+        self.stats = total_stats([report.stats for report in reports], [*self._latest.values()])
+        self.alive = bool(reports)
+        return reports
+
+
+class ReplicatedFrontend(Frontend, _Pool):
+    """By this order of bases, what Frontend asks of its EngineClient goes to the pool."""
+
+    def __init__(self, engine_options: EngineOptions, options: ServerOptions) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError("replicas need Ray: pip install 'mmserve[ray]'")
+        self._engine_options, self._server_options = engine_options, options
+        super().__init__(engine_options)
+
+
+def total_stats(living: list[EngineStats], ever: list[EngineStats]) -> EngineStats:
+    """The counters keep what dead replicas did, or Prometheus would take the drop for a reset."""
+    totals = {
+        item.name: sum(
+            getattr(one, item.name) for one in (living if item.name in _GAUGES else ever)
+        )
+        for item in fields(EngineStats)
+    }
+    totals["kv_cache_usage"] /= max(1, len(living))
+    return EngineStats(**totals)

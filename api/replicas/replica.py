@@ -1,0 +1,109 @@
+"""One replica: an engine's process, and the calls that Ray Serve passes to it."""
+
+import asyncio
+import os
+import threading
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mmserve.engine.client import EngineClient
+from mmserve.finish import token_limit
+from mmserve.request import Delta, EngineError, EngineInfo, EngineStats, Event, Request
+
+from .cluster import keep_replica_on_loopback
+
+# A message through Ray costs far more than a token does. Under load, each carries more of them.
+MESSAGES_PER_SECOND = 500
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    pid: int
+    engine_pid: int
+    info: EngineInfo
+    stats: EngineStats
+
+
+class _Inbox:
+    """From the engine's reader thread to the event loop, with one wake-up for each batch."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._events: list[Event] = []
+        self._has_news = asyncio.Event()
+
+    def post(self, event: Event) -> None:
+        with self._lock:
+            self._events.append(event)
+            is_first = len(self._events) == 1
+        if is_first:
+            self._loop.call_soon_threadsafe(self._has_news.set)
+
+    async def take(self) -> list[Event]:
+        await self._has_news.wait()
+        self._has_news.clear()
+        with self._lock:
+            events, self._events = self._events, []
+        return events
+
+
+class Replica:
+    def __init__(self, setup: list[object]) -> None:
+        """`setup` is what a front end sends its engine before that is ready."""
+        keep_replica_on_loopback()
+        self._name = uuid.uuid4().hex
+        self._num_streams = 0
+        self._engine = EngineClient()
+        for message in setup:
+            self._engine.send(message)
+        self._info = self._engine.wait_until_ready()
+        # Ray sees a dead process at once. Until a health check, it would go on routing here.
+        self._engine.on_death(partial(os._exit, 1))
+
+    async def generate(self, request: Request) -> AsyncIterator[list[Delta]]:
+        """Cancelling it aborts the request."""
+        request = self._adopt(request)
+        inbox = _Inbox()
+        self._num_streams += 1
+        try:
+            self._engine.submit(request, inbox.post)
+            num_open_choices = request.params.n
+            while num_open_choices:
+                batch = await inbox.take()
+                deltas = [event for event in batch if isinstance(event, Delta)]
+                if len(deltas) < len(batch):
+                    return  # the engine died, and the front end takes an early end for that
+                num_open_choices -= sum(delta.finish_reason is not None for delta in deltas)
+                yield deltas
+                if num_open_choices:
+                    await asyncio.sleep(self._num_streams / MESSAGES_PER_SECOND)
+        except EngineError:
+            return
+        finally:
+            self._num_streams -= 1
+            self._engine.abort(request.id)
+
+    async def report(self) -> Report:
+        return Report(self._name, os.getpid(), self._engine.pid, self._info, self._engine.stats)
+
+    async def flush_cache(self) -> None:
+        await asyncio.to_thread(self._engine.flush_cache)
+
+    async def check_health(self) -> None:
+        if not self._engine.alive:
+            raise EngineError("the engine has stopped")
+
+    def _adopt(self, request: Request) -> Request:
+        # A replica that came later may have found less memory than the front end counts on.
+        limit = token_limit(
+            request.params,
+            len(request.prompt.token_ids),
+            self._info.max_model_len,
+            self._info.max_total_tokens,
+        )
+        # After a broken connection, an earlier run may still be here under its own id.
+        return replace(request, id=uuid.uuid4().hex, max_tokens=min(limit, request.max_tokens))

@@ -1,0 +1,203 @@
+"""The fields of request bodies and their types. SamplingParams checks the ranges."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from mmserve.request import SamplingParams
+
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions only
+
+# Options of OpenAI's and other servers that would change the answer, so ignoring them would
+# mislead. Each comes with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),  # this and the next only where a route has no such field
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "structural_tag": (),
+    "ebnf": (),
+    "grammar": (),
+    "json_schema": (),
+    "regex": (),
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "echo": (False,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "return_token_ids": (False,),
+    "return_token_strs": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "suffix": ("",),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+
+# OpenAI's fields that have no bearing on the answer here.
+IGNORED = frozenset(
+    {
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+
+
+def _whole_float_to_int(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _digits_to_int(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _string_to_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(type(token_id) is int for token_id in value)
+    return isinstance(value, str)
+
+
+def _to_prompt_list(value: Any) -> list[str | list[int]]:
+    prompts = [value] if _is_prompt(value) else value
+    if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
+Integer = Annotated[int, BeforeValidator(_whole_float_to_int)]
+TokenId = Annotated[Integer, BeforeValidator(_digits_to_int)]
+Messages = Annotated[list[dict[str, Any]], Field(min_length=1)]
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_tokens: bool | None = None
+
+
+class SamplingFields(BaseModel):
+    """Passed to SamplingParams under the same names, where set."""
+
+    model_config = ConfigDict(strict=True)
+
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    min_tokens: Integer | None = None
+    stop: Annotated[list[str], BeforeValidator(_string_to_list)] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Integer | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[TokenId, float] | None = None
+    seed: Integer | None = None
+    n: Integer | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+    def _sampling_params(self, **extra: Any) -> SamplingParams:
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields} | extra
+        return SamplingParams(**{name: v for name, v in values.items() if v is not None})
+
+
+class PromptFields(BaseModel):
+    """Passed to the engine under the same names. It checks them, so the Python API agrees."""
+
+    model_config = ConfigDict(strict=True)
+
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    def prompt_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in PromptFields.model_fields}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+
+
+class GenerationBody(Body, SamplingFields):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str = ""
+
+
+class ChatBody(GenerationBody, PromptFields):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: Integer = 0
+
+    def sampling_params(self) -> SamplingParams:
+        return self._sampling_params(logprobs=self.logprobs, top_logprobs=self.top_logprobs)
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[list[str | list[int]], PlainValidator(_to_prompt_list)]
+    logprobs: Annotated[int, Field(ge=0)] | None = None
+    add_special_tokens: bool = True
+
+    def sampling_params(self) -> SamplingParams:
+        has_limit = self.max_tokens is not None or self.max_completion_tokens is not None
+        return self._sampling_params(
+            max_tokens=self.max_tokens if has_limit else DEFAULT_COMPLETION_TOKENS,
+            logprobs=self.logprobs is not None,
+            top_logprobs=self.logprobs,
+        )
+
+
+class TokenizeBody(Body, PromptFields):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: list[Integer]
+
+
+def has_media(messages: Messages) -> bool:
+    return any(
+        isinstance(part, dict) and part.get("type") != "text"
+        for message in messages
+        if isinstance(message.get("content"), list)
+        for part in message["content"]
+    )

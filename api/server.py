@@ -1,0 +1,135 @@
+"""Runs the routes under uvicorn until a signal comes or the engine dies."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from mmserve.config import EngineOptions
+from mmserve.engine.frontend import Frontend
+from mmserve.request import EngineError
+
+from .bridge import Bridge
+from .gate import Gate
+from .metrics import Metrics, log_status
+from .options import ServerOptions
+from .routes import Routes, create_app
+
+logger = logging.getLogger(__name__)
+
+# Clients reuse a connection for up to 60 s. A server that closes first races their next request.
+KEEP_ALIVE_SECONDS = 75
+# How long the exit waits for clients that do not read their last error.
+SHUTDOWN_SECONDS = 5
+MAX_HEAD_BYTES = 64 * 1024
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(
+        self, frontend: Frontend, engine_options: EngineOptions, options: ServerOptions
+    ) -> None:
+        self._frontend = frontend
+        self._engine_died = False
+        self._drain_timeout = options.drain_timeout
+        self._drain_deadline: float | None = None
+        metrics = Metrics(frontend)
+        self._bridge = Bridge(frontend, metrics, options.max_unread_chunks)
+        routes = Routes(frontend, self._bridge, metrics, engine_options, options)
+        self._gate = Gate(create_app(routes), options)
+        metrics.open_requests.set_function(lambda: self._gate.num_open_requests)
+        config = uvicorn.Config(
+            self._gate,
+            http=_BoundedHeadProtocol,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        )
+        super().__init__(config)
+
+    def serve_until_stopped(self, listener: socket.socket) -> None:
+        # uvicorn raises a signal again once it has stopped. With its own handler that is harmless.
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop_signal, self.handle_exit)
+        self._frontend.on_death(self._on_engine_death)
+        # A full collection over the objects of torch and transformers would stall every stream.
+        gc.freeze()
+        self.run([listener])
+        if self._engine_died:
+            raise EngineError("the engine's process died")
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._status_task = asyncio.create_task(log_status(self._frontend))
+        frontend, info = self._frontend, self._frontend.info
+        logger.info(
+            f"Engine pid {frontend.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
+            f"context of {info.max_model_len} tokens, KV pool of {info.max_total_tokens} tokens"
+        )
+        logger.info(f"An idle connection is kept for {self.config.timeout_keep_alive} s")
+        for listener in sockets or ():
+            logger.info(f"Ready: serving {frontend.model_name} at {_url(listener)}")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # A second SIGTERM changes nothing: a wrapper may pass on one that also came directly.
+        if sig == signal.SIGTERM:
+            self._gate.is_draining = True
+        else:
+            super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._gate.is_draining:
+            now, num_open = time.monotonic(), self._gate.num_open_requests
+            if self._drain_deadline is None:
+                logger.info(
+                    f"Draining {num_open} open requests for up to {self._drain_timeout:g} s"
+                )
+                self._drain_deadline = now + self._drain_timeout
+            if not num_open or now >= self._drain_deadline:
+                self.should_exit = True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Shutting down")
+        self._status_task.cancel()
+        self._bridge.close()
+        await super().shutdown(sockets)
+
+    def _on_engine_death(self) -> None:
+        self._engine_died = True
+        self.should_exit = True
+
+
+class _BoundedHeadProtocol(HttpToolsProtocol):
+    """uvicorn keeps a request's headers however long they get, before any key is checked."""
+
+    _head_bytes: int | None = 0  # None within a body
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers have over {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,167 @@
+import base64
+import io
+import json
+import random
+
+import huggingface_hub
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+from mmserve.api.bench.data import BUNDLED, HUB_SETS, load_dataset
+from mmserve.api.bench.pictures import Picture
+from mmserve.config import ConfigError
+from support.images import encoded, photo
+
+
+def parts(sample):
+    picture, text = sample["messages"][0]["content"]
+    return picture["image_url"]["url"], text["text"]
+
+
+def opened(url):
+    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+
+
+def write_arena(file, column, numbers):
+    """Row n asks "question n" about a picture that is 40 + n wide."""
+
+    def row(n):
+        images = [{"bytes": encoded(Image.new("RGBA", (w, 30))), "path": None} for w in (40 + n, 9)]
+        texts = (("user", f"question {n}"), ("assistant", "an answer"))
+        turns = [[{"role": role, "content": text}] for role, text in texts]
+        return {"question_id": str(n), "images": images, column: turns}
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row(n) for n in numbers]), file)
+
+
+def arena_rows(dataset):
+    return sorted((text, opened(p.url(None)).width) for p, text in map(parts, dataset.samples))
+
+
+def test_the_stand_in_says_so_and_is_varied():
+    dataset = load_dataset(None, 63, seed=0)
+    pictures, prompts = zip(*map(parts, dataset.samples), strict=True)
+    assert "stand-in" in dataset.name
+    assert len(set(prompts)) == 63
+    assert min(map(len, prompts)) < 10 < 400 < max(map(len, prompts))
+    assert len({picture.long_side for picture in pictures}) == 10
+    for picture in {picture.source: picture for picture in pictures}.values():
+        assert picture.source.is_relative_to(BUNDLED)
+        assert max(opened(picture.url(None)).size) == picture.long_side
+
+
+def test_the_seed_fixes_the_order():
+    assert load_dataset(None, 100, seed=1) == load_dataset(None, 100, seed=1)
+    assert load_dataset(None, 100, seed=1) != load_dataset(None, 100, seed=2)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [photo("cat"), Image.new("RGB", (900, 700), "white"), Image.new("RGB", (1, 1), "black")],
+    ids=["photo", "white", "one black pixel"],
+)
+def test_pictures_stay_distinct_when_shrunk_and_look_the_same(image):
+    picture, wash = Picture(encoded(image), "here"), random.Random(0)
+    shrunk = [np.asarray(opened(picture.url(wash)).resize((28, 28)), int) for _ in range(30)]
+    assert len({pixels.tobytes() for pixels in shrunk}) == 30
+    assert np.abs(np.array(shrunk) - np.asarray(image.resize((28, 28)))).max() < 16
+
+
+@pytest.mark.parametrize("column", ["turns", "conversation"])
+def test_both_arena_layouts(tmp_path, column):
+    write_arena(tmp_path / "train.parquet", column, range(3))
+    for source in (tmp_path, tmp_path / "train.parquet"):
+        assert arena_rows(load_dataset(str(source), 2, 0)) == [
+            ("question 0", 40),
+            ("question 1", 41),
+        ]
+
+
+def test_a_hub_set_downloads_only_the_shards_that_it_needs(tmp_path, monkeypatch):
+    shards, asked = [f"data/train-0000{n}-of-00003.parquet" for n in range(3)], []
+
+    def download(name, file, repo_type):
+        asked.append((name, file, repo_type))
+        first = 2 * shards.index(file)
+        write_arena(tmp_path / "shard", "conversation", (first, first + 1))
+        return tmp_path / "shard"
+
+    listing = ["README.md", "data/test-00000.parquet", *shards[::-1]]
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, repo_type: listing)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    dataset = load_dataset(HUB_SETS[1], 4, 0)
+    assert arena_rows(dataset) == [(f"question {n}", 40 + n) for n in range(4)]
+    assert asked == [(HUB_SETS[1], shard, "dataset") for shard in shards[:2]]
+
+    def refuse(name, repo_type):
+        raise OSError("gated")
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", refuse)
+    with pytest.raises(ConfigError, match=r"cannot download .*gated"):
+        load_dataset(HUB_SETS[0], 4, 0)
+
+
+def test_a_folder_gives_its_pictures_alone(pictures):
+    (pictures / "more").mkdir()
+    photo("cat", (50, 40)).save(pictures / "more" / "CAT.JPG")
+    for litter in ("._white.png", "notes.txt"):
+        (pictures / litter).write_text("not a picture")
+    samples = load_dataset(str(pictures), 4, 0).samples
+    assert sorted(opened(parts(s)[0].url(None)).width for s in samples) == [50, 50, 64, 64]
+
+
+def test_chat_requests_keep_their_turns_and_get_their_pictures(bench, mock, pictures):
+    file = pictures / "white.png"
+    inline = "data:image/png;base64," + base64.b64encode(file.read_bytes()).decode()
+    content = [{"type": "image", "image": "white.png"}, {"type": "text", "text": "é\u2028?"}]
+    for url in (inline, file.as_uri()):
+        content.append({"type": "image_url", "image_url": {"url": url, "detail": "low"}})
+    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": content}
+    line = {"messages": [system, user, {"role": "assistant", "content": "Hi"}], "max_tokens": 9}
+    line["mm_processor_kwargs"] = {"max_pixels": 3136}
+    data = pictures / "requests.jsonl"
+    data.write_text(json.dumps(line, ensure_ascii=False) + "\r\n\r\n", encoding="utf-8-sig")
+    bench(mock.url, "--num-prompts=1", dataset=data)
+
+    body = mock.bodies[-1]
+    assert "max_tokens" not in body
+    assert body["mm_processor_kwargs"] == {"max_pixels": 3136}
+    assert [message["role"] for message in body["messages"]] == ["system", "user"]
+    first, text, *others = body["messages"][1]["content"]
+    assert text == content[1]
+    assert [part["image_url"]["detail"] for part in others] == ["low", "low"]
+    urls = {part["image_url"]["url"] for part in (first, *others)}
+    assert [opened(url).size for url in urls] == [(64, 48)] * 3
+
+
+def test_a_picture_at_a_url_needs_reuse(bench, mock, tmp_path):
+    part = {"type": "image_url", "image_url": {"url": f"{mock.url}/cat.png"}}
+    data = tmp_path / "requests.jsonl"
+    data.write_text(json.dumps({"messages": [{"role": "user", "content": [part]}]}))
+    bench(mock.url, dataset=data, exits=r"requests.jsonl:1: .*--reuse-images")
+    bench(mock.url, "--num-prompts=1", "--reuse-images", dataset=data)
+    assert mock.bodies[-1]["messages"][0]["content"] == [part]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.parquet", b"text", "cannot read .* as Parquet"),
+        ("a.parquet", {"prompt": ["hi"]}, "needs the columns images"),
+        ("a.parquet", {"images": [["cat.png"]], "turns": ["hi"]}, "row 1 needs images"),
+        ("a.png", b"text", r"a\.png: the data is damaged"),
+        ("a.txt", b"text", "has no pictures"),
+    ],
+)
+def test_bad_data_is_named_and_nothing_is_sent(bench, mock, tmp_path, name, content, message):
+    (folder := tmp_path / "bad").mkdir()
+    if isinstance(content, bytes):
+        (folder / name).write_bytes(content)
+    else:
+        pyarrow.parquet.write_table(pyarrow.table(content), folder / name)
+    bench(mock.url, dataset=folder, exits=message)
+    bench(mock.url, dataset=folder / "missing", exits="missing is not a file, a folder")
+    assert mock.bodies == []

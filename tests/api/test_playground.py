@@ -1,0 +1,334 @@
+"""The playground, in headless Chromium against a real server."""
+
+import base64
+import json
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.server import DEADLINE_SECONDS, image_part, running_server, stream_events
+
+CHROMIUM = shutil.which("chromium")
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
+expect.set_options(timeout=DEADLINE_SECONDS * 1000 / 4)
+
+CHAT = "**/v1/chat/completions"
+KEY = "playground-key"
+MARKUP = '<img src="x"><b>bold</b>'
+RED, BLUE = image_part(56, 56, "red"), image_part(84, 56, "blue")
+
+# Returns false if the page took the event over. If not, a browser would open a dropped file.
+DELIVER_FILE = """(target, [kind, name, type, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], name, {type}));
+    const options = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
+    return target.dispatchEvent(new (kind == "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+
+
+def png_bytes(part):
+    return base64.b64decode(part["image_url"]["url"].partition(",")[2])
+
+
+def user(text, *pictures):
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
+
+
+def api_text(server, messages, **fields):
+    body = {"messages": messages, "temperature": 0, "max_tokens": 12} | fields
+    response = server.http.post("/v1/chat/completions", json=body).raise_for_status()
+    return response.json()["choices"][0]["message"]["content"]
+
+
+class Playground:
+    def __init__(self, page):
+        self.page = page
+        self.message = page.get_by_label("Message", exact=True)
+        self.error = page.get_by_role("alert")
+        self.attachments = page.get_by_label("Attached pictures").get_by_role("img")
+        self.answers = page.get_by_label("Answer", exact=True)
+        self.content = self.answers.last.locator(".content")
+        self.figures = self.answers.last.get_by_role("listitem")
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def set(self, label, value):
+        self.page.get_by_label(label).fill(str(value))
+
+    def pick(self, name, data):
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Add pictures").press("Enter")
+        chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
+
+    def deliver(self, kind, name, data, mime_type="image/png"):
+        assert not self.message.evaluate(DELIVER_FILE, [kind, name, mime_type, list(data)])
+
+    def add_to_requests(self, **fields):
+        """Steers the real model with fields that the page has no control for."""
+        self.page.route(
+            CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields)
+        )
+
+    def send(self, text):
+        self.message.fill(text)
+        self.message.press("Enter")
+
+    def ask(self, text):
+        """Returns the text of the finished answer."""
+        count = self.answers.count()
+        self.send(text)
+        expect(self.answers.nth(count)).to_have_attribute("aria-busy", "false")
+        return self.content.text_content()
+
+
+@pytest.fixture(scope="module")
+def shared_server(checkpoint):
+    """Stands in for the usual one here, to put the page behind a key."""
+    flags = ("--max-total-tokens", 16384, "--device", "cpu")
+    with running_server(checkpoint("qwen2_vl"), *flags, env={"MMSERVE_API_KEY": KEY}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def page(browser, server):
+    """In every test the page asks no other origin, throws nothing and keeps to its policy."""
+    with browser.new_context() as context:
+        page = context.new_page()
+        urls, exceptions, console = [], [], []
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", lambda error: exceptions.append(error))
+        page.on("console", lambda message: console.append(message.text))
+        yield page
+    assert all(url.startswith(f"{server.url}/") and "?" not in url for url in urls), urls
+    assert not exceptions
+    assert not [line for line in console if "Content Security Policy" in line]
+
+
+@pytest.fixture
+def ui(page, server):
+    page.goto(server.url)
+    ui = Playground(page)
+    expect(ui.error).to_have_text("This server needs an API key.")
+    ui.set("API key", KEY)
+    ui.set("Temperature", 0)
+    ui.set("Max tokens", 12)
+    expect(page.get_by_role("banner")).to_contain_text(server.model)
+    return ui
+
+
+def test_a_chat_equals_the_apis_answers_and_new_chat_forgets_it(ui, server):
+    ui.set("Temperature", 0.9)
+    ui.set("Seed", 7)
+    messages = []
+    for text in ("tell me a story", "and one about a cat"):
+        messages.append(user(text))
+        expected = api_text(server, messages, temperature=0.9, seed=7)
+        assert ui.ask(text) == expected
+        messages.append({"role": "assistant", "content": expected})
+
+    ui.button("New chat").click()
+    expect(ui.answers).to_have_count(0)
+    assert ui.ask("tell me a story") == messages[1]["content"]
+
+
+def test_dropped_pasted_and_picked_pictures_are_sent_in_order(ui, server):
+    green = image_part(56, 84, "green")
+    ui.deliver("drop", "dropped.png", png_bytes(RED))
+    ui.deliver("paste", "unwanted.png", png_bytes(RED))
+    ui.deliver("paste", "pasted.png", png_bytes(BLUE))
+    ui.pick("picked.png", png_bytes(green))
+    expect(ui.attachments).to_have_count(4)
+    expect(ui.attachments.nth(2)).to_have_js_property("naturalWidth", 84)
+    ui.button("Remove unwanted.png").click()
+
+    with ui.page.expect_request(CHAT) as sent:
+        answer = ui.ask("describe")
+    messages = [user("describe", RED, BLUE, green)]
+    assert sent.value.post_data_json["messages"] == messages
+    assert answer == api_text(server, messages)
+    expect(ui.attachments).to_have_count(0)
+    expect(ui.page.get_by_label("Your message").get_by_role("img")).to_have_count(3)
+
+
+def test_markup_stays_text(ui, force):
+    ui.deliver("drop", MARKUP, b"words", "text/plain")
+    expect(ui.error).to_have_text(f"{MARKUP} is not a picture.")
+
+    ui.add_to_requests(logit_bias=force("<tool_call>"))
+    assert ui.ask(MARKUP) == "<tool_call>" * 12
+    expect(ui.page.get_by_label("Your message")).to_have_text(MARKUP)
+
+    ui.add_to_requests(model=MARKUP)
+    ui.send("hello")
+    expect(ui.error).to_contain_text(f"404: The model `{MARKUP}` does not exist")
+
+
+def test_drafted_tokens_are_marked_and_counted(ui, force):
+    ui.add_to_requests(logit_bias=force("Ġcat"))
+    ui.set("Max tokens", 40)
+    with ui.page.expect_response(CHAT) as response:
+        assert ui.ask("hello") == " cat" * 40
+    *chunks, last = stream_events(response.value.text())
+    tokens = [token for chunk in chunks for token in chunk["choices"][0]["tokens"]]
+    shown = ui.content.evaluate(
+        "node => [...node.childNodes].map(n => ({text: n.textContent, drafted: !!n.className}))"
+    )
+    assert shown == tokens
+
+    marks = ui.content.locator(".drafted")
+    usage = last["usage"]
+    accepted = usage["completion_tokens_details"]["accepted_prediction_tokens"]
+    drafted = accepted + usage["completion_tokens_details"]["rejected_prediction_tokens"]
+    assert 0 < marks.count() == accepted < 40
+    figures = ui.figures.all_text_contents()
+    assert re.fullmatch(r"[\d.]+ m?s to first token", figures[0])
+    assert re.fullmatch(r"[\d.]+ tokens/s", figures[1])
+    tokens_a_step = float(figures[2].removesuffix(" tokens/step"))
+    assert tokens_a_step == pytest.approx(40 / usage["completion_tokens_wo_jump_forward"], abs=0.01)
+    assert figures[3:] == [
+        "40 tokens",
+        f"{accepted} of {drafted} drafted tokens accepted",
+        "Cut off at the token limit",
+    ]
+
+    expect(marks.first).to_have_css("text-decoration-line", "underline")
+    ui.page.get_by_label("Mark drafted tokens").uncheck()
+    expect(marks.first).to_have_css("text-decoration-line", "none")
+
+
+def test_reasoning_is_shown_apart_with_its_marks_and_is_not_sent_back(ui):
+    # The tiny model does not reason, so this stream is written out. Drafted tokens end in "*".
+    steps = [
+        ({"content": ""}, ["<think>"]),
+        ({"reasoning_content": "a 🐈*"}, ["a", " 🐈*", "</th"]),
+        ({"content": "cat* a"}, ["ink>", "\n\n", "cat*", " a"]),
+    ]
+    body = ""
+    for count, (delta, texts) in enumerate(steps, 1):
+        tokens = [{"text": text, "drafted": text.endswith("*")} for text in texts]
+        chunk = {"choices": [{"delta": delta, "tokens": tokens}]}
+        body += f"data: {json.dumps(chunk | {'usage': {'completion_tokens': count}})}\n\n"
+    ui.page.route(CHAT, lambda route: route.fulfill(body=body + "data: [DONE]\n\n"))
+
+    assert ui.ask("hello") == "cat* a"
+    assert ui.answers.locator(".reasoning .text").text_content() == "a 🐈*"
+    assert ui.answers.locator(".drafted").all_text_contents() == [" 🐈*", "cat*"]
+    with ui.page.expect_request(CHAT) as sent:
+        ui.ask("go on")
+    assert sent.value.post_data_json["messages"][1] == {"role": "assistant", "content": "cat* a"}
+
+
+def test_an_answer_keeps_to_the_schema(ui):
+    schema = {"type": "object", "properties": {"pet": {"enum": [MARKUP]}}, "required": ["pet"]}
+    ui.set("JSON schema", json.dumps(schema | {"additionalProperties": False}))
+    ui.set("Max tokens", 200)
+    assert json.loads(ui.ask("hello")) == {"pet": MARKUP}
+
+    ui.set("JSON schema", '{"type": "float"}')
+    ui.send("again")
+    expect(ui.error).to_contain_text(re.compile("400: .*float"))
+    expect(ui.message).to_have_value("again")
+
+
+def test_a_wrong_key_is_asked_for_again(ui, server):
+    key = ui.page.get_by_label("API key")
+    key.fill("wrong")
+    key.press("Enter")  # would submit a plain form, and put its fields in the URL
+    expect(ui.error).to_have_text("The server refused this API key.")
+    ui.send("hello")
+    expect(key).to_be_focused()
+    expect(ui.message).to_have_value("hello")
+
+    key.fill(KEY)
+    assert ui.ask("hello") == api_text(server, [user("hello")])
+    assert ui.page.url == f"{server.url}/"
+
+
+def test_stop_frees_the_engine_and_keeps_the_partial_answer(ui, server):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    ui.add_to_requests(ignore_eos=True)
+    ui.set("Max tokens", 4000)
+    ui.set("Temperature", 100)  # no draft is accepted, so the answer takes thousands of steps
+    # Playwright forwards the request only while the test is inside one of its calls.
+    with server.engine_paused(), ui.page.expect_response(CHAT):
+        ui.send("hello")
+    server.wait_for_metric("num_requests_running", 1)
+    with server.engine_paused():
+        expect(ui.figures.first).to_be_visible()
+        ui.button("Stop").click()
+        expect(ui.figures.last).to_have_text("Stopped")
+    server.wait_for_metric("request_success_total", aborted + 1, finished_reason="abort")
+    server.wait_until_idle()
+
+    partial = {"role": "assistant", "content": ui.content.text_content()}
+    ui.set("Max tokens", 2)
+    with ui.page.expect_request(CHAT) as sent:
+        ui.ask("go on")
+    assert sent.value.post_data_json["messages"] == [user("hello"), partial, user("go on")]
+
+
+def test_escape_before_the_first_token_hands_the_draft_back(ui, server):
+    with server.engine_paused():
+        ui.send("hello")
+        expect(ui.answers).to_have_count(1)
+        ui.message.fill("typed meanwhile")
+        ui.message.press("Escape")
+        expect(ui.message).to_have_value("hello\ntyped meanwhile")
+    expect(ui.answers).to_have_count(0)
+    expect(ui.error).to_have_count(1)
+    expect(ui.error).to_be_empty()
+
+
+def test_a_refused_request_keeps_the_draft_and_stays_out_of_the_history(ui, server):
+    ui.pick("good.png", png_bytes(RED))
+    ui.pick("broken.png", b"not a picture")
+    ui.send("describe")
+    expect(ui.error).to_contain_text("The server answered 400")
+    expect(ui.message).to_have_value("describe")
+    expect(ui.attachments).to_have_count(2)
+    expect(ui.answers).to_have_count(0)
+
+    ui.button("Remove broken.png").click()
+    assert ui.ask("describe") == api_text(server, [user("describe", RED)])
+    expect(ui.error).to_be_empty()
+
+
+def test_a_broken_connection_or_stream_keeps_the_draft(ui):
+    failures = {
+        "cannot be reached": lambda route: route.abort(),
+        "502": lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"),
+        "closed before the answer ended": lambda route: route.fulfill(body='data: {"cho'),
+        "the engine died": lambda route: route.fulfill(
+            body='data: {"error": {"message": "the engine died"}}\n\ndata: [DONE]\n\n'
+        ),
+    }
+    for reason, fail in failures.items():
+        ui.page.route(CHAT, fail)
+        ui.send("hello")
+        expect(ui.error).to_contain_text(reason)
+        expect(ui.message).to_have_value("hello")
+
+
+def test_a_narrow_screen_fits_and_unfolds_a_bad_setting(ui):
+    ui.set("JSON schema", "{")
+    ui.page.set_viewport_size({"width": 320, "height": 640})
+    schema = ui.page.get_by_label("JSON schema")
+    expect(schema).to_be_hidden()
+    ui.send("w" * 200)
+    expect(ui.error).to_contain_text("JSON schema: This is not valid JSON")
+    expect(schema).to_be_focused()
+
+    schema.clear()
+    ui.ask("w" * 200)
+    for node in (ui.page.locator("html"), ui.page.get_by_role("log")):
+        assert node.evaluate("node => node.scrollWidth") <= 320
+    expect(ui.button("Send")).to_be_in_viewport(ratio=1)

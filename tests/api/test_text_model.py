@@ -1,0 +1,66 @@
+"""A text-only reasoning model, served with the default server options."""
+
+import json
+import shutil
+
+import pytest
+
+from support.images import user_turn
+from support.server import CHAT, error_of, image_part, running_server, stream_events, url_part
+
+TEMPLATE = """\
+{% for turn in messages %}<|im_start|>{{ turn.role }} {{ turn.content }}<|im_end|>{% endfor %}
+<|im_start|>assistant <think>{% if enable_thinking is false %}</think>{% endif %}"""
+
+
+@pytest.fixture(scope="module")
+def thinker(checkpoint, tmp_path_factory):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path_factory.mktemp("thinker") / "model")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": True, "top_k": 1}))
+    with running_server(folder, "--max-total-tokens", 4096) as server, server.left_healthy():
+        yield server
+
+
+def test_reasoning_is_split_off_when_the_template_opens_it(thinker, force):
+    body = {"messages": [user_turn("hi")], "max_tokens": 30, "n": 4, "seed": 0, "top_k": 2}
+    body |= {"temperature": 100, "logit_bias": force("a", "</think>")}
+    unsplit = body | {"chat_template_kwargs": {"enable_thinking": False}}
+    for choice in thinker.http.post(CHAT, json=unsplit).json()["choices"]:
+        assert "reasoning_content" not in choice["message"]
+
+    whole = thinker.http.post(CHAT, json=body).json()["choices"]
+    body |= {"stream": True, "stream_options": {"include_tokens": True}}
+    chunks = [e["choices"][0] for e in stream_events(thinker.http.post(CHAT, json=body).text)]
+    assert any(choice["message"].get("reasoning_content") for choice in whole)
+    for choice in whole:
+        own = [chunk for chunk in chunks if chunk["index"] == choice["index"]]
+        raw = "".join(token["text"] for chunk in own for token in chunk["tokens"])
+        parts = raw.split("</think>", 1)
+        for field, text in zip(("reasoning_content", "content"), parts, strict=True):
+            assert choice["message"].get(field, "") == text
+            assert "".join(chunk["delta"].get(field, "") for chunk in own) == text
+
+
+def test_the_models_sampling_applies_only_when_the_request_sets_none(thinker):
+    def num_different(temperature):
+        answer = thinker.ask("hi", n=4, seed=0, max_tokens=20, temperature=temperature).json()
+        return len({str(choice["message"]) for choice in answer["choices"]})
+
+    assert num_different(None) == 1
+    assert num_different(0.8) == 4
+
+
+def test_an_image_is_refused(thinker):
+    assert "only text" in error_of(thinker.ask(image_part(56, 56)), 400)["message"]
+
+
+def test_loopback_and_local_files_are_refused_by_default(thinker, image_host, tmp_path):
+    (tmp_path / "cat").write_bytes(image_host.image)
+    for url, flag in [
+        (image_host.url + "/cat", "--allowed-media-networks"),
+        ((tmp_path / "cat").as_uri(), "--allowed-local-media-path"),
+    ]:
+        assert flag in error_of(thinker.ask(url_part(url)), 400)["message"]
+    assert not image_host.hits
