@@ -14,9 +14,8 @@ from tqdm import tqdm
 
 from mmserve import LLM, SamplingParams
 from mmserve.config import PAGE_SIZE, EngineOptions
-from mmserve.kernels.interface import AttentionBatch
+from mmserve.kernels.interface import AttentionBatch, Placement
 from mmserve.model.checkpoint import load_model_config
-from mmserve.model.layers import Placement
 from mmserve.model.rope import RopeTable
 from mmserve.prompt import PromptBuilder
 from mmserve.request import Prompt

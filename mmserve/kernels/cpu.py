@@ -1,6 +1,8 @@
 """The CPU back end: allocates outputs and hands addresses to the extension built from csrc/."""
 
 import importlib
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -10,7 +12,16 @@ from torch import Tensor
 
 from mmserve.config import PAGE_SIZE, ConfigError
 from mmserve.kernels.huge_pages import HugePages
-from mmserve.kernels.interface import Activation, AttentionBatch, Filters, KVCache, Matrix, Noise
+from mmserve.kernels.interface import (
+    Activation,
+    AttentionBatch,
+    Filters,
+    KVCache,
+    LayerWeights,
+    Matrix,
+    Noise,
+    Placement,
+)
 
 _PANEL_WIDTH = 16
 _BLOCK_DEPTH = 64
@@ -53,15 +64,36 @@ def _noise_addresses(noise: Noise) -> tuple[int, int, int]:
     )
 
 
-# These two keep their leading arguments ready: a step makes hundreds of calls of some microseconds.
+def _struct(*fields: int) -> bytes:
+    return struct.pack(f"{len(fields)}q", *fields)
+
+
+def _matrix_struct(data: Tensor, scales: Tensor | None, bias: Tensor | None, *shape: int) -> bytes:
+    addresses = data.data_ptr(), _address(scales), _address(bias)
+    return _struct(_STORAGE_CODES[data.dtype], *addresses, *shape)
+
+
+def _batch_struct(batch: AttentionBatch) -> bytes:
+    tables = batch.query_starts, batch.table_rows, batch.page_table
+    rows = batch.lengths, batch.tree_starts, batch.paths
+    return _struct(
+        *[_address(tensor, torch.int32) for tensor in tables + rows],
+        batch.table_rows.numel(),
+        batch.page_table.shape[1],
+        batch.paths.shape[1],
+        batch.first_key,
+    )
+
+
+# These two keep their structs of csrc/dispatch.h ready.
 @dataclass(frozen=True)
 class _Matrix(Matrix):
-    arguments: tuple[int, ...] = ()
+    struct: bytes = b""
 
 
 @dataclass(frozen=True)
 class _Cache(KVCache):
-    arguments: tuple[tuple[int, ...], ...]  # for each layer
+    struct: bytes
 
 
 class CpuKernels:
@@ -92,9 +124,8 @@ class CpuKernels:
             data, scales = self._pack_integers(weight, torch.int8 if quantize else torch.int16)
         else:
             data, scales = self._pack_floats(weight), None
-        addresses = data.data_ptr(), _address(scales), _address(bias)
-        arguments = _STORAGE_CODES[data.dtype], *addresses, columns, depth
-        return _Matrix(data, bias, columns, depth, scales, arguments)
+        packed = _matrix_struct(data, scales, bias, columns, depth)
+        return _Matrix(data, bias, columns, depth, scales, packed)
 
     def _pack_floats(self, weight: Tensor) -> Tensor:
         dtype = self.cache_dtype if weight.dtype is _FLOAT else weight.dtype
@@ -112,8 +143,8 @@ class CpuKernels:
         scales = self._weight_memory.empty(columns, dtype=_FLOAT)
         for first in range(0, len(weight), _PACKED_AT_ONCE):
             part = weight[first : first + _PACKED_AT_ONCE].float().contiguous()
-            targets = data[first:].data_ptr(), scales[first:].data_ptr()
-            self._native.pack_integers(_STORAGE_CODES[dtype], *targets, _address(part), *part.shape)
+            target = _matrix_struct(data[first:], scales[first:], None, *part.shape)
+            self._native.pack_integers(target, _address(part))
         return data, scales
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -124,7 +155,7 @@ class CpuKernels:
         width = matrix.out_features
         padding = -width % _PANEL_WIDTH
         out = torch.empty(rows, width + padding, dtype=_FLOAT)
-        self._native.linear(*matrix.arguments, _address(x), rows, out.data_ptr())
+        self._native.linear(matrix.struct, _address(x), rows, out.data_ptr())
         return out[:, :width].contiguous() if padding else out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -174,11 +205,9 @@ class CpuKernels:
             raise ConfigError(f"head_dim must be a multiple of {_PANEL_WIDTH}, not {head_dim}")
         shape = layers, pages, num_kv_heads, head_dim * PAGE_SIZE
         keys, values = (HugePages().empty(*shape, dtype=self.cache_dtype) for _ in range(2))
-        code, head_shape = _STORAGE_CODES[self.cache_dtype], (num_kv_heads, head_dim)
-        arguments = tuple(
-            (code, keys[i].data_ptr(), values[i].data_ptr(), *head_shape) for i in range(layers)
-        )
-        return _Cache(keys, values, *head_shape, arguments)
+        addresses, head_shape = (keys.data_ptr(), values.data_ptr()), (num_kv_heads, head_dim)
+        packed = _struct(_STORAGE_CODES[self.cache_dtype], *addresses, layers, pages, *head_shape)
+        return _Cache(keys, values, *head_shape, packed)
 
     def rotate_and_store(
         self,
@@ -195,7 +224,8 @@ class CpuKernels:
         q = torch.empty(rows, heads * cache.head_dim, dtype=_FLOAT)
         assert isinstance(cache, _Cache)
         self._native.rotate_and_store(
-            *cache.arguments[layer],
+            cache.struct,
+            layer,
             _address(qkv),
             _address(cos_sin),
             _address(qk_norm),
@@ -215,33 +245,56 @@ class CpuKernels:
     def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
         out = torch.empty_like(q)
         assert isinstance(cache, _Cache)
+        heads = q.shape[1] // cache.head_dim
         self._native.attention(
-            *cache.arguments[layer],
-            _address(q),
-            _address(batch.query_starts, torch.int32),
-            _address(batch.table_rows, torch.int32),
-            _address(batch.page_table, torch.int32),
-            _address(batch.lengths, torch.int32),
-            _address(batch.tree_starts, torch.int32),
-            _address(batch.paths, torch.int32),
-            batch.table_rows.numel(),
-            batch.page_table.shape[1],
-            batch.paths.shape[1],
-            batch.first_key,
-            q.shape[1] // cache.head_dim,
+            cache.struct, layer, _address(q), _batch_struct(batch), heads, out.data_ptr()
+        )
+        return out
+
+    def fuse_layers(self, layers: Sequence[LayerWeights]) -> bytes | None:
+        structs = []
+        for layer in layers:
+            norms = layer.attention_norm, layer.qk_norm, layer.mlp_norm
+            structs.append(_struct(*map(_address, norms)))
+            for matrix in layer.qkv, layer.output, layer.gate_up, layer.down:
+                assert isinstance(matrix, _Matrix)
+                if matrix.out_features % _PANEL_WIDTH:
+                    return None
+                structs.append(matrix.struct)
+        return b"".join(structs)
+
+    def run_layers(
+        self,
+        fused: bytes,
+        layers: range,
+        eps: float,
+        residual: Tensor,
+        x: Tensor,
+        cache: KVCache,
+        at: Placement,
+    ) -> Tensor:
+        out = torch.empty_like(x)
+        assert isinstance(cache, _Cache)
+        self._native.run_layers(
+            fused,
+            layers.start,
+            layers.stop,
+            eps,
+            _address(residual),
+            _address(x),
+            x.shape[0],
+            cache.struct,
+            _address(at.cos_sin),
+            _address(at.slots, torch.int32),
+            _batch_struct(at.attention),
             out.data_ptr(),
         )
         return out
 
     def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         assert isinstance(cache, _Cache)
-        self._native.move_slots(
-            *cache.arguments[0],
-            *cache.keys.shape[:2],
-            _address(sources, torch.int32),
-            _address(targets, torch.int32),
-            sources.numel(),
-        )
+        slots = _address(sources, torch.int32), _address(targets, torch.int32)
+        self._native.move_slots(cache.struct, *slots, sources.numel())
 
     def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int64)

@@ -5,8 +5,9 @@ the row's place among them or the thread count. Tensors are contiguous and on `d
 activations are [rows, width] in `dtype`, and sums are in float32.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -56,6 +57,26 @@ class AttentionBatch:
     paths: Tensor  # [rows, depth]: the indexes of a node's ancestors, then its own; depth may be 0
     max_query_len: int  # the most rows of one sequence
     first_key: int = 0  # 1 for draft heads, which have no entry for the first token
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a pass's rows stand: their angles, their KV slots and the keys that they see."""
+
+    cos_sin: Tensor
+    slots: Tensor
+    attention: AttentionBatch
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    attention_norm: Tensor
+    qk_norm: Tensor | None
+    mlp_norm: Tensor
+    qkv: Matrix
+    output: Matrix
+    gate_up: Matrix
+    down: Matrix
 
 
 @dataclass(frozen=True)
@@ -179,3 +200,23 @@ class Kernels(Protocol):
         The patches of starts[w : w + 2] (int32) see each other, and are at most `longest`.
         `rotation` is float32 [2, patches, head_dim / 2], cosines and sines.
         """
+
+
+@runtime_checkable
+class FusesLayers(Protocol):
+    """For a back end with no graphs, where Python would be a third of a small model's pass."""
+
+    def fuse_layers(self, layers: Sequence[LayerWeights]) -> bytes | None:
+        """None if it cannot take their shapes. The caller keeps the weights alive."""
+
+    def run_layers(
+        self,
+        fused: bytes,
+        layers: range,
+        eps: float,
+        residual: Tensor,
+        x: Tensor,
+        cache: KVCache,
+        at: Placement,
+    ) -> Tensor:
+        """The bits of calling each of the decoder's `Layer`s in turn."""

@@ -1,23 +1,39 @@
 """The decoder of every family: Llama's, with optional biases, QK-norm and deepstack."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import cast
 
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
-from mmserve.kernels.interface import KVCache
-from mmserve.model.layers import Attention, Embedding, Linear, Loader, Mlp, Placement
+from mmserve.kernels.interface import FusesLayers, KVCache, LayerWeights, Placement
+from mmserve.model.layers import Attention, Embedding, Linear, Loader, Mlp
 
 FINAL_STATE = -1  # the tap after the final norm
 
 
 class Layer:
     def __init__(self, loader: Loader, config: DecoderConfig, prefix: str) -> None:
-        hidden = config.hidden_size
+        self._kernels, self._eps, hidden = loader.kernels, config.rms_norm_eps, config.hidden_size
         self.attention_norm = loader.norm(f"{prefix}.input_layernorm", hidden)
         self.attention = Attention(loader, config, f"{prefix}.self_attn", hidden)
         self.mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", hidden)
         self.mlp = Mlp(loader, config, f"{prefix}.mlp")
+
+    def __call__(
+        self, residual: Tensor, x: Tensor, cache: KVCache, index: int, at: Placement
+    ) -> Tensor:
+        """x is what the layer before has yet to add to `residual`, and so is the result."""
+        x = self._kernels.add_rms_norm(residual, x, self.attention_norm, self._eps)
+        x = self.attention(x, cache, index, at)
+        return self.mlp(self._kernels.add_rms_norm(residual, x, self.mlp_norm, self._eps))
+
+    def weights(self) -> LayerWeights:
+        attention, mlp = self.attention, self.mlp
+        norms = self.attention_norm, attention.qk_norm, self.mlp_norm
+        matrices = attention.qkv, attention.output.matrix, mlp.gate_up, mlp.down.matrix
+        return LayerWeights(*norms, *matrices)
 
 
 class Decoder:
@@ -31,6 +47,9 @@ class Decoder:
         self.lm_head = Linear(loader, lm_head, vocab, hidden)
         attention = self._layers[0].attention
         self.num_heads, self.num_kv_heads = attention.num_heads, attention.num_kv_heads
+        self._fused = None
+        if isinstance(self._kernels, FusesLayers) and loader.ranks.size == 1:  # nothing to gather
+            self._fused = self._kernels.fuse_layers([layer.weights() for layer in self._layers])
 
     def forward(
         self,
@@ -44,17 +63,25 @@ class Decoder:
 
         deepstack[i] is added after layer i. Tap i is the residual stream after i layers.
         """
-        kernels, eps = self._kernels, self.config.rms_norm_eps
-        features = {}
+        features, count = {}, len(self._layers)
         residual, x = embeddings.new_zeros(embeddings.shape), embeddings
-        for i, layer in enumerate(self._layers):
-            x = kernels.add_rms_norm(residual, x, layer.attention_norm, eps)
-            if i in taps:
-                features[i] = residual.clone()
-            x = layer.attention(x, cache, i, at)
-            x = layer.mlp(kernels.add_rms_norm(residual, x, layer.mlp_norm, eps))
-            if i < len(deepstack):
-                x += deepstack[i]
-        final = kernels.add_rms_norm(residual, x, self._norm, eps)
-        features |= {len(self._layers): residual, FINAL_STATE: final}
+        stops = {0, count, *range(len(deepstack) + 1), *taps} - {FINAL_STATE}
+        for first, end in pairwise(sorted(stops)):
+            if first in taps:
+                features[first] = residual + x
+            x = self._run_layers(range(first, end), residual, x, cache, at)
+            if first < len(deepstack):
+                x += deepstack[first]
+        final = self._kernels.add_rms_norm(residual, x, self._norm, self.config.rms_norm_eps)
+        features |= {count: residual, FINAL_STATE: final}
         return final, [features[tap] for tap in taps]
+
+    def _run_layers(
+        self, layers: range, residual: Tensor, x: Tensor, cache: KVCache, at: Placement
+    ) -> Tensor:
+        if self._fused:
+            kernels, eps = cast(FusesLayers, self._kernels), self.config.rms_norm_eps
+            return kernels.run_layers(self._fused, layers, eps, residual, x, cache, at)
+        for i in layers:
+            x = self._layers[i](residual, x, cache, i, at)
+        return x

@@ -1,23 +1,12 @@
 """The blocks that the decoder and the draft heads share. Each holds one rank's share of them."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
-from mmserve.kernels.interface import AttentionBatch, Kernels, KVCache, Matrix
+from mmserve.kernels.interface import Kernels, KVCache, Matrix, Placement
 from mmserve.model.ranks import ALONE, Ranks
 from mmserve.model.weights import Weights
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a pass's rows stand: their angles, their KV slots and the keys that they see."""
-
-    cos_sin: Tensor
-    slots: Tensor
-    attention: AttentionBatch
 
 
 class Loader:
@@ -65,13 +54,13 @@ class Linear:
     def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool = False) -> None:
         self._kernels, self._ranks = loader.kernels, loader.ranks
         self._shares = loader.ranks.split(out)
-        self._matrix = loader.matrix({name: (out, loader.ranks.own(self._shares))}, width, bias)
+        self.matrix = loader.matrix({name: (out, loader.ranks.own(self._shares))}, width, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ranks.gather(self._kernels.linear(x, self._matrix), self._shares)
+        return self._ranks.gather(self._kernels.linear(x, self.matrix), self._shares)
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._ranks.gather(self._kernels.logits(x, self._matrix), self._shares)
+        return self._ranks.gather(self._kernels.logits(x, self.matrix), self._shares)
 
 
 class Attention:
@@ -85,27 +74,27 @@ class Attention:
         q = config.num_heads * dim, loader.ranks.own(self._shares)
         kv = config.num_kv_heads * dim, slice(kv_heads.start * dim, kv_heads.stop * dim)
         parts = {f"{prefix}.q_proj": q, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
-        self._qkv = loader.matrix(parts, width, config.qkv_bias)
-        self._output = Linear(
+        self.qkv = loader.matrix(parts, width, config.qkv_bias)
+        self.output = Linear(
             loader, f"{prefix}.o_proj", config.hidden_size, q[0], config.output_bias
         )
-        self._qk_norm = None
+        self.qk_norm = None
         if config.qk_norm:
-            self._qk_norm = torch.stack([loader.norm(f"{prefix}.{x}_norm", dim) for x in "qk"])
+            self.qk_norm = torch.stack([loader.norm(f"{prefix}.{x}_norm", dim) for x in "qk"])
 
     def store(
         self, x: Tensor, cache: KVCache, layer: int, cos_sin: Tensor, slots: Tensor
     ) -> Tensor:
         """Write the rows' keys and values, and return their queries."""
-        qkv = self._kernels.linear(x, self._qkv)
+        qkv = self._kernels.linear(x, self.qkv)
         return self._kernels.rotate_and_store(
-            qkv, cos_sin, self._qk_norm, self._eps, cache, layer, slots
+            qkv, cos_sin, self.qk_norm, self._eps, cache, layer, slots
         )
 
     def __call__(self, x: Tensor, cache: KVCache, layer: int, at: Placement) -> Tensor:
         q = self.store(x, cache, layer, at.cos_sin, at.slots)
         attended = self._kernels.attention(q, cache, layer, at.attention)
-        return self._output(self._ranks.gather(attended, self._shares))
+        return self.output(self._ranks.gather(attended, self._shares))
 
 
 class Mlp:
@@ -115,9 +104,9 @@ class Mlp:
         self._shares = loader.ranks.split(inner)
         part = inner, loader.ranks.own(self._shares)
         parts = {f"{prefix}.gate_proj": part, f"{prefix}.up_proj": part}
-        self._gate_up = loader.matrix(parts, hidden, bias)
-        self._down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
+        self.gate_up = loader.matrix(parts, hidden, bias)
+        self.down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gated = self._kernels.silu_mul(self._kernels.linear(x, self._gate_up))
-        return self._down(self._ranks.gather(gated, self._shares))
+        gated = self._kernels.silu_mul(self._kernels.linear(x, self.gate_up))
+        return self.down(self._ranks.gather(gated, self._shares))

@@ -7,7 +7,7 @@ prefix key, and a request's drafts are the same whoever filled the page. Slot 0 
 import torch
 from torch import Tensor
 
-from mmserve.model.layers import Placement
+from mmserve.kernels.interface import Placement
 from mmserve.model.rope import RopeTable
 from mmserve.runner.drafter import Settled
 from mmserve.runner.tables import Cursors, Tables

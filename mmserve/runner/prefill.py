@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmserve.kernels.interface import AttentionBatch
+from mmserve.kernels.interface import AttentionBatch, Placement
 from mmserve.kernels.transfer import upload
-from mmserve.model.layers import Placement
 from mmserve.model.rope import RopeTable
 from mmserve.request import ImageSpan
 from mmserve.runner.drafter import Settled

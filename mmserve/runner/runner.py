@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmserve.kernels.interface import Placement
 from mmserve.kernels.transfer import Download, staged, upload
-from mmserve.model.layers import Placement
 from mmserve.model.rope import RopeTable
 from mmserve.runner.choosing import Accepted, Chooser
 from mmserve.runner.drafter import Drafter, NgramDrafter, Settled

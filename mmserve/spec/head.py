@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import KVCache
+from mmserve.kernels.interface import KVCache, Placement
 from mmserve.model.decoder import Decoder
-from mmserve.model.layers import Attention, Embedding, Linear, Loader, Mlp, Placement
+from mmserve.model.layers import Attention, Embedding, Linear, Loader, Mlp
 from mmserve.spec.head_files import HeadConfig, HeadWeights
 
 

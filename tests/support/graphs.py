@@ -12,9 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mmserve.engine.budgets import BUDGETS
-from mmserve.kernels.interface import Kernels
+from mmserve.kernels.interface import FusesLayers, Kernels
 
-KERNELS = [name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"]
+KERNELS = [
+    name
+    for protocol in (Kernels, FusesLayers)
+    for name, _ in inspect.getmembers(protocol, inspect.isfunction)
+    if name[0] != "_"
+]
 _HOST_TRAFFIC = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh")
 
 
@@ -54,12 +59,13 @@ class TapeRecorder:
 
     def record(self, stage):
         tape, kernels = Tape(), self._kernels
-        vars(kernels).update({name: tape.taped(getattr(kernels, name)) for name in KERNELS})
+        names = [name for name in KERNELS if hasattr(kernels, name)]
+        vars(kernels).update({name: tape.taped(getattr(kernels, name)) for name in names})
         try:
             with tape:
                 return tape.replay, stage()
         finally:
-            for name in KERNELS:
+            for name in names:
                 delattr(kernels, name)
 
 

@@ -139,9 +139,9 @@ void attention(const float* q, LayerCache<Storage> cache, AttentionBatch batch, 
       for (int64_t row = batch.query_starts[s]; row < end; row += rows_per_task)
         tasks.push_back({s, head, row, std::min(rows_per_task, end - row)});
   int64_t count = tasks.size();
-#pragma omp parallel for schedule(dynamic, 1 + count / (8 * omp_get_max_threads()))
-  for (int64_t i = 0; i < count; ++i)
+  share(count, 1, [&](int64_t i, int64_t) {
     attend(q, cache, batch, tasks[i], tasks[std::min(i + 1, count - 1)], heads, out);
+  });
 }
 
 }  // namespace

@@ -62,13 +62,14 @@ void rotate_and_store(const float* qkv, const float* cos_sin, const float* qk_no
     for (int64_t head = 0; head < cache.kv_heads; ++head) {
       norm_and_rotate(keys + head * head_dim, qk_norm ? qk_norm + head_dim : nullptr, eps, angles,
                       key, head_dim);
-      Storage* panel = cache.key_panel(slot / kPageSize, head);
-      for (int64_t d = 0; d < head_dim; ++d)
-        Storage::write(panel + d * kPanelWidth, slot % kPageSize, key[d]);
-      for (int64_t column = 0; column < head_dim; column += kPanelWidth)
-        for (int i = 0; i < kPanelWidth; ++i)
-          Storage::write(cache.value_line(slot, head, column), i,
-                         values[head * head_dim + column + i]);
+      Storage* target = cache.key_panel(slot / kPageSize, head) + Storage::place(slot % kPageSize);
+      for (int64_t column = 0; column < head_dim; column += kPanelWidth) {
+        Storage::write(cache.value_line(slot, head, column), values + head * head_dim + column);
+        Storage line[kPanelWidth];
+        Storage::write(line, key + column);
+        UNROLLED for (int i = 0; i < kPanelWidth; ++i)
+          target[(column + i) * kPanelWidth] = line[Storage::place(i)];
+      }
     }
   });
 }

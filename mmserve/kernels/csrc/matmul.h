@@ -72,7 +72,7 @@ struct Matrix {
       int64_t count = std::min<int64_t>(kMaxTilePanels, end - p), column = p * kPanelWidth;
       Panel<Storage> group[kMaxTilePanels];
       for (int64_t i = 0; i < count; ++i) {
-        int64_t next = p + i + count < end ? p + i + count : p + i;
+        int64_t next = p + i + count < panels ? p + i + count : p + i;
         group[i] = {lines + (p + i) * panel_size(), lines + next * panel_size()};
       }
       const float* start = bias ? bias + column : kZeroLines;
@@ -99,15 +99,15 @@ void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out) {
                               [&](auto body) { for_each_row(rows, matrix.depth, body); });
   int64_t blocks = std::max<int64_t>(1, rows / kBlockRows);
   int64_t panels = matrix.panels, width = panels * kPanelWidth;
-#pragma omp parallel
-  for (auto [task, end] = share_of(blocks * panels); task < end;) {
-    int64_t block = task / panels, first = task % panels;
-    int64_t count = std::min(panels - first, end - task);
-    int64_t row = rows * block / blocks, height = rows * (block + 1) / blocks - row;
-    matrix.multiply(matrix.from_row(input, row), height, first, first + count,
-                    {out + row * width, width});
-    task += count;
-  }
+  share(blocks * panels, kMaxTilePanels, [&](int64_t task, int64_t end) {
+    for (int64_t count; task < end; task += count) {
+      int64_t block = task / panels, first = task % panels;
+      int64_t row = rows * block / blocks, height = rows * (block + 1) / blocks - row;
+      count = std::min(panels - first, end - task);
+      matrix.multiply(matrix.from_row(input, row), height, first, first + count,
+                      {out + row * width, width});
+    }
+  });
 }
 
 }  // namespace

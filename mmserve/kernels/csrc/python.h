@@ -1,5 +1,6 @@
-// Exposes plain functions to Python. Tensors arrive as addresses, so that the extension links
-// against no version of torch. A binding library would take longer to compile than the kernels do.
+// Exposes plain functions to Python. Tensors arrive as addresses and structs as bytes, so that the
+// extension links against no version of torch. A binding library would take longer to compile than
+// the kernels do.
 #pragma once
 
 #include <Python.h>
@@ -13,7 +14,9 @@ namespace {
 
 template <typename T>
 T from_python(PyObject* object) {
-  if constexpr (std::is_pointer_v<T>) return reinterpret_cast<T>(PyLong_AsVoidPtr(object));
+  if constexpr (std::is_pointer_v<T>)
+    return reinterpret_cast<T>(PyBytes_Check(object) ? PyBytes_AS_STRING(object)
+                                                     : PyLong_AsVoidPtr(object));
   else if constexpr (std::is_floating_point_v<T>) return PyFloat_AsDouble(object);
   else return PyLong_AsLongLong(object);
 }

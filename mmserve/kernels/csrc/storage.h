@@ -13,14 +13,16 @@ struct Floating {
   static INLINE Vec multiply_add(Vec x, Vec line, Vec sum) { return fma(x, line, sum); }
 };
 
-// Each storage type reads a panel's line of 16 columns, and writes one column in its place.
+// Each storage type reads and writes a panel's line of 16 columns, and knows a column's place in it.
 struct Float32 : Floating {
   float value;
   static INLINE int place(int column) { return column; }
   static INLINE void read(const Float32* line, Vec* out) {
     for (int i = 0; i < kLineVectors; ++i) out[i] = load(line + i * kLanes);
   }
-  static INLINE void write(Float32* line, int column, float x) { line[column].value = x; }
+  static INLINE void write(Float32* line, const float* x) {
+    for (int i = 0; i < kPanelWidth; i += kLanes) store(&line[i].value, load(x + i));
+  }
 };
 
 // Columns i and i + 8 share a 32-bit word, so that widening takes one shift and one mask.
@@ -38,10 +40,12 @@ struct BFloat16 : Floating {
     out[0] = bit_cast<Vec>(words << 16), out[1] = bit_cast<Vec>(words & 0xffff0000u);
 #endif
   }
-  static INLINE void write(BFloat16* line, int column, float x) {
-    uint32_t word = bit_cast<uint32_t>(x);
-    uint32_t rounded = word + 0x7fff + (word >> 16 & 1);  // to nearest, ties to even
-    line[place(column)].bits = x == x ? rounded >> 16 : 0x7fc0;
+  static INLINE void write(BFloat16* line, const float* x) {
+    for (int column = 0; column < kPanelWidth; ++column) {
+      uint32_t word = bit_cast<uint32_t>(x[column]);
+      uint32_t rounded = word + 0x7fff + (word >> 16 & 1);  // to nearest, ties to even
+      line[place(column)].bits = x[column] == x[column] ? rounded >> 16 : 0x7fc0;
+    }
   }
 };
 
@@ -64,16 +68,23 @@ struct Float16 : Floating {
   static INLINE void read(const Float16* line, Vec* out) {
     for (int i = 0; i < kLineVectors; ++i) out[i] = widen(line + i * kLanes);
   }
-  static INLINE void write(Float16* line, int column, float x) {
-    float magnitude = std::min(std::fabs(x), 65504.0f);
-#ifdef __F16C__
-    line[column].bits = _cvtss_sh(std::copysign(magnitude, x), _MM_FROUND_TO_NEAREST_INT);
+  static INLINE void narrow(Vec v, Float16* halves) {
+    v = select(v > 65504.0f, splat(65504.0f), select(v < -65504.0f, splat(-65504.0f), v));
+#if defined(__AVX512F__)
+    _mm256_storeu_epi16(halves, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #else
-    int exponent = std::max(std::ilogb(magnitude), -14);
-    int bits = 0x7e00;
-    if (x == x) bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent));
-    line[column].bits = bits | std::signbit(x) << 15;
+    for (int i = 0; i < kLanes; ++i) {
+      float magnitude = std::fabs(v[i]);
+      int exponent = std::max(std::ilogb(magnitude), -14), bits = 0x7e00;
+      if (v[i] == v[i]) bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent));
+      halves[i].bits = bits | std::signbit(v[i]) << 15;
+    }
 #endif
+  }
+  static INLINE void write(Float16* line, const float* x) {
+    for (int i = 0; i < kPanelWidth; i += kLanes) narrow(load(x + i), line + i);
   }
 };
 

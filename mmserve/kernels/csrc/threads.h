@@ -1,33 +1,50 @@
 // Sharing work among OpenMP's threads.
 #pragma once
 
+#include <atomic>
+
 #include "simd.h"
 
 #ifdef _OPENMP
 #include <omp.h>
+#else
+INLINE int omp_get_max_threads() { return 1; }
+INLINE int omp_get_thread_num() { return 0; }
 #endif
 
 namespace {
 
-// This thread's part of `count` things, inside a parallel region: the first, and the end.
-INLINE std::pair<int64_t, int64_t> share_of(int64_t count) {
-#ifdef _OPENMP
-  int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-  return {count * thread / threads, count * (thread + 1) / threads};
-#else
-  return {0, count};
-#endif
+// Calls body(first, end) on pieces of 0:count, none longer than `step`. Each thread works through
+// a run of its own, and then helps with the others': cores that are shared differ in speed.
+template <typename Body>
+void share(int64_t count, int64_t step, Body body) {
+  struct alignas(64) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  constexpr int kMostThreads = 256;
+  Run runs[kMostThreads];
+  int threads = std::min(omp_get_max_threads(), kMostThreads);
+  for (int i = 0; i < threads; ++i) {
+    runs[i].next.store(count * i / threads, std::memory_order_relaxed);
+    runs[i].end = count * (i + 1) / threads;
+  }
+#pragma omp parallel num_threads(threads)
+  for (int i = 0; i < threads; ++i) {
+    Run& run = runs[(omp_get_thread_num() + i) % threads];
+    for (int64_t first; run.next < run.end && (first = run.next.fetch_add(step)) < run.end;)
+      body(first, std::min(first + step, run.end));
+  }
 }
 
 // Waking the other threads costs more than a small job does.
 template <typename Body>
 INLINE void for_each_row(int64_t rows, int64_t width, Body body) {
-  if (rows == 1 || rows * width < 16384) {
-    for (int64_t row = 0; row < rows; ++row) body(row);
-    return;
-  }
-#pragma omp parallel for schedule(static)
-  for (int64_t row = 0; row < rows; ++row) body(row);
+  auto piece = [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) body(row);
+  };
+  if (rows == 1 || rows * width < 8192) return piece(0, rows);
+  share(rows, ceil_div(16384, width), piece);
 }
 
 // A thread's working memory, kept between calls. It starts on a cache line.

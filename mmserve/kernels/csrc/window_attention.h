@@ -68,18 +68,15 @@ void attend_windows(float* qkv, const float* rotation, const int32_t* starts, in
     for (int64_t head = 0, end = starts[window + 1]; head < heads; ++head)
       for (int64_t row = starts[window]; row < end; row += kQueriesPerTask)
         tasks.push_back({window, head, row, std::min(kQueriesPerTask, end - row)});
-#pragma omp parallel
-  {
+  std::vector<const float*> held(omp_get_max_threads());  // whose keys each thread has packed
+  share(tasks.size(), 1, [&](int64_t task, int64_t) {
     thread_local WindowHead<Storage> packed;
-    auto [first, end] = share_of(tasks.size());
-    for (int64_t i = first; i < end; ++i) {
-      auto [window, head, row, rows] = tasks[i];
-      const float *q = qkv + head * head_dim, *k = q + starts[window] * stride + width;
-      if (i == first || row == starts[window])
-        packed.pack(k, k + width, stride, starts[window + 1] - starts[window], head_dim);
-      packed.attend({q + row * stride, stride}, rows, {out + row * width + head * head_dim, width});
-    }
-  }
+    auto [window, head, row, rows] = tasks[task];
+    const float *q = qkv + head * head_dim, *k = q + starts[window] * stride + width;
+    if (std::exchange(held[omp_get_thread_num()], k) != k)
+      packed.pack(k, k + width, stride, starts[window + 1] - starts[window], head_dim);
+    packed.attend({q + row * stride, stride}, rows, {out + row * width + head * head_dim, width});
+  });
 }
 
 }  // namespace

@@ -1,0 +1,69 @@
+// Turns the storage type of a matrix or a cache, known only at run time, into a template argument.
+#pragma once
+
+#include "attention.h"
+#include "matmul.h"
+
+namespace {
+
+// The codes of cpu.py's storage types.
+enum { kFloat32, kBFloat16, kFloat16, kInt16, kInt8 };
+
+template <typename Body>
+void with_float_type(int storage, Body body) {
+  storage == kFloat32 ? body(Float32{}) : storage == kBFloat16 ? body(BFloat16{}) : body(Float16{});
+}
+
+// cpu.py packs these two, a 64-bit word for each field.
+struct AnyMatrix {
+  int64_t storage;
+  void* lines;
+  float* scales;
+  const float* bias;
+  int64_t columns, depth;
+
+  template <typename Body>
+  void visit(Body body) const {
+    auto as = [&](auto type) {
+      using Storage = decltype(type);
+      body(Matrix<Storage>{static_cast<Storage*>(lines), scales, bias, ceil_div(columns, kPanelWidth),
+                           depth});
+    };
+    storage == kInt16 ? as(Int16{}) : storage == kInt8 ? as(Int8{}) : with_float_type(storage, as);
+  }
+};
+
+struct AnyCache {
+  int64_t storage;
+  void *keys, *values;
+  int64_t layers, pages, kv_heads, head_dim;
+
+  template <typename Body>
+  void visit(int64_t layer, Body body) const {
+    with_float_type(storage, [&](auto type) {
+      using Storage = decltype(type);
+      int64_t start = layer * pages * kv_heads * head_dim * kPageSize;
+      body(LayerCache<Storage>{static_cast<Storage*>(keys) + start,
+                               static_cast<Storage*>(values) + start, kv_heads, head_dim});
+    });
+  }
+};
+
+void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* out) {
+  matrix->visit([&](auto typed) { linear(x, rows, typed, out); });
+}
+
+void any_rotate_and_store(const AnyCache* cache, int64_t layer, const float* qkv, const float* cos_sin,
+                          const float* qk_norm, float eps, const int32_t* slots, float* q,
+                          int64_t rows, int64_t heads) {
+  cache->visit(layer, [&](auto typed) {
+    rotate_and_store(qkv, cos_sin, qk_norm, eps, typed, slots, q, rows, heads);
+  });
+}
+
+void any_attention(const AnyCache* cache, int64_t layer, const float* q, const AttentionBatch* batch,
+                   int64_t heads, float* out) {
+  cache->visit(layer, [&](auto typed) { attention(q, typed, *batch, heads, out); });
+}
+
+}  // namespace
