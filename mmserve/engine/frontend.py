@@ -154,6 +154,10 @@ class Frontend(EngineClient):
         """A token's bytes, or a special token's name."""
         return self._token_bytes[token_id] or self._prompts.token_name(token_id).encode()
 
+    def flush_cache(self) -> None:
+        self._prompts.image_cache.clear()
+        super().flush_cache()
+
     def close(self) -> None:
         super().close()
         self._grammars.close()

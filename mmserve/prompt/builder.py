@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
+from mmserve.prompt.image_cache import ImageCache
 from mmserve.prompt.messages import ImagePart, check_unicode, parse_messages
 from mmserve.prompt.template import ChatTemplate, find_template
 from mmserve.prompt.tokenizer import Tokenizer
@@ -32,6 +33,7 @@ class PromptBuilder:
         self._tokenizer = Tokenizer(config.path)
         self._template = None if source is None else ChatTemplate(source, self._tokenizer)
         self._preprocessor = self._load_preprocessor(mm_processor_kwargs or {})
+        self.image_cache = ImageCache()
 
     @classmethod
     def from_options(cls, config: ModelConfig, options: EngineOptions) -> "PromptBuilder":
@@ -192,11 +194,17 @@ class PromptBuilder:
         return Prompt(token_ids, tuple(spans), positions)
 
     def _prepare(self, part: ImagePart, options: dict[str, Any]) -> PreparedImage:
-        assert self._preprocessor is not None
-        image = decode_image(part.source, part.name, self._max_pixels)
+        preprocessor = self._preprocessor
+        assert preprocessor is not None
         with blame(f"{part.name}:", part.name):
-            options = options | self._preprocessor.check(part.options)
-            return self._preprocessor.prepare(image, options, part.low_detail)
+            options = options | preprocessor.check(part.options)
+
+        def prepare() -> PreparedImage:
+            image = decode_image(part.source, part.name, self._max_pixels)
+            with blame(f"{part.name}:", part.name):
+                return preprocessor.prepare(image, options, part.low_detail)
+
+        return self.image_cache.get(part.source, (options, part.low_detail), prepare)
 
 
 def _too_long(size: str, max_tokens: int, param: str = "messages") -> RequestError:

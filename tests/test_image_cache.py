@@ -1,0 +1,83 @@
+"""A picture that comes again is not decoded again, and nothing else is taken for it."""
+
+import numpy as np
+import pytest
+
+from mmserve.model.checkpoint import load_model_config
+from mmserve.prompt import PromptBuilder, builder
+from mmserve.prompt.image_cache import ImageCache
+from mmserve.request import ImageSpan, RequestError
+from mmserve.vision.preprocess import PreparedImage
+from support.images import data_url, encoded, photo, summary, user_turn
+
+CAT = photo("cat", (420, 330))
+
+
+@pytest.fixture
+def config(checkpoint):
+    return load_model_config(str(checkpoint("qwen2_vl")))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    calls, decode = [], builder.decode_image
+    monkeypatch.setattr(builder, "decode_image", lambda *a: calls.append(a) or decode(*a))
+    return calls
+
+
+def turn(source, **fields):
+    return [user_turn({"type": "image", "image": source, **fields})]
+
+
+@pytest.mark.parametrize("source", [data_url(CAT), encoded(CAT)], ids=["url", "bytes"])
+def test_a_picture_is_decoded_once_until_a_flush(config, decoded, source):
+    prompts = PromptBuilder(config)
+    first, second = (summary(prompts.chat(turn(source))) for _ in range(2))
+    assert first == second and len(decoded) == 1
+    later = prompts.chat([user_turn("hello there"), *turn(source)])
+    assert later.images[0].offset > first[1][0][0] and len(decoded) == 1
+    prompts.image_cache.clear()
+    assert summary(prompts.chat(turn(source))) == first and len(decoded) == 2
+
+
+def test_other_options_give_what_a_cold_cache_gives(config):
+    prompts, url, seen = PromptBuilder(config), data_url(CAT), []
+    for fields, options in [
+        ({}, None),
+        ({"detail": "low"}, None),
+        ({"max_pixels": 56 * 56}, None),
+        ({}, {"max_pixels": 112 * 112}),
+    ]:
+        warm, cold = (
+            summary(one.chat(turn(url, **fields), mm_processor_kwargs=options))
+            for one in (prompts, PromptBuilder(config))
+        )
+        assert warm == cold and warm not in seen
+        seen.append(warm)
+
+
+def test_a_pillow_image_may_change_between_requests(config):
+    prompts, image = PromptBuilder(config), CAT.copy()
+    before = summary(prompts.chat(turn(image)))
+    image.paste("red", (0, 0, 50, 50))
+    assert summary(prompts.chat(turn(image))) != before
+
+
+def test_a_data_url_sent_as_bytes_is_still_refused(config):
+    prompts, url = PromptBuilder(config), data_url(CAT)
+    prompts.chat(turn(url))
+    with pytest.raises(RequestError, match="not in a supported image format"):
+        prompts.chat(turn(url.encode()))
+
+
+def test_the_longest_unused_leaves_first_and_a_giant_is_not_kept():
+    cache, made = ImageCache(max_bytes=250_000), []
+
+    def get(name, size=100_000):
+        span = ImageSpan(0, 1, b"", np.zeros(size, np.uint8), (1, 1))
+        return cache.get(name, None, lambda: made.append(name) or PreparedImage(name, [span]))
+
+    assert [get(name).markup for name in "abacab"] == list("abacab")
+    assert made == list("abcb")
+    get("z", 300_000), get("z", 300_000), get("a")
+    assert made == list("abcbzz")
