@@ -139,9 +139,9 @@ class _EngineCollector(Collector):
                 yield metric
 
         info = self._frontend.info
-        labels = ["model_name", "device", "kernels", "dtype"]
+        labels = ["model_name", "device", "kernels", "dtype", "products"]
         gauge = GaugeMetricFamily(PREFIX + "info", "How the engine runs.", labels=labels)
-        gauge.add_metric([model_name, info.device, info.kernels, info.dtype], 1)
+        gauge.add_metric([model_name, info.device, info.kernels, info.dtype, info.products], 1)
         yield gauge
 
 

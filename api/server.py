@@ -73,7 +73,8 @@ class HttpServer(uvicorn.Server):
         frontend, info = self._frontend, self._frontend.info
         logger.info(
             f"Engine pid {frontend.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
-            f"context of {info.max_model_len} tokens, KV pool of {info.max_total_tokens} tokens"
+            f"{info.products} products, context of {info.max_model_len} tokens, "
+            f"KV pool of {info.max_total_tokens} tokens"
         )
         logger.info(f"An idle connection is kept for {self.config.timeout_keep_alive} s")
         for listener in sockets or ():

@@ -42,7 +42,8 @@ class EngineOptions:
     )
     dtype: str = option(
         "auto",
-        "auto is bfloat16 on a GPU; on a CPU it is float32, or float16 with int8",
+        "auto is bfloat16 on a GPU; on a CPU it is float32 with 16-bit products, or float16 with "
+        "int8",
         ("auto", "float32", "bfloat16", "float16"),
     )
     tensor_parallel_size: int = option(1, "processes, each with a share of the model", short="tp")

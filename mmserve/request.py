@@ -287,7 +287,8 @@ class ReplyPiece:
 class EngineInfo:
     device: str
     kernels: str
-    dtype: str
+    dtype: str  # of the KV cache
+    products: str  # the type that linear layers multiply in
     draft: str
     max_model_len: int
     max_total_tokens: int

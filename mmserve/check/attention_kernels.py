@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from mmserve.check import reference
-from mmserve.check.compare import require_close, require_independent_rows, require_same_bits
+from mmserve.check.compare import (
+    coarser,
+    product_precision,
+    require_close,
+    require_independent_rows,
+    require_same_bits,
+)
 from mmserve.check.pool import (
     LAYERS,
     TREE,
@@ -188,4 +194,5 @@ def _windows(kernels: Any, vision: VisionConfig) -> str:
         for rows in (slice(*ends) for ends in pairwise(starts)):
             expected.append(reference.attention(q[rows], k[rows], v[rows], causal=False))
         actual.append(kernels.attend_windows(qkv, rotation, int32(kernels, starts), max(lengths)))
-    return require_close(torch.cat(actual), torch.cat(expected), kernels.cache_dtype)
+    precision = coarser(product_precision(kernels), kernels.cache_dtype)
+    return require_close(torch.cat(actual), torch.cat(expected), precision)

@@ -96,6 +96,7 @@ def _machine(kernels: Kernels) -> dict[str, Any]:
         facts["cuda"] = torch.version.cuda
     facts |= {"device": kernels.device.type, "kernels": kernels.name}
     facts["dtype"] = str(kernels.cache_dtype).removeprefix("torch.")
+    facts["products"] = str(kernels.product_dtype).removeprefix("torch.")
     facts["python"] = sys.version.split()[0]
     for package in _PACKAGES:
         found = next(iter(importlib.metadata.distributions(name=package)), None)

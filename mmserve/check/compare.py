@@ -7,10 +7,20 @@ from torch import Tensor
 
 from mmserve.check.reference import float64
 from mmserve.check.report import Mismatch
+from mmserve.kernels.interface import Kernels
 
 # Relative and absolute, for values near 1. The 16-bit ones are two units in the last place, and
 # float32's allows for one chain of 30,000 sums.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+
+
+def product_precision(kernels: Kernels) -> torch.dtype:
+    """Tensor cores truncate their sums and integers round their factors: float16 allows both."""
+    return torch.float32 if kernels.product_dtype == torch.float32 else torch.float16
+
+
+def coarser(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=_TOLERANCE.__getitem__)
 
 
 def require_close(actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> str:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from mmserve.check import noise, reference
-from mmserve.check.compare import require_close, require_independent_rows, require_same_bits
+from mmserve.check.compare import (
+    coarser,
+    product_precision,
+    require_close,
+    require_independent_rows,
+    require_same_bits,
+)
 from mmserve.check.pool import int32, normal
 from mmserve.check.reference import float64
 from mmserve.check.report import Mismatch, Report
@@ -66,10 +72,10 @@ def _matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
     columns = torch.linspace(0, out_features - 1, _REFERENCE_COLUMNS).long()
     head = x[:_REFERENCE_ROWS]
     expected = float64(head) @ float64(weight[columns]).T + float64(bias[columns])
-    # Tensor cores truncate their float32 sums, so those are held to float16's precision.
-    precision = torch.float32 if kernels.dtype == torch.float32 else torch.float16
+    precision = product_precision(kernels)
     require_close(kernels.logits(head, matrix)[:, columns], expected, precision)
-    closeness = require_close(kernels.linear(head, matrix)[:, columns], expected)
+    result = kernels.linear(head, matrix)[:, columns]
+    closeness = require_close(result, expected, coarser(precision, result.dtype))
     # `logits` keeps every bit of a sum, where `linear` rounds most differences away.
     sameness = require_independent_rows(lambda x: kernels.logits(x, matrix), x)
     if kernels.dtype != torch.float32:

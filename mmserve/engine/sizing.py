@@ -28,10 +28,12 @@ def start_runner(model: Model, options: EngineOptions, budget: Budget) -> tuple[
     # Spare slots, so that a sequence that fills the context or the pool can still draft.
     spare = budget.shape_policy(options).max_slots
     pages = model.ranks.least(_pool_pages(model, options, budget, context, spare), kernels.device)
+    products = torch.int8 if options.quantization == "int8" else kernels.product_dtype
     info = EngineInfo(
         device=kernels.device.type,
         kernels=kernels.name,
         dtype=str(kernels.cache_dtype).removeprefix("torch."),
+        products=str(products).removeprefix("torch."),
         draft=model.head.name if model.head else options.draft.replace("auto", "ngram"),
         max_model_len=context,
         max_total_tokens=pages * PAGE_SIZE,

@@ -30,7 +30,7 @@ def load_kernels(
     device = resolve_device(name, device)
     if name == "auto":
         name = "triton" if device == "cuda" else "cpu"
-    if dtype == "auto":
+    if may_round := dtype == "auto":
         dtype = "bfloat16" if device == "cuda" else "float16" if quantize else "float32"
     if attention == "flashinfer" and (device != "cuda" or dtype == "float32"):
         raise ConfigError("attention flashinfer needs a GPU, and bfloat16 or float16")
@@ -40,7 +40,7 @@ def load_kernels(
             raise ConfigError("the cpu kernels cannot run on device cuda")
         from mmserve.kernels.cpu import CpuKernels
 
-        return CpuKernels(getattr(torch, dtype))
+        return CpuKernels(getattr(torch, dtype), in_int16=may_round)
 
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device == "cpu" and not interpreted:

@@ -97,7 +97,7 @@ class _Cache(KVCache):
 
 
 class CpuKernels:
-    """Activations are float32. A 16-bit `cache_dtype` is the KV cache's type, and makes linear
+    """Activations are float32. With `in_int16`, which a 16-bit `cache_dtype` implies, linear
     layers and a tower's attention multiply in 16-bit integers: see csrc/integers.h.
     """
 
@@ -105,7 +105,9 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = _FLOAT
 
-    def __init__(self, cache_dtype: torch.dtype, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, cache_dtype: torch.dtype, instruction_set: str | None = None, in_int16: bool = False
+    ) -> None:
         self.cache_dtype = cache_dtype
         supported = instruction_sets()
         if instruction_set not in (None, *supported):
@@ -114,13 +116,14 @@ class CpuKernels:
         self._native = _load_extension(instruction_set)
         self._weight_memory = HugePages()
         # The portable build has no instruction that makes integers faster than floats.
-        self.multiplies_in_int16 = cache_dtype is not _FLOAT and instruction_set != "portable"
+        in_int16 = (in_int16 or cache_dtype is not _FLOAT) and instruction_set != "portable"
+        self.product_dtype = torch.int16 if in_int16 else _FLOAT
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
         columns, depth = weight.shape
         if bias is not None:
             bias = F.pad(bias.float(), (0, -columns % _PANEL_WIDTH))
-        if quantize or self.multiplies_in_int16:
+        if quantize or self.product_dtype is torch.int16:
             data, scales = self._pack_integers(weight, torch.int8 if quantize else torch.int16)
         else:
             data, scales = self._pack_floats(weight), None
@@ -155,7 +158,7 @@ class CpuKernels:
         width = matrix.out_features
         padding = -width % _PANEL_WIDTH
         out = torch.empty(rows, width + padding, dtype=_FLOAT)
-        self._native.linear(matrix.struct, _address(x), rows, out.data_ptr())
+        self._native.linear(matrix.struct, _address(x), rows, out.data_ptr(), False)
         return out[:, :width].contiguous() if padding else out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -188,7 +191,7 @@ class CpuKernels:
     ) -> Tensor:
         patches, _, heads, head_dim = qkv.shape
         out = torch.empty(patches, heads * head_dim, dtype=_FLOAT)
-        native, in_int16 = self._native, self.multiplies_in_int16
+        native, in_int16 = self._native, self.product_dtype is torch.int16
         (native.attend_windows_in_int16 if in_int16 else native.attend_windows_in_float32)(
             _address(qkv),
             _address(rotation),
@@ -258,7 +261,7 @@ class CpuKernels:
             structs.append(_struct(*map(_address, norms)))
             for matrix in layer.qkv, layer.output, layer.gate_up, layer.down:
                 assert isinstance(matrix, _Matrix)
-                if matrix.out_features % _PANEL_WIDTH:
+                if matrix.out_features % _PANEL_WIDTH or matrix.in_features % _PANEL_WIDTH:
                     return None
                 structs.append(matrix.struct)
         return b"".join(structs)

@@ -1,5 +1,7 @@
 """The blocks that the decoder and the draft heads share. Each holds one rank's share of them."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,15 @@ from mmserve.model.ranks import ALONE, Ranks
 from mmserve.model.weights import Weights
 
 
+@dataclass
 class Loader:
     """Brings this rank's share of a checkpoint's tensors onto the device."""
 
-    def __init__(self, weights: Weights, kernels: Kernels, ranks: Ranks = ALONE) -> None:
-        self.weights, self.kernels, self.ranks = weights, kernels, ranks
-        self.num_bytes = 0
+    weights: Weights
+    kernels: Kernels
+    ranks: Ranks = ALONE
+    quantize: bool = False
+    num_bytes: int = 0
 
     def hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         held = tensor.to(self.kernels.device, dtype, copy=True).contiguous()
@@ -33,7 +38,8 @@ class Loader:
                 [get(f"{name}.{kind}", out, *shape)[own] for name, (out, own) in items]
             )
 
-        matrix = self.kernels.pack(stack("weight", width), stack("bias") if bias else None)
+        weight = stack("weight", width)
+        matrix = self.kernels.pack(weight, stack("bias") if bias else None, self.quantize)
         self.num_bytes += matrix.data.nbytes
         return matrix
 

@@ -1,7 +1,6 @@
 """Brings a model and its draft head onto the device."""
 
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,24 +37,23 @@ def kernels_for(options: EngineOptions) -> Kernels:
 
 def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = ALONE) -> Model:
     kernels = kernels_for(options)
-    if options.quantization == "int8":  # for every matrix, the draft head's too
-        kernels.pack = partial(kernels.pack, quantize=True)  # type: ignore[method-assign]
+    quantize = options.quantization == "int8"
     stored = None if options.load_format == "dummy" else StoredWeights(config.path)
     total = len(stored) if stored else None
     style: dict[str, Any] = {"unit": " tensors", "mininterval": 0.5, "disable": ranks.rank > 0}
     with tqdm(desc="Loading weights", total=total, **style) as progress:
         weights = _CountedWeights(stored or DummyWeights(kernels.device), progress)
-        loader = Loader(weights, kernels, ranks)
+        loader = Loader(weights, kernels, ranks, quantize)
         decoder = Decoder(loader, config.decoder)
-        head, head_bytes = _load_head(config, options, decoder, kernels, ranks)
+        head, head_bytes = _load_head(config, options, decoder, loader)
         weights.num_bytes = 0
-        tower = load_tower(config, weights, kernels) if config.vision else None
+        tower = load_tower(config, weights, kernels, quantize) if config.vision else None
     sizes = {"decoder": loader.num_bytes, "draft head": head_bytes, "tower": weights.num_bytes}
     return Model(config, kernels, decoder, tower, head, ranks, sizes)
 
 
 def _load_head(
-    target: ModelConfig, options: EngineOptions, decoder: Decoder, kernels: Kernels, ranks: Ranks
+    target: ModelConfig, options: EngineOptions, decoder: Decoder, like: Loader
 ) -> tuple[DraftHead | None, int]:
     if options.draft in ("none", "ngram"):
         return None, 0
@@ -66,7 +64,7 @@ def _load_head(
         if not folder:
             return None, 0
         config, weights = read_head(folder, target, options)
-        loader = Loader(weights, kernels, ranks)
+        loader = replace(like, weights=weights, num_bytes=0)
         head = (Eagle3Head if config.is_eagle3 else Eagle1Head)(config, weights, decoder, loader)
         return head, loader.num_bytes
     except ConfigError as error:

@@ -32,13 +32,14 @@ class BlockNames:
     down: str
 
 
-class Loader:
+@dataclass(frozen=True)
+class TowerLoader:
     """Reads tensors and puts them where the kernels want them."""
 
-    def __init__(self, config: VisionConfig, weights: Weights, kernels: Kernels) -> None:
-        self.config = config
-        self.weights = weights
-        self.kernels = kernels
+    config: VisionConfig
+    weights: Weights
+    kernels: Kernels
+    quantize: bool
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.weights.get(name, *shape).to(self.kernels.device, dtype, copy=True)
@@ -47,13 +48,15 @@ class Loader:
         """Stacks the named layers, of `rows` outputs each. A convolution's kernel is flattened."""
         weight = torch.cat([self.weights.get(f"{name}.weight", rows, *columns) for name in names])
         biases = [self.weights.get(f"{name}.bias", rows) for name in names if bias]
-        return self.kernels.pack(weight.flatten(1), torch.cat(biases) if bias else None)
+        return self.kernels.pack(
+            weight.flatten(1), torch.cat(biases) if bias else None, self.quantize
+        )
 
 
 class Norm:
     """RMSNorm in the towers that have a gated MLP, and LayerNorm in the others."""
 
-    def __init__(self, loader: Loader, name: str, width: int) -> None:
+    def __init__(self, loader: TowerLoader, name: str, width: int) -> None:
         self._kernels = loader.kernels
         self._eps = loader.config.norm_eps
         is_rms = loader.config.activation == "silu"
@@ -82,7 +85,7 @@ class Attention:
 
 
 class Block:
-    def __init__(self, loader: Loader, names: BlockNames, index: int) -> None:
+    def __init__(self, loader: TowerLoader, names: BlockNames, index: int) -> None:
         config, prefix = loader.config, f"{names.prefix}.{index}"
         width, inner = config.hidden_size, config.intermediate_size
 

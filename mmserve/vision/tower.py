@@ -14,7 +14,7 @@ from mmserve.kernels.interface import Kernels
 from mmserve.kernels.transfer import upload
 from mmserve.model.weights import Weights
 from mmserve.request import ImageSpan
-from mmserve.vision.layers import Attention, Block, BlockNames, Loader, Merger, Norm
+from mmserve.vision.layers import Attention, Block, BlockNames, Merger, Norm, TowerLoader
 from mmserve.vision.patches import patch_coordinates, window_order
 
 
@@ -38,7 +38,7 @@ _BLOCK_NAMES = {
 
 
 class Tower:
-    def __init__(self, loader: Loader, family: str, output_size: int) -> None:
+    def __init__(self, loader: TowerLoader, family: str, output_size: int) -> None:
         config = self._config = loader.config
         self._kernels = loader.kernels
         self._interpolates_positions = family != "idefics3"
@@ -133,13 +133,16 @@ class Tower:
         return table[:, self._upload(coordinates.T)].flatten(2).contiguous()
 
 
-def load_tower(config: ModelConfig, weights: Weights, kernels: Kernels) -> Tower:
+def load_tower(
+    config: ModelConfig, weights: Weights, kernels: Kernels, quantize: bool = False
+) -> Tower:
     assert config.vision
-    return Tower(Loader(config.vision, weights, kernels), config.family, config.decoder.hidden_size)
+    loader = TowerLoader(config.vision, weights, kernels, quantize)
+    return Tower(loader, config.family, config.decoder.hidden_size)
 
 
 def _load_merger(
-    loader: Loader, family: str, output_size: int, deepstack_level: int | None = None
+    loader: TowerLoader, family: str, output_size: int, deepstack_level: int | None = None
 ) -> Merger:
     width = loader.config.hidden_size
     merged = width * loader.config.merge_size**2

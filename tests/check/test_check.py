@@ -158,6 +158,14 @@ def test_each_row_kernel_is_caught(small, monkeypatch, fault, operations):
     assert not any("Error" in check.detail for check in report.checks)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_sound_kernels_pass_in_every_dtype(small, dtype):
+    report, kernels = Report(), CpuKernels(getattr(torch, dtype))
+    check_row_kernels(report, kernels, small)
+    check_attention_kernels(report, kernels, small, same_bits=True)
+    assert {check.status for check in report.checks} == {"passed"}
+
+
 def test_each_attention_fault_is_caught(small, monkeypatch):
     def failed():
         report = Report()
@@ -173,7 +181,7 @@ def test_each_attention_fault_is_caught(small, monkeypatch):
 
 
 def test_a_last_bit_that_follows_the_batch_fails_the_engine(small, monkeypatch, tmp_path):
-    damage(monkeypatch, "silu_mul", last_bit_follows_the_batch)
+    damage(monkeypatch, "add_rms_norm", last_bit_follows_the_batch)
     report = check_engine(small, tmp_path, enforce_eager=True)
     statuses = [check.status for check in report.checks]
     assert statuses == ["passed"] * 2 + ["failed"] * 4 + ["skipped"] * 4
@@ -185,7 +193,7 @@ def test_with_flashinfer_the_engine_is_held_only_near(small, monkeypatch, tmp_pa
         folder = tmp_path_factory.mktemp("near")
         return failures(check_engine(small, folder, enforce_eager=True, attention="flashinfer"))
 
-    damage(monkeypatch, "silu_mul", last_bit_follows_the_batch)
+    damage(monkeypatch, "add_rms_norm", last_bit_follows_the_batch)
     assert not run()
     damage(monkeypatch, "logits", lambda result, *_: result * (1 + (len(result) > 1)))
     assert len(run()) == 4

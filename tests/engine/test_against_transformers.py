@@ -13,6 +13,7 @@ from support.images import photo, user_turn
 from support.reference import Reference
 
 TOLERANCE = 0.002
+TOLERANCES = {"float32": TOLERANCE, "auto": 0.05}
 reference_for = functools.lru_cache(maxsize=1)(Reference)
 
 
@@ -22,7 +23,7 @@ def assert_matches(harness, reference, messages, max_tokens, tolerance=TOLERANCE
     inputs = reference.inputs(messages, **processor)
     assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
     expected = reference.logprobs(messages, answer.ids, **processor)
-    if tolerance == TOLERANCE:
+    if tolerance in TOLERANCES.values():
         assert answer.ids == expected.argmax(dim=1).tolist()
     for token, row in zip(answer.tokens, expected, strict=True):
         for token_id, logprob in [(token.id, token.logprob), *token.top_logprobs]:
@@ -40,11 +41,14 @@ def conversation(family):
     ]
 
 
-@pytest.mark.parametrize("published_layout", [False, True])
+@pytest.mark.parametrize(
+    ("published_layout", "dtype"), [(False, "float32"), (True, "float32"), (True, "auto")]
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_small_checkpoints(checkpoint, family, published_layout):
-    harness = Harness(checkpoint(family, published_layout), max_num_batched_tokens=50)
-    answer = assert_matches(harness, reference_for(checkpoint(family)), conversation(family), 20)
+def test_small_checkpoints(checkpoint, family, published_layout, dtype):
+    harness = Harness(checkpoint(family, published_layout), dtype=dtype, max_num_batched_tokens=50)
+    reference = reference_for(checkpoint(family))
+    answer = assert_matches(harness, reference, conversation(family), 20, TOLERANCES[dtype])
     assert len(set(answer.ids)) > 3
 
 
@@ -68,15 +72,19 @@ def test_a_16_bit_cache_stays_close(checkpoint, dtype):
 )
 def test_smolvlm_on_photographs(name, processor, subject):
     messages = [user_turn(photo(name), "Describe this image in detail.")]
-    answer = assert_matches(Harness(SMOLVLM), reference_for(SMOLVLM), messages, 32, **processor)
-    assert subject in answer.text
+    for dtype, tolerance in TOLERANCES.items():
+        harness, reference = Harness(SMOLVLM, dtype=dtype), reference_for(SMOLVLM)
+        assert (
+            subject in assert_matches(harness, reference, messages, 32, tolerance, **processor).text
+        )
 
 
 @pytest.mark.real_weights
-def test_smollm2_stops_where_transformers_does():
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_smollm2_stops_where_transformers_does(dtype):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     messages, reference = [user_turn("What is the capital of France?")], reference_for(name)
-    answer = assert_matches(Harness(name), reference, messages, 40)
+    answer = assert_matches(Harness(name, dtype=dtype), reference, messages, 40, TOLERANCES[dtype])
     assert answer.reason == "stop"
     assert answer.text == reference.tokenizer.decode(answer.ids, skip_special_tokens=True)
     assert "Paris" in answer.text

@@ -44,6 +44,7 @@ class Target:
         options = EngineOptions(
             str(self.folder),
             device="cpu",
+            dtype="float32",
             draft=str(head),
             max_total_tokens=512,
             max_num_batched_tokens=27,  # chunks end inside the image, and off the page edges

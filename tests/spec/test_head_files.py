@@ -144,7 +144,7 @@ def load_published(head_class, target_name, folder, config, shapes):
     target = load_model_config(str(PUBLISHED_CONFIGS / target_name), with_weights=False)
     tensors = {name: torch.empty(shape, device="meta").half() for name, shape in shapes.items()}
     write_head(folder, "eagle3", config, tensors | vocabulary_maps(config))
-    kernels = SimpleNamespace(device="meta", dtype=None, pack=lambda weight, bias=None: weight)
+    kernels = SimpleNamespace(device="meta", dtype=None, pack=lambda weight, *_: weight)
     decoder = SimpleNamespace(config=target.decoder, embed=None, lm_head=None)
     config, weights = read_head(folder, target, EngineOptions(target_name))
     return head_class(config, weights, decoder, Loader(weights, kernels))

@@ -24,7 +24,7 @@ QWEN_7B = Path(__file__).parents[3] / "shared" / "model-configs" / "Qwen2.5-VL-7
 
 
 def encode(config, messages, **options):
-    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu"))
+    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu", dtype="float32"))
     prompt = PromptBuilder(config).chat(messages, mm_processor_kwargs=options)
     return torch.cat([tower.encode(span) for span in prompt.images])
 
@@ -97,7 +97,7 @@ class MetaKernels(SimpleNamespace):
     device, dtype = torch.device("meta"), torch.bfloat16
     attended = 0
 
-    def pack(self, weight, bias=None):
+    def pack(self, weight, bias, quantize):
         return SimpleNamespace(
             data=weight, out_features=weight.shape[0], in_features=weight.shape[1]
         )

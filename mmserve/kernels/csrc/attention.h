@@ -10,7 +10,7 @@
 namespace {
 
 constexpr int64_t kQueriesPerTask = 24;
-constexpr int64_t kPagesAhead = 8;  // how far ahead of its reading a task fetches
+constexpr int64_t kPagesAhead = 4;  // how far ahead of its reading a task fetches
 
 // The fields of interface.py's AttentionBatch.
 struct AttentionBatch {
@@ -68,13 +68,16 @@ void attend(const float* q, const LayerCache<Storage>& cache, const AttentionBat
   shared = std::max(shared, batch.first_key);
   int64_t num_pages = ceil_div(extent, kPageSize), score_width = num_pages * kPageSize;
 
-  // Memory is read as one stream of pages: the keys, the values, then the next task's keys.
-  auto ahead_of = [&](int64_t place) -> const Storage* {
+  // Memory is read as one stream of pages: the keys, the values, then the next task's.
+  int64_t next_pages = ceil_div(batch.lengths[next.first_row], kPageSize);
+  auto ahead_of = [&](int64_t place) {
+    auto page_at = [&](const AttentionTask& of, int64_t count, int64_t i) {
+      int32_t page = batch.pages(of.sequence)[i < count ? i : i - count];
+      return (i < count ? cache.keys : cache.values) + cache.offset(page, of.kv_head);
+    };
     place += kPagesAhead;
-    if (place < num_pages) return cache.key_panel(pages[place], head);
-    if ((place -= num_pages) < num_pages) return cache.values + cache.offset(pages[place], head);
-    place = std::min<int64_t>(place - num_pages, (batch.lengths[next.first_row] - 1) / kPageSize);
-    return cache.key_panel(batch.pages(next.sequence)[place], next.kv_head);
+    if (place < 2 * num_pages) return page_at(task, num_pages, place);
+    return page_at(next, next_pages, std::min(place - 2 * num_pages, 2 * next_pages - 1));
   };
 
   thread_local Scratch scratch;
@@ -125,8 +128,10 @@ void attend(const float* q, const LayerCache<Storage>& cache, const AttentionBat
     for (int64_t position = shared; position < lengths[row]; ++position)
       add_values(row * group, group, position, slot_of(index_of(row, position)), 1, cache.values);
 
-  for (int64_t i = 0; i < num_queries; ++i)
-    copy_scaled(sums[i], totals[i] == 0 ? 0 : 1 / totals[i], out + offset_of(i), head_dim);
+  for (int64_t i = 0; i < num_queries; ++i) {
+    copy_scaled(sums[i], totals[i] == 0 ? 0 : 1 / totals[i], sums[i], head_dim);
+    publish(sums[i], out + offset_of(i), head_dim);
+  }
 }
 
 template <typename Storage>
@@ -139,7 +144,7 @@ void attention(const float* q, LayerCache<Storage> cache, AttentionBatch batch, 
       for (int64_t row = batch.query_starts[s]; row < end; row += rows_per_task)
         tasks.push_back({s, head, row, std::min(rows_per_task, end - row)});
   int64_t count = tasks.size();
-  share(count, 1, [&](int64_t i, int64_t) {
+  share(count, 1, [=, tasks = tasks.data()](int64_t i, int64_t) {
     attend(q, cache, batch, tasks[i], tasks[std::min(i + 1, count - 1)], heads, out);
   });
 }

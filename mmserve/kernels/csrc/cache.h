@@ -49,12 +49,12 @@ void rotate_and_store(const float* qkv, const float* cos_sin, const float* qk_no
                       LayerCache<Storage> cache, const int32_t* slots, float* q, int64_t rows,
                       int64_t heads) {
   int64_t head_dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * head_dim;
-  for_each_row(rows, width, [=](int64_t row) {
+  publish_rows(q, rows, heads * head_dim, [=](int64_t row, float* rotated) {
     const float *queries = qkv + row * width, *keys = queries + heads * head_dim;
     const float *values = keys + cache.kv_heads * head_dim, *angles = cos_sin + row * head_dim;
     for (int64_t head = 0; head < heads; ++head)
       norm_and_rotate(queries + head * head_dim, qk_norm, eps, angles,
-                      q + (row * heads + head) * head_dim, head_dim);
+                      rotated + head * head_dim, head_dim);
     int64_t slot = slots[row];
     if (slot < 0) return;
     thread_local Scratch scratch;

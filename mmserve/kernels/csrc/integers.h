@@ -81,9 +81,6 @@ struct Int8 {
 };
 #endif
 
-template <typename Storage>
-constexpr bool kIsInteger = std::is_same_v<typename Storage::Sum, Ints>;
-
 // A block of a quantised row: a word for each line, the scale, and what the sums start from.
 // Quantised rows are [blocks][rows][kWords], so that a tile finds its rows at constant offsets.
 template <typename Storage>
@@ -93,20 +90,17 @@ struct Block {
 };
 
 template <int kRows, int kVectors, typename Storage>
-void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* panels, int64_t blocks,
-                           const float* scales, const float* bias, Rows<float> out,
-                           Prefetch prefetch) {
+APART void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* panels,
+                                 int64_t blocks, const float* scales, const float* bias,
+                                 Rows<float> out, Prefetch prefetch) {
   using Layout = Block<Storage>;
   Vec totals[kRows][kVectors];
   UNROLLED for (int r = 0; r < kRows; ++r)
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      totals[r][v] = Vec{};
-      __builtin_prefetch(out[r] + v * kLanes, 1);  // a store that misses holds up all later ones
-    }
+    UNROLLED for (int v = 0; v < kVectors; ++v) totals[r][v] = Vec{};
   for (int64_t block = 0; block < blocks; ++block) {
     Rows<const float> x = {input[block], Layout::kWords};
-    // Keeps the totals in memory, or the compiler would let them push the sums out of registers.
-    asm volatile("" : "+m"(totals));
+    // Totals that do not fit stay in memory, or the compiler would push the sums out instead.
+    if (kRows * kVectors > kLanes * 3 / 4) asm volatile("" : "+m"(totals));
     Ints sums[kRows][kVectors];
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kVectors; ++v)
@@ -117,7 +111,7 @@ void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* panels
         totals[r][v] = fma(__builtin_convertvector(sums[r][v], Vec), splat(x[r][Layout::kScale]),
                            totals[r][v]);
   }
-  for (int r = 0; r < kRows; ++r)
+  UNROLLED for (int r = 0; r < kRows; ++r)
     UNROLLED for (int v = 0; v < kVectors; ++v)
       store(out[r] + v * kLanes,
             fma(totals[r][v], load(scales + v * kLanes), load(bias + v * kLanes)));

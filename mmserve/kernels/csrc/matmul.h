@@ -2,7 +2,7 @@
 #pragma once
 
 #include "quantize.h"
-#include "threads.h"
+#include "rowwise.h"
 
 namespace {
 
@@ -46,27 +46,20 @@ struct Matrix {
               quantize_columns(reinterpret_cast<Vec*>(values + c), padded, target + c));
   }
 
-  // The rows in the form that `multiply` takes. for_rows(body) calls the body for each row.
-  template <typename ForRows>
-  Rows<const float> prepare(Rows<const float> x, int64_t rows, ForRows for_rows) const {
+  // The rows in the form that `multiply` takes, valid until this thread's next call.
+  Rows<const float> prepare(Rows<const float> x, int64_t rows) const {
     if constexpr (kIsInteger<Storage>) {
       thread_local Scratch scratch;
       constexpr int kWords = Block<Storage>::kWords;
       Rows<float> quantized = {scratch.floats(blocks() * rows * kWords), rows * kWords};
-      for_rows([&](int64_t row) {
+      for (int64_t row = 0; row < rows; ++row)
         quantize_row<Storage>(x[row], depth, quantized.from(0, row * kWords));
-      });
       return quantized;
     }
     return x;
   }
 
-  INLINE static Rows<const float> from_row(Rows<const float> prepared, int64_t row) {
-    if constexpr (kIsInteger<Storage>) return prepared.from(0, row * Block<Storage>::kWords);
-    return prepared.from(row);
-  }
-
-  // Fills the columns of `out` that belong to the panels first:end.
+  // `out` takes the columns of the panels first:end.
   void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out) const {
     for (int64_t p = first; p < end; p += kMaxTilePanels) {
       int64_t count = std::min<int64_t>(kMaxTilePanels, end - p), column = p * kPanelWidth;
@@ -77,10 +70,10 @@ struct Matrix {
       }
       const float* start = bias ? bias + column : kZeroLines;
       if constexpr (kIsInteger<Storage>)
-        multiply_integer_panels(rows, x, group, count, blocks(), scales + column, start,
-                                out.from(0, column));
+        multiply_integer_panels(rows, x, group, count, blocks(), scales + column, start, out);
       else
-        multiply_panels(rows, x, group, count, depth, {start, 0}, out.from(0, column));
+        multiply_panels(rows, x, group, count, depth, {start, 0}, out);
+      out = out.from(0, kMaxTilePanels * kPanelWidth);
     }
   }
 };
@@ -92,20 +85,29 @@ void pack_integers(const float* weight, int64_t columns, Matrix<Storage> matrix)
                [&](int64_t panel) { matrix.pack(panel, weight, columns, matrix.depth, 1); });
 }
 
-// `out` is as wide as the panels.
+// `out` is as wide as the panels, or if `gated`, it is their silu_mul and half as wide.
+// Each thread prepares the rows for itself: that is faster than passing them between cores.
 template <typename Storage>
-void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out) {
-  auto input = matrix.prepare({x, matrix.depth}, rows,
-                              [&](auto body) { for_each_row(rows, matrix.depth, body); });
-  int64_t blocks = std::max<int64_t>(1, rows / kBlockRows);
-  int64_t panels = matrix.panels, width = panels * kPanelWidth;
-  share(blocks * panels, kMaxTilePanels, [&](int64_t task, int64_t end) {
+void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, bool gated = false) {
+  constexpr int kColumns = kMaxTilePanels * kPanelWidth;
+  int64_t blocks = std::max<int64_t>(1, rows / kBlockRows), prepared = -1;
+  int64_t panels = gated ? matrix.panels / 2 : matrix.panels;
+  Rows<const float> input = {};
+  share(blocks * panels, kMaxTilePanels, [=](int64_t task, int64_t end) mutable {
+    alignas(64) float results[2 * kBlockRows][kColumns], ups[2 * kBlockRows][kColumns];
     for (int64_t count; task < end; task += count) {
       int64_t block = task / panels, first = task % panels;
-      int64_t row = rows * block / blocks, height = rows * (block + 1) / blocks - row;
+      int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
       count = std::min(panels - first, end - task);
-      matrix.multiply(matrix.from_row(input, row), height, first, first + count,
-                      {out + row * width, width});
+      if (std::exchange(prepared, block) != block)
+        input = matrix.prepare({x + top * matrix.depth, matrix.depth}, height);
+      matrix.multiply(input, height, first, first + count, {results[0], kColumns});
+      if (gated)
+        matrix.multiply(input, height, panels + first, panels + first + count, {ups[0], kColumns});
+      for (int64_t row = 0, width = count * kPanelWidth; row < height; ++row) {
+        if (gated) gate_row(results[row], ups[row], results[row], width);
+        publish(results[row], out + ((top + row) * panels + first) * kPanelWidth, width);
+      }
     }
   });
 }

@@ -8,10 +8,19 @@
 
 namespace {
 
-// A tile's sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 constexpr int kMaxTileRows = 6;
 constexpr int kMaxTilePanels = 4;
-constexpr int tile_panels(int rows) { return kLanes == 16 ? 4 : rows <= 2 ? 2 : 1; }
+
+template <typename Storage>
+constexpr bool kIsInteger = std::is_same_v<typename Storage::Sum, Ints>;
+
+// A tile's sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16. A tall tile of integers
+// leaves half of the 24 to its float totals. A short one waits for memory, so it stays wide.
+template <typename Storage>
+constexpr int tile_panels(int rows) {
+  if (kLanes == 16) return kIsInteger<Storage> && rows > 4 ? 2 : 4;
+  return rows <= 2 ? 2 : 1;
+}
 
 template <typename T>
 struct Rows {
@@ -89,7 +98,7 @@ INLINE void for_each_tile(int rows, int panels, int64_t lines, Body body) {
     if (prefetch.start >= line_bytes * lines) prefetch = {0, 0};
     int tile_rows = (rows - row + tiles - 1) / tiles;
     with_constant<kMaxTileRows>(tile_rows, [&](auto height) {
-      in_pieces<tile_panels(decltype(height)::value)>(
+      in_pieces<tile_panels<Storage>(decltype(height)::value)>(
           0, panels, [&](auto width, int panel) { body(height, width, row, panel, prefetch); });
     });
     row += tile_rows;

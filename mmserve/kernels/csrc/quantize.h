@@ -25,7 +25,7 @@ INLINE void mix_vectors(Vec* v, int stride) {
 // The same across one vector's lanes.
 INLINE Vec mix_lanes(Vec v) {
   UNROLLED for (uint32_t distance = 1; distance < kLanes; distance *= 2) {
-    Vec signs = select((load<Bits>(kLaneIds) & distance) == 0, splat(1), splat(-1));
+    Vec signs = select((kLaneIds & distance) == 0, splat(1), splat(-1));
     v = fma(v, signs, swap_lanes(v, distance));
   }
   return v;
@@ -49,6 +49,8 @@ template <typename Storage>
 INLINE void quantize_block(const float* x, float* block) {
   Vec v[kBlockVectors];
   UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = load(x + i * kLanes);
+  // The rows come from memory, and a block's long chain of steps would hold up the next one's loads.
+  UNROLLED for (int i = 0; i < kBlockDepth; i += 16) __builtin_prefetch(x + 8 * kBlockDepth + i);
   float scale;
   if constexpr (std::is_same_v<Storage, Int8>) {
     UNROLLED for (Vec& lanes : v) lanes = mix_lanes(lanes);

@@ -17,22 +17,25 @@ void rms_norm_row(const float* x, const float* weight, float* out, int64_t width
 // With an addend, x is first increased by it in place.
 void rms_norm(float* x, const float* addend, const float* weight, float* out, int64_t rows,
               int64_t width, float eps) {
-  for_each_row(rows, width, [=](int64_t row) {
+  publish_rows(out, rows, width, [=](int64_t row, float* normed) {
     float* values = x + row * width;
     for (int64_t i = 0, left = addend ? width : 0; left > 0; i += kLanes, left -= kLanes)
       store_up_to(values + i, left,
                   load_up_to(values + i, left) + load_up_to(addend + row * width + i, left));
-    rms_norm_row(values, weight, out + row * width, width, eps);
+    rms_norm_row(values, weight, normed, width, eps);
   });
 }
 
+INLINE void gate_row(const float* gates, const float* ups, float* out, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec gate = load_up_to(gates + i, width - i), up = load_up_to(ups + i, width - i);
+    store_up_to(out + i, width - i, gate * sigmoid(gate) * up);
+  }
+}
+
 void silu_mul(const float* gate_up, float* out, int64_t rows, int64_t width) {
-  for_each_row(rows, width, [=](int64_t row) {
-    const float *gates = gate_up + 2 * row * width, *ups = gates + width;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      Vec gate = load_up_to(gates + i, width - i), up = load_up_to(ups + i, width - i);
-      store_up_to(out + row * width + i, width - i, gate * sigmoid(gate) * up);
-    }
+  publish_rows(out, rows, width, [=](int64_t row, float* gated) {
+    gate_row(gate_up + 2 * row * width, gate_up + (2 * row + 1) * width, gated, width);
   });
 }
 

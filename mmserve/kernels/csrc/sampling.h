@@ -102,7 +102,7 @@ int64_t sample_row(const float* logits, int64_t width, float temperature, uint64
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec v = load_up_to(scores + i, width - i, -kInfinity);
     if (!any(v >= floor)) continue;
-    v = select(v >= floor, v + gumbel(key, load<Bits>(kLaneIds) + uint32_t(i)), splat(-kInfinity));
+    v = select(v >= floor, v + gumbel(key, kLaneIds + uint32_t(i)), splat(-kInfinity));
     if (!any(v > winning)) continue;
     for (int lane = 0; lane < kLanes; ++lane)
       if (v[lane] > winning) winning = v[lane], winner = i + lane;

@@ -18,6 +18,8 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+// For a function whose loop needs every register.
+#define APART __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // Unnamed, so that the linker never merges one instruction set's code with another's.
@@ -34,7 +36,11 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
-constexpr uint32_t kLaneIds[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#ifdef __AVX512F__
+constexpr Bits kLaneIds = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#else
+constexpr Bits kLaneIds = {0, 1, 2, 3, 4, 5, 6, 7};
+#endif
 constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2**23 leaves an integer in the low bits
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -121,7 +127,7 @@ INLINE Vec swap_lanes(Vec v, uint32_t distance) {
   for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ distance];
   return swapped;
 #else
-  return __builtin_shuffle(v, load<Bits>(kLaneIds) ^ distance);
+  return __builtin_shuffle(v, kLaneIds ^ distance);
 #endif
 }
 

@@ -32,9 +32,9 @@ class WindowHead {
     };
     float scale = 1 / std::sqrt(static_cast<float>(head_dim)), totals[kQueriesPerTask];
     for_rows([&](int row) { copy_scaled(q[row], scale, vectors[row], head_dim); });
-    keys_.multiply(keys_.prepare(vectors, rows, for_rows), rows, 0, keys_.panels, scores);
+    keys_.multiply(keys_.prepare(vectors, rows), rows, 0, keys_.panels, scores);
     for_rows([&](int row) { totals[row] = exponentiate(scores[row], 0, length); });
-    values_.multiply(values_.prepare(scores, rows, for_rows), rows, 0, values_.panels, vectors);
+    values_.multiply(values_.prepare(scores, rows), rows, 0, values_.panels, vectors);
     for_rows([&](int row) { copy_scaled(vectors[row], 1 / totals[row], out[row], head_dim); });
   }
 
@@ -68,12 +68,12 @@ void attend_windows(float* qkv, const float* rotation, const int32_t* starts, in
     for (int64_t head = 0, end = starts[window + 1]; head < heads; ++head)
       for (int64_t row = starts[window]; row < end; row += kQueriesPerTask)
         tasks.push_back({window, head, row, std::min(kQueriesPerTask, end - row)});
-  std::vector<const float*> held(omp_get_max_threads());  // whose keys each thread has packed
-  share(tasks.size(), 1, [&](int64_t task, int64_t) {
+  const float* held = nullptr;  // the keys that this thread has packed
+  share(tasks.size(), 1, [=, &tasks](int64_t task, int64_t) mutable {
     thread_local WindowHead<Storage> packed;
     auto [window, head, row, rows] = tasks[task];
     const float *q = qkv + head * head_dim, *k = q + starts[window] * stride + width;
-    if (std::exchange(held[omp_get_thread_num()], k) != k)
+    if (std::exchange(held, k) != k)
       packed.pack(k, k + width, stride, starts[window + 1] - starts[window], head_dim);
     packed.attend({q + row * stride, stride}, rows, {out + row * width + head * head_dim, width});
   });

@@ -27,8 +27,7 @@ class TritonKernels:
         self, device: torch.device, dtype: torch.dtype, tiles: Tiles | None = None
     ) -> None:
         self.device = device
-        self.dtype = dtype
-        self.cache_dtype = dtype
+        self.dtype = self.cache_dtype = self.product_dtype = dtype
         self.tiles = tiles or default_tiles(device, dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
