@@ -37,7 +37,7 @@ class Budget:
 
 
 BUDGETS = {
-    "cpu": Budget(tokens=512, patches=1024, cheap_rows=4),
+    "cpu": Budget(tokens=512, patches=1024, cheap_rows=8),
     "cuda": Budget(tokens=8192, patches=32768, cheap_rows=16, overlap=True, recorder=CudaRecorder),
 }
 
