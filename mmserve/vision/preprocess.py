@@ -114,9 +114,13 @@ class _TilePreprocessor:
     image_token = "<image>"
 
     def __init__(self, folder: str, config: VisionConfig, options: Mapping[str, Any]) -> None:
-        from transformers.models.idefics3.image_processing_idefics3 import Idefics3ImageProcessor
+        from transformers.models import idefics3
+        from transformers.utils.import_utils import is_torchvision_greater_or_equal
 
-        self._processor: Any = Idefics3ImageProcessor.from_pretrained(folder)
+        # As AutoProcessor chooses: an older torchvision would swap the Lanczos filter for another.
+        suffix = "" if is_torchvision_greater_or_equal("0.27") else "Pil"
+        kind = getattr(idefics3, f"Idefics3ImageProcessor{suffix}")
+        self._processor: Any = kind.from_pretrained(folder)
         self.most_pixels = (config.position_table_side * config.patch_size) ** 2
         self._config = config
         options = self.check(options)
