@@ -15,10 +15,14 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx512"] = INSTRUCTION_SETS["avx2"] + [
         f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni")
     ]
+elif platform.machine() == "aarch64":
+    INSTRUCTION_SETS["neon"] = ["-march=armv8.2-a+dotprod"]
 # Contraction would let the compiler fuse an expression in one place and not in another.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 # Scratch memory holds floats and integers in turn.
 FLAGS += ["-fno-strict-aliasing"]
+# On ARM, GCC would hoist so many loads that a tile's sums no longer fit in the registers.
+FLAGS += ["-fno-schedule-insns"]
 
 NO_COMPILER = """
 mmserve builds its CPU kernels with a C++17 compiler and Python's headers, and found none working.

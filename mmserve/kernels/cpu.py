@@ -115,8 +115,8 @@ class CpuKernels:
         instruction_set = instruction_set or supported[-1]
         self._native = _load_extension(instruction_set)
         self._weight_memory = HugePages()
-        # The portable build has no instruction that makes integers faster than floats.
-        in_int16 = (in_int16 or cache_dtype is not _FLOAT) and instruction_set != "portable"
+        # Only x86 has an instruction that makes them faster than floats.
+        in_int16 = (in_int16 or cache_dtype is not _FLOAT) and instruction_set.startswith("avx")
         self.product_dtype = torch.int16 if in_int16 else _FLOAT
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:

@@ -23,7 +23,7 @@ def test_int8_takes_a_16_bit_cache_unless_told_otherwise(qwen):
 
 
 def test_the_default_keeps_a_float32_cache_and_rounds_only_in_products(qwen):
-    rounded = "float32" if instruction_sets() == ["portable"] else "int16"
+    rounded = "int16" if "avx2" in instruction_sets() else "float32"
     choices = [{}, {"dtype": "float32"}, {"dtype": "float16"}, {"quantization": "int8"}]
     infos = [Harness(qwen, **options).engine.info for options in choices]
     assert [(info.dtype, info.products) for info in infos] == [

@@ -43,7 +43,7 @@ def triton(device, dtype, with_gpu_tiles=False):
 COMPILED = {
     **{
         f"{build}-{dtype}": partial(cpu, getattr(torch, dtype), build)
-        for build in ("avx512", "avx2", "portable")
+        for build in ("avx512", "avx2", "neon", "portable")
         for dtype in ("float32", "bfloat16", "float16")
     },
     "cuda-float32": partial(triton, "cuda", torch.float32),

@@ -133,8 +133,8 @@ def test_avx2_and_avx512_give_the_same_bits(dtype, quantize):
 
 
 def test_a_build_that_cannot_run_here_is_refused():
-    with pytest.raises(ConfigError, match="cannot run the neon kernels"):
-        CpuKernels(torch.float32, "neon")
+    with pytest.raises(ConfigError, match="cannot run the sve kernels"):
+        CpuKernels(torch.float32, "sve")
 
 
 def test_weights_in_huge_pages_are_aligned_and_apart():

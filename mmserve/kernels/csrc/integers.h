@@ -35,7 +35,7 @@ struct Int16 {
   static constexpr float kLongest = 32760;
 
   static INLINE void read(const Int16* line, Ints* out) {
-    for (int i = 0; i < kLineVectors; ++i) out[i] = load<Ints>(line + i * kLanes);
+    UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = load<Ints>(line + i * kLanes);
   }
   static INLINE Ints multiply_add(Ints x, Ints line, Ints sum) {
     return add_pair_products(x, line, sum);
@@ -56,6 +56,20 @@ struct Int8 {
     return sum;
   }
 };
+#elif defined(__ARM_FEATURE_DOTPROD)
+struct Int8 {
+  uint32_t word;
+  using Sum = Ints;
+  using Input = int8_t;
+  static constexpr int kPerLine = 4, kZero = 0;
+
+  static INLINE void read(const Int8* line, Ints* out) {
+    UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = load<Ints>(line + i * kLanes);
+  }
+  static INLINE Ints multiply_add(Ints x, Ints line, Ints sum) {
+    return vdotq_s32(sum, bit_cast<int8x16_t>(line), bit_cast<int8x16_t>(x));
+  }
+};
 #else
 // Widened to 16 bits: AVX2's own product of bytes is no faster, and it saturates.
 struct Int8 {
@@ -65,7 +79,7 @@ struct Int8 {
   static constexpr int kPerLine = 2, kZero = 0;
 
   static INLINE void read(const Int8* line, Ints* out) {
-    for (int i = 0; i < kLineVectors; ++i, line += kLanes) {
+    UNROLLED for (int i = 0; i < kLineVectors; ++i, line += kLanes) {
 #ifdef __AVX2__
       out[i] = bit_cast<Ints>(_mm256_cvtepi8_epi16(load<__m128i>(line)));
 #else
@@ -100,7 +114,7 @@ APART void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* 
   for (int64_t block = 0; block < blocks; ++block) {
     Rows<const float> x = {input[block], Layout::kWords};
     // Totals that do not fit stay in memory, or the compiler would push the sums out instead.
-    if (kRows * kVectors > kLanes * 3 / 4) asm volatile("" : "+m"(totals));
+    if (2 * kRows * kVectors > kRegisters * 3 / 4) asm volatile("" : "+m"(totals));
     Ints sums[kRows][kVectors];
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kVectors; ++v)

@@ -14,8 +14,8 @@ constexpr int kMaxTilePanels = 4;
 template <typename Storage>
 constexpr bool kIsInteger = std::is_same_v<typename Storage::Sum, Ints>;
 
-// A tile's sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16. A tall tile of integers
-// leaves half of the 24 to its float totals. A short one waits for memory, so it stays wide.
+// A tile's sums take up to three quarters of the registers. With AVX-512, a tall tile of integers
+// leaves half of those to its float totals. A short one waits for memory, so it stays wide.
 template <typename Storage>
 constexpr int tile_panels(int rows) {
   if (kLanes == 16) return kIsInteger<Storage> && rows > 4 ? 2 : 4;

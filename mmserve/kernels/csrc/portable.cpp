@@ -3,6 +3,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 // The builds that this processor runs, the best last.
@@ -15,6 +17,8 @@ static const char* instruction_sets() {
                     __builtin_cpu_supports("avx512vnni");
   if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     return has_avx512 ? "portable avx2 avx512" : "portable avx2";
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return "portable neon";
 #endif
   return "portable";
 }

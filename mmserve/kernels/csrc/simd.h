@@ -1,5 +1,5 @@
-// Float arithmetic on 8 lanes, or 16 with AVX-512. No lane's result depends on which lane it is,
-// and the build turns off contraction, so the only fused operations are those written as `fma`.
+// Float arithmetic on one register of 4, 8 or 16 lanes. No lane's result depends on which lane it
+// is, and the build turns off contraction, so the only fused operations are those written as `fma`.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +15,8 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own header
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -25,10 +27,12 @@
 // Unnamed, so that the linker never merges one instruction set's code with another's.
 namespace {
 
-#ifdef __AVX512F__
-constexpr int kLanes = 16;
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
 #else
-constexpr int kLanes = 8;
+constexpr int kLanes = 4, kRegisters = 32;  // as on ARM, where the other builds cannot run
 #endif
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -36,11 +40,11 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
-#ifdef __AVX512F__
-constexpr Bits kLaneIds = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-#else
-constexpr Bits kLaneIds = {0, 1, 2, 3, 4, 5, 6, 7};
-#endif
+template <uint32_t... kIds>
+constexpr Bits lanes_of(std::integer_sequence<uint32_t, kIds...>) {
+  return Bits{kIds...};
+}
+constexpr Bits kLaneIds = lanes_of(std::make_integer_sequence<uint32_t, kLanes>{});
 constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2**23 leaves an integer in the low bits
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -97,9 +101,8 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
-#elif defined(__ARM_FEATURE_FMA)
-  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -110,8 +113,10 @@ INLINE bool any(Ints mask) {
   return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(bit_cast<Vec>(mask));
+#elif defined(__aarch64__)
+  return vmaxvq_u32(bit_cast<uint32x4_t>(mask));
 #else
-  return mask[0] | mask[1] | mask[2] | mask[3] | mask[4] | mask[5] | mask[6] | mask[7];
+  return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
 }
 
@@ -140,18 +145,25 @@ INLINE float max_lane(Vec v) {
 // Adds up a row in 16 chains, element i in chain i % 16, whatever the width of a vector.
 class RowSum {
  public:
-  INLINE void add(Vec v) { replace(next_ + v); }
-  INLINE void add_square(Vec v) { replace(fma(v, v, next_)); }
+  INLINE void add(Vec v) { replace_first(parts_[0] + v); }
+  INLINE void add_square(Vec v) { replace_first(fma(v, v, parts_[0])); }
 
+  // Chain i meets chain i + 8, then i + 4, and so on: the same pairs whichever part is first.
   INLINE float total() const {
-    Vec v = next_ + (kLanes == 8 ? other_ : swap_lanes(next_, kLanes / 2));
-    UNROLLED for (int distance = 4; distance; distance /= 2) v += swap_lanes(v, distance);
+    Vec v = parts_[0];
+    if constexpr (kParts > 1) v += parts_[kParts / 2];
+    if constexpr (kParts > 2) v += parts_[1] + parts_[kParts - 1];
+    UNROLLED for (int distance = kLanes / 2; distance; distance /= 2) v += swap_lanes(v, distance);
     return v[0];
   }
 
  private:
-  INLINE void replace(Vec sums) { next_ = kLanes == 8 ? other_ : sums, other_ = sums; }
-  Vec next_ = {}, other_ = {};  // two vectors of 8 lanes take turns
+  INLINE void replace_first(Vec sums) {
+    UNROLLED for (int i = 1; i < kParts; ++i) parts_[i - 1] = parts_[i];
+    parts_[kParts - 1] = sums;
+  }
+  static constexpr int kParts = 16 / kLanes;
+  Vec parts_[kParts] = {};  // they take turns
 };
 
 // Ignores NaN.

@@ -18,7 +18,7 @@ struct Float32 : Floating {
   float value;
   static INLINE int place(int column) { return column; }
   static INLINE void read(const Float32* line, Vec* out) {
-    for (int i = 0; i < kLineVectors; ++i) out[i] = load(line + i * kLanes);
+    UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = load(line + i * kLanes);
   }
   static INLINE void write(Float32* line, const float* x) {
     for (int i = 0; i < kPanelWidth; i += kLanes) store(&line[i].value, load(x + i));
@@ -36,8 +36,11 @@ struct BFloat16 : Floating {
     __m512i order = bit_cast<__m512i>(words * 0x01010000 + 0x01008080);
     out[0] = bit_cast<Vec>(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load<__m256i>(line)), order));
 #else
-    Bits words = load<Bits>(line);
-    out[0] = bit_cast<Vec>(words << 16), out[1] = bit_cast<Vec>(words & 0xffff0000u);
+    UNROLLED for (int i = 0; i < kLineVectors / 2; ++i) {
+      Bits words = load<Bits>(line + 2 * i * kLanes);
+      out[i] = bit_cast<Vec>(words << 16);
+      out[i + kLineVectors / 2] = bit_cast<Vec>(words & 0xffff0000u);
+    }
 #endif
   }
   static INLINE void write(BFloat16* line, const float* x) {
@@ -57,6 +60,8 @@ struct Float16 : Floating {
     return _mm512_cvtph_ps(load<__m256i>(halves));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(load<__m128i>(halves));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(load<float16x4_t>(halves));
 #else
     Bits h;
     for (int i = 0; i < kLanes; ++i) h[i] = halves[i].bits;
@@ -66,7 +71,7 @@ struct Float16 : Floating {
 #endif
   }
   static INLINE void read(const Float16* line, Vec* out) {
-    for (int i = 0; i < kLineVectors; ++i) out[i] = widen(line + i * kLanes);
+    UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = widen(line + i * kLanes);
   }
   static INLINE void narrow(Vec v, Float16* halves) {
     v = select(v > 65504.0f, splat(65504.0f), select(v < -65504.0f, splat(-65504.0f), v));
@@ -74,6 +79,8 @@ struct Float16 : Floating {
     _mm256_storeu_epi16(halves, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
     _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    vst1_u16(&halves->bits, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 #else
     for (int i = 0; i < kLanes; ++i) {
       float magnitude = std::fabs(v[i]);

@@ -1,0 +1,99 @@
+// Runs each CPU kernel on fixed inputs, and prints a hash of each result. See test_arm.py.
+#include <cstdio>
+
+#include "layers.h"
+#include "sampling.h"
+#include "window_attention.h"
+
+using Floats = std::vector<float>;
+
+static Floats noise(size_t count, float scale = 1) {
+  static uint32_t state = 1;
+  Floats values(count);
+  for (float& value : values) value = int32_t(state = state * 1664525 + 1013904223) * 0x1p-31f * scale;
+  return values;
+}
+
+template <typename T>
+static void report(const char* name, int storage, const std::vector<T>& values) {
+  uint64_t hash = 0;
+  for (T value : values) {
+    if (!std::isfinite(value)) std::abort();
+    hash = (hash ^ load<uint32_t>(&value)) * 0x100000001b3;
+  }
+  std::printf("%s %d %llx\n", name, storage, static_cast<unsigned long long>(hash));
+}
+
+static AnyMatrix matrix(int storage, int64_t columns, int64_t depth) {
+  float* bias = (new Floats(noise(columns)))->data();
+  AnyMatrix any = {storage, new float[columns * (depth + 64)], new float[columns], bias, columns, depth};
+  Floats weight = noise(columns * depth, 0.2f);
+  any.visit([&](auto typed) {
+    using Storage = std::remove_pointer_t<decltype(typed.lines)>;
+    if constexpr (kIsInteger<Storage>) pack_integers(weight.data(), columns, typed);
+    else for (size_t i = 0; i < weight.size(); i += 16) Storage::write(typed.lines + i, &weight[i]);
+  });
+  return any;
+}
+
+// A prefill of 37 rows, then a tree of three: a root and two children.
+static void decode(int storage) {
+  const int hidden = 80, heads = 4, kv_heads = 2, head_dim = 32, inner = 144, prompt = 37;
+  Floats norm = noise(hidden), qk_norm = noise(2 * head_dim), keys(4 * 16 * kv_heads * head_dim);
+  Floats values = keys;
+  LayerWeights layer = {norm.data(), qk_norm.data(), norm.data(),
+                        matrix(storage, (heads + 2 * kv_heads) * head_dim, hidden),
+                        matrix(storage, hidden, heads * head_dim), matrix(storage, 2 * inner, hidden),
+                        matrix(storage, hidden, inner)};
+  AnyCache cache = {std::min<int>(storage, kFloat16), keys.data(), values.data(), 1, 4, kv_heads, head_dim};
+  int32_t pages[] = {2, 0, 3}, row = 0, paths[] = {37, 37, 37, 38, 37, 39};
+  for (int rows : {prompt, 3}) {
+    std::vector<int32_t> slots, lengths;
+    for (int i = 0, start = rows == 3 ? prompt : 0; i < rows; ++i) {
+      slots.push_back(pages[(start + i) / 16] * 16 + (start + i) % 16);
+      lengths.push_back(start + 1 + (start ? i > 0 : i));
+    }
+    int32_t starts[] = {0, rows}, tree = prompt;
+    AttentionBatch batch = {starts, &row, pages, lengths.data(), &tree, paths, 1, 3, 2, 0};
+    Floats residual = noise(rows * hidden), x = noise(rows * hidden), out = x;
+    run_layers(&layer, 0, 1, 1e-5f, residual.data(), x.data(), rows, &cache,
+               noise(rows * head_dim).data(), slots.data(), &batch, out.data());
+    report("layer", storage, out);
+  }
+}
+
+int main() {
+  for (int storage : {kFloat32, kBFloat16, kFloat16, kInt16, kInt8}) {
+    AnyMatrix weights = matrix(storage, 112, 203);
+    for (int rows : {1, 2, 3, 4, 5, 6, 101}) {
+      Floats out(rows * 112);
+      any_linear(&weights, noise(rows * 203).data(), rows, out.data(), false);
+      report("linear", storage, out);
+    }
+    decode(storage);
+  }
+  for (int activation : {kGeluTanh, kQuickGelu}) {
+    Floats x = noise(3 * 77, 6);
+    activate(x.data(), 3, 77, activation);
+    report("activate", activation, x);
+  }
+  int32_t windows[] = {0, 5, 55};
+  Floats attended(55 * 2 * 72), qkv = noise(3 * attended.size()), rotation = noise(55 * 72);
+  attend_windows<Float32>(qkv.data(), rotation.data(), windows, 2, 2, 72, attended.data());
+  report("windows", 0, attended);
+
+  const int rows = 3, width = 1003;
+  Floats logits = noise(rows * width, 4), perturbed = logits, sums(rows);
+  float temperatures[] = {0, 0.6f, 1}, top_p[] = {1, 1, 0.9f}, min_p[] = {0, 0.01f, 0};
+  int64_t streams[] = {1, 2, 3};
+  int32_t steps[] = {4, 5, 6}, most[] = {0, 50, 0};
+  std::vector<int32_t> ids(width);
+  for (int i = 0; i < width; ++i) ids[i] = 3 * i;
+  std::vector<int64_t> tokens(rows), best(rows * 5);
+  sample(logits.data(), {temperatures, streams, steps}, most, top_p, min_p, tokens.data(), rows, width);
+  perturb(logits.data(), {temperatures, streams, steps}, ids.data(), perturbed.data(), rows, width);
+  log_sum_exp(logits.data(), sums.data(), rows, width);
+  top_k(logits.data(), best.data(), rows, width, 5);
+  report("sample", 0, tokens), report("perturb", 0, perturbed);
+  report("log_sum_exp", 0, sums), report("top_k", 0, best);
+}
