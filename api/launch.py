@@ -33,8 +33,12 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         contextlib.closing(_start_frontend(engine_options, options)) as frontend,
     ):
         # Imported late, so that the engine's process need not wait for FastAPI's import.
+        import torch
+
         from .server import HttpServer
 
+        # Each image thread would start a pool of its own, to spin on the engine's cores.
+        torch.set_num_threads(1)
         server = HttpServer(frontend, engine_options, options)
         _drop_stalled_readers(listener, options.client_timeout)
         # Until now connections were refused, which every health check reads as "not ready".
