@@ -65,8 +65,8 @@ class Decoder:
         """
         features, count = {}, len(self._layers)
         residual, x = embeddings.new_zeros(embeddings.shape), embeddings
-        stops = {0, count, *range(len(deepstack) + 1), *taps} - {FINAL_STATE}
-        for first, end in pairwise(sorted(stops)):
+        starts = [i for i in range(count) if i <= len(deepstack) or i in taps]
+        for first, end in pairwise([*starts, count]):
             if first in taps:
                 features[first] = residual + x
             x = self._run_layers(range(first, end), residual, x, cache, at)
