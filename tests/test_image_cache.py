@@ -81,3 +81,7 @@ def test_the_longest_unused_leaves_first_and_a_giant_is_not_kept():
     assert made == list("abcb")
     get("z", 300_000), get("z", 300_000), get("a")
     assert made == list("abcbzz")
+    for number in range(256):
+        get(str(number), 1)
+    get("255", 1), get("a")
+    assert made[-2:] == ["255", "a"] and made.count("255") == 1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mmserve.vision.preprocess import PreparedImage
 
 _MAX_BYTES = 128 * 2**20
-_ENTRY_BYTES = 1024  # about what an entry takes besides its pixels
+_MAX_IMAGES = 256  # thousands of small ones would only make the server's memory creep up
 
 
 class ImageCache:
@@ -35,7 +35,7 @@ class ImageCache:
             if key not in self._images and _size(image) <= self._max_bytes:
                 self._images[key] = image
                 self._num_bytes += _size(image)
-            while self._num_bytes > self._max_bytes:
+            while self._num_bytes > self._max_bytes or len(self._images) > _MAX_IMAGES:
                 self._num_bytes -= _size(self._images.popitem(last=False)[1])
         return image
 
@@ -46,4 +46,4 @@ class ImageCache:
 
 
 def _size(image: PreparedImage) -> int:
-    return _ENTRY_BYTES + sum(span.pixels.nbytes for span in image.spans)
+    return sum(span.pixels.nbytes for span in image.spans)
