@@ -6,12 +6,11 @@ import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from mmserve.config import ConfigError, option
+from mmserve.config import MIB, ConfigError, option
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 API_KEY_VARIABLE = "MMSERVE_API_KEY"
-MIB = 2**20
 
 
 @dataclass(frozen=True)

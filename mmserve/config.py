@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE_SIZE = 16
+MIB, GIB = 2**20, 2**30
 _DRAFT_LIMITS = {"draft_steps": 16, "draft_topk": 16, "draft_tokens": 257}
 
 
@@ -42,18 +43,20 @@ class EngineOptions:
     )
     dtype: str = option(
         "auto",
-        "auto is bfloat16 on a GPU; on a CPU it is float32 with 16-bit products, or float16 with "
-        "int8",
+        "auto is bfloat16 on a GPU (float16 before Ampere); on a CPU it is float32 with 16-bit "
+        "products, or float16 with int8",
         ("auto", "float32", "bfloat16", "float16"),
     )
     tensor_parallel_size: int = option(1, "processes, each with a share of the model", short="tp")
     rank_timeout: float = option(60.0, "seconds after which a silent rank counts as frozen")
     quantization: str = option("none", "int8 rounds the weights at load", ("none", "int8"))
     enforce_eager: bool = option(False, "launch each kernel by itself, without CUDA graphs")
-    max_model_len: int | None = option(None, "tokens of prompt plus answer (default: the model's)")
+    max_model_len: int | None = option(
+        None, "tokens of prompt plus answer (default: the model's, cut to what fits on a GPU)"
+    )
     max_num_seqs: int = option(256, "answers that run at once")
     max_num_batched_tokens: int | None = option(
-        None, "tokens in one step (default: 512 on a CPU, 8192 on a GPU)"
+        None, "tokens in one step (default: 512 on a CPU; 2048 to 8192 on a GPU, by its memory)"
     )
     max_total_tokens: int | None = option(
         None, "tokens in the KV pool (default: sized from free memory)"

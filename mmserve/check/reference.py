@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.kernels.interface import Activation
+from mmserve.kernels.interface import IN_PROMPT, IS_STOP, ONE_USE, Activation, Penalties
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -22,6 +22,10 @@ def float64(tensor: Tensor) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = float64(x)
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * float64(weight)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(float64(x), x.shape[-1:], float64(weight), float64(bias), eps)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
@@ -47,3 +51,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, first_key: int = 0, causal: bool 
     visible[:, :first_key] = False
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, float64(v)).flatten(1)
+
+
+def penalised(logits: Tensor, penalties: Penalties) -> Tensor:
+    p, logits = penalties, float64(logits)
+    states, drafts = p.token_states[p.lines].cpu(), p.drafts.cpu()
+    counts = states // ONE_USE + (drafts[:, :, None] == torch.arange(logits.shape[1])).sum(1)
+    repetition, frequency, presence = (
+        float64(values)[:, None] for values in (p.repetition, p.frequency, p.presence)
+    )
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = repeated.where((counts > 0) | (states & IN_PROMPT != 0), logits)
+    logits += float64(p.biases[p.lines]) - counts * frequency - (counts > 0) * presence
+    banned = (states & IS_STOP != 0) & (p.bans_stops.cpu()[:, None] != 0)
+    return logits.masked_fill(banned, -torch.inf)
+
+
+def masked(logits: Tensor, rows: Tensor, bitmask: Tensor) -> Tensor:
+    logits, ids = float64(logits), torch.arange(logits.shape[1])
+    is_allowed = bitmask.cpu()[:, ids // 32] >> ids % 32 & 1
+    logits[rows.cpu()] = logits[rows.cpu()].masked_fill(is_allowed == 0, -torch.inf)
+    return logits

@@ -6,17 +6,24 @@ import os
 import torch
 
 from mmserve.config import ConfigError
+from mmserve.kernels.driver import driver_problem
 from mmserve.kernels.interface import Kernels
 
 logger = logging.getLogger("mmserve")
 
 
 def resolve_device(kernels: str, device: str) -> str:
-    if device == "auto":
-        return "cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("device cuda was asked for, but torch finds no GPU")
-    return device
+    if device == "cpu" or (device == "auto" and kernels == "cpu"):
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    problem = driver_problem()
+    if device == "cuda":
+        reason = f": {problem}" if problem else ""
+        raise ConfigError(f"device cuda was asked for, but torch finds no GPU{reason}")
+    if problem:
+        logger.warning("\n*** THE GPU IS NOT USED: the model runs on the CPU. %s ***\n", problem)
+    return "cpu"
 
 
 def load_kernels(
@@ -30,8 +37,11 @@ def load_kernels(
     device = resolve_device(name, device)
     if name == "auto":
         name = "triton" if device == "cuda" else "cpu"
-    if may_round := dtype == "auto":
-        dtype = "bfloat16" if device == "cuda" else "float16" if quantize else "float32"
+    may_round = dtype == "auto"
+    if device == "cuda":
+        dtype = _gpu_dtype(dtype)
+    elif may_round:
+        dtype = "float16" if quantize else "float32"
     if attention == "flashinfer" and (device != "cuda" or dtype == "float32"):
         raise ConfigError("attention flashinfer needs a GPU, and bfloat16 or float16")
 
@@ -62,3 +72,12 @@ def load_kernels(
         "may change with the load, the caches and speculation"
     )
     return kernels
+
+
+def _gpu_dtype(dtype: str) -> str:
+    if dtype not in ("auto", "bfloat16"):
+        return dtype
+    major, minor = torch.cuda.get_device_capability()
+    if major < 8 and dtype == "bfloat16":
+        raise ConfigError(f"bfloat16 needs sm_80, and this GPU is sm_{major}{minor}: use float16")
+    return "bfloat16" if major >= 8 else "float16"

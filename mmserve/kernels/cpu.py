@@ -20,6 +20,7 @@ from mmserve.kernels.interface import (
     LayerWeights,
     Matrix,
     Noise,
+    Penalties,
     Placement,
 )
 
@@ -151,18 +152,29 @@ class CpuKernels:
         return data, scales
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._linear(x, matrix, gated=False)
+
+    def _linear(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
         rows, depth = x.shape
         if depth != matrix.in_features:
             raise ValueError(f"{depth} input features for a layer of {matrix.in_features}")
         assert isinstance(matrix, _Matrix)
-        width = matrix.out_features
+        width = matrix.out_features // 2 if gated else matrix.out_features
         padding = -width % _PANEL_WIDTH
         out = torch.empty(rows, width + padding, dtype=_FLOAT)
-        self._native.linear(matrix.struct, _address(x), rows, out.data_ptr(), False)
+        self._native.linear(matrix.struct, _address(x), rows, out.data_ptr(), gated)
         return out[:, :width].contiguous() if padding else out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x, matrix)
+
+    def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.out_features % (2 * _PANEL_WIDTH):  # the up half must start a panel
+            return self.silu_mul(self.linear(x, matrix))
+        return self._linear(x, matrix, gated=True)
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        return residual.add_(self.linear(x, matrix))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
@@ -174,6 +186,11 @@ class CpuKernels:
         self._native.rms_norm(
             _address(residual), _address(x), _address(weight), out.data_ptr(), *x.shape, eps
         )
+        return out
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        self._native.layer_norm(*map(_address, (x, weight, bias, out)), *x.shape, eps)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -298,6 +315,25 @@ class CpuKernels:
         assert isinstance(cache, _Cache)
         slots = _address(sources, torch.int32), _address(targets, torch.int32)
         self._native.move_slots(cache.struct, *slots, sources.numel())
+
+    def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
+        p = penalties
+        settings = _struct(
+            _address(p.token_states, torch.int32),
+            _address(p.biases),
+            _address(p.lines, torch.int64),
+            *map(_address, (p.repetition, p.frequency, p.presence)),
+            _address(p.bans_stops, torch.int32),
+            _address(p.drafts, torch.int64),
+            p.drafts.shape[1],
+        )
+        self._native.apply_penalties(_address(logits), settings, *logits.shape)
+        return logits
+
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> Tensor:
+        masks = _address(rows, torch.int64), _address(bitmask, torch.int32), *bitmask.shape
+        self._native.apply_bitmask(_address(logits), *masks, logits.shape[1])
+        return logits
 
     def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int64)

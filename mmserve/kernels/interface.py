@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
+# A token's state in a sequence is the sum of two flags, and of ONE_USE for each use in the answer.
+IN_PROMPT, IS_STOP, ONE_USE = 1, 2, 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class KVCache:
     head_dim: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionBatch:
     """Which keys each row sees; one form for prefill, decode and draft trees. All int32.
 
@@ -47,6 +49,8 @@ class AttentionBatch:
     Below tree_starts[s], position p is stored at index p of the sequence; from there on, at index
     paths[t, p - tree_starts[s]]. Index i lies in page page_table[table_rows[s], i // PAGE_SIZE].
     A tree node so gets the bits that it would get in plain decoding.
+
+    A sequence may have no rows. Rows after the last sequence's are padding, and get any values.
     """
 
     query_starts: Tensor  # [sequences + 1]: sequence s owns rows query_starts[s : s + 2]
@@ -54,8 +58,8 @@ class AttentionBatch:
     page_table: Tensor  # [any, pages]
     lengths: Tensor  # [rows]: the row's position + 1
     tree_starts: Tensor  # [sequences]: without a tree, no less than any of its rows' lengths
-    paths: Tensor  # [rows, depth]: the indexes of a node's ancestors, then its own; depth may be 0
-    max_query_len: int  # the most rows of one sequence
+    paths: Tensor  # [rows, depth]: a node's ancestors' indexes, then its own; depth 0 if no trees
+    max_query_len: int  # no sequence has more rows
     first_key: int = 0  # 1 for draft heads, which have no entry for the first token
 
 
@@ -102,6 +106,25 @@ class Filters:
     min_p: Tensor  # float32 [rows]: those at least this share as likely as the best
 
 
+@dataclass(frozen=True)
+class Penalties:
+    """How each row's logits are edited, in this order. Each operation rounds once.
+
+    A token's count is its uses in the answer and among the row's drafts. If it has a count or is in
+    the prompt, a positive logit is divided by `repetition` and any other multiplied. Then
+    count * frequency + (presence if count) is subtracted, and its bias is added.
+    """
+
+    token_states: Tensor  # int32 [any, vocabulary]
+    biases: Tensor  # float32, like `token_states`
+    lines: Tensor  # int64 [rows]: each row's line in those two
+    repetition: Tensor  # float32 [rows]
+    frequency: Tensor
+    presence: Tensor
+    bans_stops: Tensor  # int32 [rows]: if not 0, stop tokens get -inf
+    drafts: Tensor  # int64 [rows, any]: the drafts on the path to the row's node, then negatives
+
+
 class Kernels(Protocol):
     name: str
     device: torch.device
@@ -123,11 +146,19 @@ class Kernels(Protocol):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """As `linear`, but the result stays in float32."""
 
+    def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """The bits of silu_mul(linear(x, matrix)), without writing the wider result."""
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        """Add linear(x, matrix) to `residual` in place, and return that."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Norm weights are float32, here and below."""
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add x to `residual` in place, and return its `rms_norm`."""
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """silu(left half) * right half."""
@@ -160,8 +191,8 @@ class Kernels(Protocol):
     ) -> None:
         """Called before each pass of the target, outside any graph. It may read the batch.
 
-        If the pass is `replayed` from a graph, every sequence has `max_query_len` rows, and the
-        same `batch` comes back with new contents. A draft head's batches are never planned.
+        If the pass is `replayed` from a graph, the same `batch` comes back with new contents.
+        A draft head's batches are never planned.
         """
 
     def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
@@ -172,6 +203,15 @@ class Kernels(Protocol):
 
         Each sequence's slots are all read before any is written; sequences share no slot that
         really moves.
+        """
+
+    def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
+        """Edit float32 logits in place, and return them."""
+
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> Tensor:
+        """In place, give -inf to each token whose bit is 0 in its row's mask. Returns `logits`.
+
+        bitmask[i] is for logits[rows[i]] (int64). Token t is bit t % 32 of int32 word t // 32.
         """
 
     def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
@@ -201,6 +241,20 @@ class Kernels(Protocol):
         The patches of starts[w : w + 2] (int32) see each other, and are at most `longest`.
         `rotation` is float32 [2, patches, head_dim / 2], cosines and sines.
         """
+
+
+@runtime_checkable
+class SumsInParts(Protocol):
+    """For a back end that sums a deep layer's inputs in fixed parts, which ranks can then own."""
+
+    def part_length(self, in_features: int) -> int:
+        """The inputs in each part of a layer that is not quantised. The last may have fewer."""
+
+    def partial_sums(self, x: Tensor, matrix: Matrix, part_length: int) -> Tensor:
+        """float32 [parts, rows, out], with no bias. The inputs are some of a layer's parts."""
+
+    def add_parts(self, parts: Tensor, bias: Tensor | None) -> Tensor:
+        """The bits of `linear`, from the `partial_sums` of all the layer's parts."""
 
 
 @runtime_checkable

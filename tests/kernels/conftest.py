@@ -33,9 +33,11 @@ def triton(device, dtype, with_gpu_tiles=False):
         speed_up_interpreter()
     tiles = None
     if with_gpu_tiles:
-        # Two of them take one warp's work a program, which is too slow to interpret.
+        # Two of them take one warp's work a program, and attention starts a thousand programs.
+        # That is too slow to interpret.
         tiles = gpu_tiles(dtype)
-        attention = replace(tiles.attention, merge=replace(tiles.attention.merge, rows=1024))
+        merge = replace(tiles.attention.merge, rows=1024)
+        attention = replace(tiles.attention, merge=merge, programs=2)
         tiles = replace(tiles, attention=attention, summary=replace(tiles.summary, rows=64))
     return TritonKernels(torch.device(device), dtype, tiles)
 

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "layers.h"
+#include "penalties.h"
 #include "sampling.h"
 #include "window_attention.h"
 
@@ -77,6 +78,9 @@ int main() {
     activate(x.data(), 3, 77, activation);
     report("activate", activation, x);
   }
+  Floats unnormed = noise(3 * 77, 2), normed = unnormed, norm = noise(2 * 77);
+  layer_norm(unnormed.data(), norm.data(), norm.data() + 77, normed.data(), 3, 77, 1e-6f);
+  report("layer_norm", 0, normed);
   int32_t windows[] = {0, 5, 55};
   Floats attended(55 * 2 * 72), qkv = noise(3 * attended.size()), rotation = noise(55 * 72);
   attend_windows<Float32>(qkv.data(), rotation.data(), windows, 2, 2, 72, attended.data());
@@ -96,4 +100,16 @@ int main() {
   top_k(logits.data(), best.data(), rows, width, 5);
   report("sample", 0, tokens), report("perturb", 0, perturbed);
   report("log_sum_exp", 0, sums), report("top_k", 0, best);
+
+  std::vector<int32_t> states(2 * width);
+  for (int i = 0; i < 2 * width; ++i) states[i] = i % 23;
+  Floats biases = noise(2 * width);
+  int64_t lines[] = {1, 0, 1}, drafts[] = {5, 5, 1002, -1, -1, -1}, masked_rows[] = {2, 0};
+  float repetition[] = {1.3f, 1, 0.7f};
+  int32_t bans_stops[] = {0, 1, 0};
+  Penalties penalties = {states.data(), biases.data(), lines, repetition, temperatures, top_p, bans_stops, drafts, 2};
+  apply_penalties(logits.data(), &penalties, rows, width);
+  apply_bitmask(logits.data(), masked_rows, reinterpret_cast<uint32_t*>(biases.data()), 2, 32, width);
+  for (float& logit : logits) logit = std::max(logit, -1e9f);
+  report("penalties", 0, logits);
 }

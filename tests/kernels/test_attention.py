@@ -229,14 +229,21 @@ def test_a_layer_may_hold_more_than_two_to_the_31_elements(kernels, monkeypatch)
     assert_close(attended, reference_attention(pool, *pool.split(qkv)))
 
 
-def attend_in_small_splits(pool, *queries, workers=1, first_key=0):
-    """Two key tiles a split and three chains, so that position 96 is in the first chain again."""
+def attend_in_small_splits(pool, *queries, programs=1, records=4096, first_key=0):
+    """Splits start at 0, 16, 32, 48, 64, 96, 128 and 192, and a key tile has 16 positions."""
     from mmserve.kernels.triton.tiles import AttentionTiles, Tile
 
-    programs = len(queries) * pool.kv_heads * workers
-    tiles = AttentionTiles(Tile(64, 16), Tile(64, 2), split=32, chains=3, programs=programs)
+    tiles = AttentionTiles(Tile(64, 16), Tile(64, 2), (), 16, 2, programs * pool.kv_heads, records)
     pool.kernels.tiles = replace(pool.kernels.tiles, attention=tiles)
     return torch.cat(pool.attend(*queries, first_key=first_key))
+
+
+def workers_of(pool, *queries):
+    from mmserve.kernels.triton.splits import WORKERS
+
+    batch = pool.batch(queries)
+    pool.kernels.plan_attention(batch, pool.cache, pool.heads, replayed=False)
+    return pool.kernels._schedules[batch][:, WORKERS.value].tolist()
 
 
 def test_prefill_merges_splits_as_any_number_of_workers_do(triton_kernels):
@@ -246,18 +253,32 @@ def test_prefill_merges_splits_as_any_number_of_workers_do(triton_kernels):
     assert_close(whole, reference_attention(pool, *pool.split(qkv)))
 
     # Each step ends at or just past an edge, and the slots after it still hold NaN.
-    for (start, stop), workers in zip(
-        pairwise([0, 17, 32, 33, 96, 97, 129]), [3, 2, 3, 2, 3, 2], strict=True
+    for (start, stop), programs in zip(
+        pairwise([0, 17, 32, 65, 96, 97, 129]), [3, 2, 4, 2, 3, 7], strict=True
     ):
         pool.store(1, range(start, stop), qkv[start:stop])
-        decoded = attend_in_small_splits(pool, span(1, q, stop - 1, stop), workers=workers)
-        assert_same_bits(decoded[0], whole[stop - 1])
-    # The first rows of this chunk see nothing of the last chain.
-    assert_same_bits(attend_in_small_splits(pool, span(0, q, 60, 70), workers=3), whole[60:70])
+        step = span(1, q, stop - 1, stop)
+        assert_same_bits(attend_in_small_splits(pool, step, programs=programs)[0], whole[stop - 1])
+        assert workers_of(pool, step) != [1]
+    # The first rows of this chunk see nothing of the last split.
+    assert_same_bits(attend_in_small_splits(pool, span(0, q, 60, 70), programs=5), whole[60:70])
 
 
-@pytest.mark.parametrize(("start", "workers"), [(30, 3), (94, 1), (94, 2)])
-def test_a_tree_may_cross_into_another_chain(triton_kernels, start, workers):
+def test_a_long_context_gets_workers_in_a_batch_of_short_ones(triton_kernels):
+    pool = Pool(triton_kernels, 2, 1, 16, sequences=4)
+    lengths = [9, 200, 12, 100]
+    steps = [span(i, prefill(pool, i, n)[1], n - 1, n) for i, n in enumerate(lengths)]
+    alone = attend_in_small_splits(pool, *steps)
+    assert workers_of(pool, *steps) == [1, 1, 1, 1]
+    assert_same_bits(attend_in_small_splits(pool, *steps, programs=8), alone)
+    assert workers_of(pool, *steps) == [1, 5, 1, 3]
+    # A workspace with room for the states of only one of them.
+    assert_same_bits(attend_in_small_splits(pool, *steps, programs=8, records=20), alone)
+    assert workers_of(pool, *steps) == [1, 5, 1, 1]
+
+
+@pytest.mark.parametrize(("start", "programs"), [(30, 3), (94, 1), (94, 2)])
+def test_a_tree_may_cross_into_another_split(triton_kernels, start, programs):
     pool, path = Pool(triton_kernels, 2, 1, 16, sequences=2), ancestry(TREE, len(TREE) - 1)
     prefix, nodes = (normal(triton_kernels, rows, pool.width) for rows in (start - 1, len(TREE)))
     for sequence in range(2):
@@ -266,15 +287,15 @@ def test_a_tree_may_cross_into_another_chain(triton_kernels, start, workers):
     q = pool.store(1, range(start, start + len(path)), nodes[path])
     plain = Query(1, q, [start + depth + 1 for depth in range(len(path))])
 
-    verified = attend_in_small_splits(pool, tree, workers=workers, first_key=1)
+    verified = attend_in_small_splits(pool, tree, programs=programs, first_key=1)
     assert verified.isfinite().all()
     assert_same_bits(verified[path], attend_in_small_splits(pool, plain, first_key=1))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_padding_rows_change_no_real_row(triton_kernels, workers):
+@pytest.mark.parametrize("programs", [1, 4])
+def test_padding_changes_no_real_row(triton_kernels, programs):
     pool = Pool(triton_kernels, 2, 1, 16, sequences=2)
     _, q = prefill(pool, 0, 40)
-    real, padding = span(0, q, 39, 40), Query(1, q[:1], [2])
-    padded = attend_in_small_splits(pool, real, padding, padding, workers=workers)
+    real, dummy, empty = span(0, q, 39, 40), Query(1, q[:1], [2]), Query(1, q[:0], [])
+    padded = attend_in_small_splits(pool, real, dummy, dummy, empty, empty, programs=programs)
     assert_same_bits(padded[:1], attend_in_small_splits(pool, real))

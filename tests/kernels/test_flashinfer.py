@@ -16,6 +16,7 @@ from mmserve.check.report import Report
 from mmserve.check.scale import SCALES
 from mmserve.config import ConfigError, DecoderConfig, EngineOptions
 from mmserve.kernels import load_kernels
+from mmserve.kernels.flashinfer.memory import WRAPPER_BYTES
 from mmserve.model.checkpoint import load_model_config
 from mmserve.runner.loading import load_model
 from support import plain_flashinfer
@@ -42,7 +43,7 @@ def kernels(request, monkeypatch):
         monkeypatch.setitem(sys.modules, "flashinfer", plain_flashinfer.LIBRARY)
     else:
         plain_flashinfer.replace_cuda(pytest.importorskip("flashinfer"), monkeypatch)
-    monkeypatch.setattr("mmserve.kernels.flashinfer.backend._WORKSPACE_BYTES", 1024)
+    monkeypatch.setattr("mmserve.kernels.flashinfer.backend.WORKSPACE_BYTES", 1024)
     return FlashInferKernels(torch.device("cpu"), torch.float16)
 
 
@@ -130,6 +131,16 @@ def test_each_graph_keeps_one_wrapper_for_as_long_as_its_batch_lives(kernels):
     assert wrappers[0]() is wrappers[2]() is not wrappers[1]() is wrappers[3]()
     del batches[0]
     assert wrappers[0]() is None and wrappers[1]()
+
+
+def test_a_graphs_wrapper_takes_no_more_than_the_plan_counts(kernels):
+    pool = Pool(kernels, 2, 1, 64, length=32)
+    for step in (plain(pool, 0, 29, 32), plain(pool, 0, 31, 32)):
+        replay(pool, batch := pool.batch([step[0]]), step)
+        held = vars(kernels._graph_wrappers[id(batch)]).items()
+        tensors = [value for name, value in held if torch.is_tensor(value) and "pin" not in name]
+        own = [tensor for tensor in tensors if tensor is not kernels._workspace]
+        assert sum(tensor.nbytes for tensor in own) <= WRAPPER_BYTES
 
 
 def test_a_draft_head_stays_on_triton(kernels):

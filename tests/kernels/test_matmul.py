@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from mmserve.check import reference
 from support.kernel_checks import (
     assert_close,
     assert_rows_are_independent,
@@ -89,3 +90,25 @@ def test_an_output_column_does_not_follow_the_width_of_its_shard(kernels):
     whole = kernels.logits(x, kernels.pack(weight))
     shards = [kernels.logits(x, kernels.pack(shard)) for shard in weight.split([37, 113])]
     assert_same_bits(torch.cat(shards, dim=1), whole)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("width", [48, 37])
+def test_a_fused_gate_or_residual_has_the_bits_of_separate_kernels(kernels, width, quantize):
+    x, residual = normal(kernels, 19, 70), normal(kernels, 19, 2 * width)
+    weight, bias = random_weight(2 * width, 70), torch.randn(2 * width).bfloat16()
+    matrix = kernels.pack(weight, bias, quantize)
+    linear = kernels.linear(x, matrix)
+    gated = kernels.linear_silu_mul(x, matrix)
+    assert_same_bits(gated, kernels.silu_mul(linear))
+    assert_close(gated, reference.silu_mul(linear))
+    total = residual + linear
+    assert kernels.add_linear(residual, x, matrix) is residual
+    assert_same_bits(residual, total)
+
+
+def test_fused_rows_are_independent(kernels):
+    matrix = kernels.pack(torch.randn(64, 50) / 7, torch.randn(64))
+    x, residual = normal(kernels, 70, 50), normal(kernels, 70, 64)
+    assert_rows_are_independent(kernels, lambda x: kernels.linear_silu_mul(x, matrix), x)
+    assert_rows_are_independent(kernels, lambda r, x: kernels.add_linear(r, x, matrix), residual, x)

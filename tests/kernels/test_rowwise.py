@@ -44,6 +44,16 @@ def test_add_rms_norm_adds_in_place_and_norms_the_sum(kernels, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
+def test_layer_norm_matches_float64(kernels, width):
+    x, (weight, bias) = normal(kernels, 5, width), normal(kernels, 2, width, dtype=torch.float32)
+    x[1] *= 1e-3  # eps matters
+    x[2] *= 1e3  # the squares overflow float16
+    x[3] += 10  # the mean matters
+    normed = kernels.layer_norm(x, weight.clone(), bias.clone(), EPS)
+    assert_close(normed, reference.layer_norm(x, weight, bias, EPS))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
 def test_silu_mul_matches_float64(kernels, width):
     gate_up = wide_ranging(kernels, 5, 2 * width)
     assert_close(kernels.silu_mul(gate_up), reference.silu_mul(gate_up))
@@ -62,6 +72,7 @@ def test_norm_rows_are_independent(kernels):
     residual, x = normal(kernels, 70, 203), normal(kernels, 70, 203)
     weight = normal(kernels, 203, dtype=torch.float32)
     assert_rows_are_independent(kernels, lambda x: kernels.rms_norm(x, weight, EPS), x)
+    assert_rows_are_independent(kernels, lambda x: kernels.layer_norm(x, weight, weight, EPS), x)
     assert_rows_are_independent(
         kernels, lambda residual, x: kernels.add_rms_norm(residual, x, weight, EPS), residual, x
     )

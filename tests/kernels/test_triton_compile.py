@@ -15,7 +15,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from mmserve.kernels.interface import AttentionBatch, Filters, Noise
+from mmserve.kernels.interface import AttentionBatch, Filters, Noise, Penalties
+from support.launches import watch_specialisations
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -46,17 +47,19 @@ MODELS = {
     "Llama-3.1-8B": Model(4096, 14336, 128256, 8),
 }
 HEAD_DIM, DRAFT_VOCAB = 128, 32000
-# Bytes for one block. Ampere's is that of its smaller cards, such as the A10.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# The most for one block, in KiB, from the CUDA programming guide's table of compute capabilities.
+SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 # Every instruction of one kind sums the same products, whatever its width.
+WARP_PRODUCT = r"mma\.sync\.aligned\.m16n8k{}\."
 TENSOR_CORE = {
-    80: r"mma\.sync\.aligned\.m16n8k{}\.",
     90: r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k{}\.",
+    100: r"tcgen05\.mma\.|" + WARP_PRODUCT,
 }
+EXHAUSTIVE = os.environ.get("MMSERVE_TEST_EXHAUSTIVE") == "1"
 WITH_PRODUCTS = {"matmul_kernel", "attention_kernel", "window_attention_kernel"}
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[80, 89, 90, 100, 120], ids="sm_{}".format)
 def architecture(request):
     return request.param
 
@@ -86,7 +89,7 @@ def meta_kernels(dtype, architecture):
     from mmserve.kernels.triton.backend import TritonKernels
     from mmserve.kernels.triton.tiles import gpu_tiles
 
-    return TritonKernels(torch.device("meta"), dtype, gpu_tiles(dtype, architecture // 10))
+    return TritonKernels(torch.device("meta"), dtype, gpu_tiles(dtype, architecture))
 
 
 def empty(*shape, dtype=torch.float32):
@@ -103,7 +106,7 @@ def project(kernels, rows, n, k, bias=False, operation="linear", quantize=False)
     return getattr(kernels, operation)(empty(rows, k, dtype=kernels.dtype), matrix)
 
 
-def attend(kernels, model, rows, table_width=16384):
+def attend(kernels, model, rows, table_width=16384, levels=0):
     width = model.hidden + 2 * model.kv_heads * HEAD_DIM
     qkv = empty(rows, width, dtype=kernels.dtype)
     cache = kernels.new_cache(28, 300_000, model.kv_heads, HEAD_DIM)
@@ -116,7 +119,7 @@ def attend(kernels, model, rows, table_width=16384):
         page_table=table(257, table_width),
         lengths=table(rows),
         tree_starts=table(sequences),
-        paths=table(rows, rows % 4),
+        paths=table(rows, levels),
         max_query_len=1 + rows - sequences,
         first_key=rows % 2,
     )
@@ -132,9 +135,11 @@ def run_decoder(kernels, model, rows):
         x = project(kernels, rows, hidden, inputs * hidden)
     kernels.rms_norm(x, empty(hidden), 1e-6)
     kernels.add_rms_norm(x, x, empty(hidden), 1e-6)
-    attend(kernels, model, rows)
-    kernels.silu_mul(project(kernels, rows, 2 * model.inner, hidden))
+    for levels in (0, 1 + rows % 4):
+        attend(kernels, model, rows, levels=levels)
+    project(kernels, rows, 2 * model.inner, hidden, operation="linear_silu_mul")
     project(kernels, rows, hidden, model.inner)
+    kernels.add_parts(empty(4, rows, hidden), None)
 
     noise = Noise(table(rows, dtype=torch.float32), table(rows, dtype=torch.int64), table(rows))
     for vocab in (DRAFT_VOCAB, model.vocab):
@@ -143,11 +148,19 @@ def run_decoder(kernels, model, rows):
         kernels.log_sum_exp(logits)
         kernels.top_k(logits, 1 + rows % 20)
     kernels.sample(logits, noise, Filters(table(rows), noise.temperatures, noise.temperatures))
+    tables = empty(258, model.vocab, dtype=torch.int32), empty(258, model.vocab)
+    drafts = table(rows, rows % 4, dtype=torch.int64)
+    settings = [noise.temperatures] * 3
+    kernels.apply_penalties(
+        logits, Penalties(*tables, noise.streams, *settings, table(rows), drafts)
+    )
+    kernels.apply_bitmask(logits, noise.streams, table(rows, model.vocab // 32 + 1))
 
 
 def run_tower(kernels, model, patches):
     pixels, width, inner, head_dim, activation = model.tower
-    project(kernels, patches, width, pixels)
+    x = project(kernels, patches, width, pixels)
+    kernels.layer_norm(x, empty(width), empty(width), 1e-6)
     qkv = project(kernels, patches, 3 * width, width, bias=True).view(patches, 3, -1, head_dim)
     kernels.attend_windows(qkv, empty(2, patches, head_dim // 2), table(2), patches)
     project(kernels, patches, width, width, bias=True)
@@ -157,12 +170,25 @@ def run_tower(kernels, model, patches):
     project(kernels, patches, model.hidden, 4 * width, bias=True)
 
 
-def run_models(kernels, row_counts):
-    for model in MODELS.values():
-        for rows in row_counts:
-            run_decoder(kernels, model, rows)
-            if model.tower:
-                run_tower(kernels, model, rows)
+def run_model(kernels, model, rows):
+    run_decoder(kernels, model, rows)
+    if model.tower:
+        run_tower(kernels, model, rows)
+
+
+def run_candidates(kernels, shapes, turn=0):
+    """Launch each candidate as the tuner does: for one shape that it suits, or for all of them."""
+    from mmserve.kernels.triton.workloads import workload_for
+
+    workloads = [workload_for(kernels, shape, 8192) for shape in shapes]
+    for number, tile in enumerate(workloads[0].candidates):
+        sizes = [[size for size in w.sizes if w.suits(tile, size)] for w in workloads]
+        suited = [(workload, own[0]) for workload, own in zip(workloads, sizes, strict=True) if own]
+        assert suited, f"{tile} is never tried"
+        for workload, size in suited if EXHAUSTIVE else [suited[(turn + number) % len(suited)]]:
+            kernels.choices.tuned = {workload.shape: [(size, tile)]}
+            workload.prepare(size)()
+    kernels.choices.tuned = {}
 
 
 def defined_kernels():
@@ -176,53 +202,78 @@ def check_binary(binary, architecture, product_depth):
     """`product_depth` is the K of its tensor-core instructions, or None if it may have none."""
     name, ptx = binary.name, binary.asm["ptx"]
     assert binary.asm["cubin"]
-    assert binary.metadata.shared <= SHARED_MEMORY[architecture], name
+    assert binary.metadata.shared <= SHARED_MEMORY[architecture] * 1024, name
+    assert (binary.metadata.tmem_size or 0) <= 512, f"{name} has too many tensor memory columns"
     assert not re.search(r"\b(atom|red)\.", ptx), f"{name} has an atomic"
-    products = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", ptx)
+    products = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", ptx)
     if product_depth is None:
         assert not products, f"{name} would round float32 to tf32"
         return
     assert products, f"{name} does not use tensor cores"
-    assert all(re.match(TENSOR_CORE[architecture].format(product_depth), p) for p in products), name
+    instruction = TENSOR_CORE.get(architecture, WARP_PRODUCT).format(product_depth)
+    is_narrow = binary.metadata.num_warps < 4  # the wider instructions take four warps
+    instruction = WARP_PRODUCT.format(product_depth) if is_narrow else instruction
+    assert all(re.match(instruction, product) for product in products), name
     if name in ("matmul_kernel", "attention_kernel"):
-        assert "cp.async.cg" in ptx, f"{name} does not fetch ahead in whole vectors"
+        assert re.search(r"cp\.async\.(cg|bulk)", ptx), f"{name} does not fetch ahead in vectors"
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_published_models_compile(compiled, architecture, dtype):
-    kernels = meta_kernels(dtype, architecture)
-    run_models(kernels, [2**power for power in range(4, 15)])
-    assert set(compiled) == defined_kernels() - {"quantize_kernel"}
+def check_all(compiled, architecture, product_depths):
     for name, binaries in compiled.items():
         for binary in binaries.values():
-            check_binary(binary, architecture, 16 if name in WITH_PRODUCTS else None)
-
-    # Another binary could sum in another order, and would stall a step while it compiled.
-    before = {name: set(binaries) for name, binaries in compiled.items()}
-    run_models(kernels, [1, 2, 17, 65, 255, 700, 3001])
-    assert {name: set(binaries) for name, binaries in compiled.items()} == before
-    assert len(compiled["attention_kernel"]) == 1
+            check_binary(binary, architecture, product_depths.get(name))
 
 
-def test_float32_keeps_off_the_tensor_cores(compiled, architecture):
-    kernels, model = meta_kernels(torch.float32, architecture), MODELS["Qwen2-VL-7B"]
-    attend(kernels, model, 1)
-    project(kernels, 1, model.hidden, model.inner)
-    kernels.attend_windows(empty(8, 3, 16, 80), None, table(2), 8)
-    assert set(compiled) > WITH_PRODUCTS
-    for binaries in compiled.values():
-        for binary in binaries.values():
-            check_binary(binary, architecture, None)
+def test_every_kernel_and_candidate_compiles(compiled, architecture):
+    """With MMSERVE_TEST_EXHAUSTIVE=1: for every model and type, and each candidate's every use."""
+    models = list(MODELS.values())
+    for dtype in (torch.bfloat16, torch.float16) if EXHAUSTIVE else [torch.bfloat16]:
+        kernels = meta_kernels(dtype, architecture)
+        for model in models if EXHAUSTIVE else [models[architecture // 10 % 2]]:
+            run_model(kernels, model, 8192)
+        assert set(compiled) == defined_kernels() - {"quantize_kernel"}
+        kernels.partial_sums(empty(8, 9472, dtype=dtype), kernels.pack(empty(3584, 9472)), 4736)
+        launched = list(kernels.choices.launched)
+        for kind in dict.fromkeys(map(type, launched)):
+            run_candidates(kernels, [s for s in launched if type(s) is kind], turn=architecture)
+    check_all(compiled, architecture, dict.fromkeys(WITH_PRODUCTS, 16))
+    assert len(compiled["matmul_kernel"]) > len(kernels.tiles.matmul.candidates)
+    assert len(compiled["attention_kernel"]) > len(kernels.tiles.attention.candidates)
 
 
 def test_int8_multiplies_on_the_tensor_cores(compiled, architecture):
     kernels, model = meta_kernels(torch.bfloat16, architecture), MODELS["Qwen2-VL-7B"]
-    for rows in (1, 8192):
-        project(kernels, rows, model.hidden, model.inner, quantize=True)
-    for name, depth in {"matmul_kernel": 32, "quantize_kernel": 16}.items():
-        assert compiled[name]
-        for binary in compiled[name].values():
-            check_binary(binary, architecture, depth)
+    project(kernels, 8192, model.hidden, model.inner, quantize=True)
+    if EXHAUSTIVE:
+        for operation in ("linear", "logits", "linear_silu_mul"):
+            project(kernels, 8192, 4608, model.hidden, operation=operation, quantize=True)
+        run_candidates(kernels, list(kernels.choices.launched))
+    assert compiled["matmul_kernel"] and compiled["quantize_kernel"]
+    check_all(compiled, architecture, {"matmul_kernel": 32, "quantize_kernel": 16})
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [(89, torch.float32), (75, torch.float16)])
+def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture, dtype):
+    kernels, model = meta_kernels(dtype, architecture), MODELS["Qwen2-VL-7B"]
+    attend(kernels, model, 1, levels=3)
+    project(kernels, 1, model.hidden, model.inner)
+    kernels.attend_windows(empty(8, 3, 16, 80, dtype=dtype), None, table(2), 8)
+    if EXHAUSTIVE:
+        run_model(kernels, model, 8192)
+    assert set(compiled) > WITH_PRODUCTS
+    check_all(compiled, architecture, {})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_row_count_or_alignment_needs_a_binary_of_its_own(monkeypatch, name):
+    """Another binary could sum in another order, and would stall a step while it compiled."""
+    needed, kernels = watch_specialisations(monkeypatch), meta_kernels(torch.bfloat16, 90)
+    run_model(kernels, MODELS[name], 8192)
+    before = set(needed)
+    for rows in (1, 2, 16, 17, 65, 255, 700, 3001):
+        run_model(kernels, MODELS[name], rows)
+    assert needed == before
+    assert sum(kernel == "attention_kernel" for kernel, *_ in needed) == 2  # with trees and without
 
 
 def test_one_stream_is_shared_out_within_bounds(monkeypatch):

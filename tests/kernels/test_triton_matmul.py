@@ -7,6 +7,8 @@ import torch
 
 from support.kernel_checks import assert_close, assert_same_bits, normal
 
+Tile = pytest.importorskip("mmserve.kernels.triton.tiles").Tile
+
 
 def retile(kernels, **changes):
     kernels.tiles = replace(kernels.tiles, matmul=replace(kernels.tiles.matmul, **changes))
@@ -17,24 +19,72 @@ def relative_errors(actual, x, weight):
     return (actual.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
 
 
+def results_of_each_tile(kernels, operation):
+    """With the reference tile first, and then with each candidate that may stand in for it."""
+    candidates = kernels.tiles.matmul.candidates or (
+        Tile(16, 32, split_k=True),
+        Tile(16, 64, tma=True, persistent=True),
+    )
+    retile(kernels, multiprocessors=2)
+    results = [operation()]
+    ((shape, rows),) = kernels.choices.launched.items()
+    for tile in candidates:
+        if shape.allows(tile, rows):
+            kernels.choices.tuned[shape] = [(rows, tile)]
+            results.append(operation())
+    return results
+
+
+def skip_on_a_card(kernels):
+    if kernels.device.type == "cuda":
+        pytest.skip("a card's bits may follow the tile, which is why the tuner compares them")
+
+
 @pytest.mark.parametrize("quantize", [False, True])
 def test_tiles_and_the_sharing_of_parts_change_no_bit(triton_kernels, quantize):
-    kernels, choices = triton_kernels, triton_kernels.tiles.matmul.choices
+    skip_on_a_card(kernels := triton_kernels)
     # The last part is short, and ends inside a step.
     retile(kernels, deep=400, step_bytes=128)
-    x, weight, bias = normal(kernels, 3, 440), (torch.randn(40, 440) / 20).half(), torch.randn(40)
-    matrix, results = kernels.pack(weight, bias, quantize), []
-    for tile in choices:
-        for programs in (1, 1000):  # one program walks the parts, or each has its own
-            retile(kernels, choices=(tile,), programs=programs)
-            results.append(kernels.logits(x, matrix))
-    for result in results[1:]:
-        assert_same_bits(result, results[0])
+    x, weight, bias = normal(kernels, 3, 464), (torch.randn(40, 464) / 20).half(), torch.randn(40)
+    matrix = kernels.pack(weight, bias, quantize)
+    first, *others = results_of_each_tile(kernels, lambda: kernels.logits(x, matrix))
+    assert len(others) >= 2
+    for result in others:
+        assert_same_bits(result, first)
     held = weight.to(kernels.dtype)
     if quantize:
-        assert relative_errors(results[0].cpu() - bias, x, held).max() < 0.02
+        assert relative_errors(first.cpu() - bias, x, held).max() < 0.02
     else:
-        assert_close(results[0], x.cpu().double() @ held.double().T + bias)
+        assert_close(first, x.cpu().double() @ held.double().T + bias)
+
+
+@pytest.mark.parametrize("fusion", ["gate", "residual"])
+def test_every_tile_fuses_alike(triton_kernels, fusion):
+    skip_on_a_card(kernels := triton_kernels)
+    retile(kernels, deep=200 if fusion == "residual" else 1000, step_bytes=128)
+    x, residual = normal(kernels, 35, 256), normal(kernels, 35, 168)
+    matrix = kernels.pack(torch.randn(168, 256) / 16, torch.randn(168))
+    operation = {
+        "gate": lambda: kernels.linear_silu_mul(x, matrix),
+        "residual": lambda: kernels.add_linear(residual.clone(), x, matrix),
+    }[fusion]
+    first, *others = results_of_each_tile(kernels, operation)
+    assert others
+    for result in others:
+        assert_same_bits(result, first)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_parts_that_ranks_own_add_up_to_the_whole_layer(triton_kernels, ranks):
+    retile(kernels := triton_kernels, deep=400, step_bytes=128)
+    x, weight, bias = normal(kernels, 5, 464), torch.randn(40, 464) / 20, torch.randn(40)
+    length = kernels.part_length(464)
+    shares = zip(x.split(4 // ranks * length, 1), weight.split(4 // ranks * length, 1), strict=True)
+    parts = [kernels.partial_sums(own.contiguous(), kernels.pack(w), length) for own, w in shares]
+    summed = kernels.add_parts(torch.cat(parts), bias.to(kernels.device))
+    assert len(parts) == ranks
+    assert_same_bits(summed, kernels.linear(x, kernels.pack(weight, bias)))
+    assert_close(summed, x.cpu().double() @ weight.to(kernels.dtype).double().T + bias)
 
 
 @pytest.mark.parametrize(("rows", "n", "k"), [(1, 30, 5), (3, 17, 64), (18, 70, 1176)])

@@ -4,6 +4,7 @@
 #include "python.h"
 // Python's header has to come first.
 #include "layers.h"
+#include "penalties.h"
 #include "sampling.h"
 #include "window_attention.h"
 
@@ -25,6 +26,7 @@ Module bind_kernels(const char* name) {
   module.def("attend_windows_in_float32", attend_windows<Float32>);
   module.def("attend_windows_in_int16", attend_windows<Int16>);
   module.def("rms_norm", rms_norm);
+  module.def("layer_norm", layer_norm);
   module.def("silu_mul", silu_mul);
   module.def("activate", activate);
   module.def("rotate_and_store", any_rotate_and_store);
@@ -35,6 +37,8 @@ Module bind_kernels(const char* name) {
       move_slots(typed, cache->layers, cache->pages, sources, targets, count);
     });
   });
+  module.def("apply_penalties", apply_penalties);
+  module.def("apply_bitmask", apply_bitmask);
   module.def("sample", +[](In logits, In temperatures, const int64_t* streams, Indexes steps,
                            Indexes top_k, In top_p, In min_p, int64_t* out, Size rows, Size width) {
     sample(logits, {temperatures, streams, steps}, top_k, top_p, min_p, out, rows, width);

@@ -26,6 +26,23 @@ void rms_norm(float* x, const float* addend, const float* weight, float* out, in
   });
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, float* out, int64_t rows,
+                int64_t width, float eps) {
+  publish_rows(out, rows, width, [=](int64_t row, float* normed) {
+    const float* values = x + row * width;
+    RowSum sum, squares;
+    for (int64_t i = 0; i < width; i += kLanes) sum.add(load_up_to(values + i, width - i));
+    float mean = sum.total() / width;
+    for (int64_t i = 0; i < width; i += kLanes)
+      squares.add_square(load_up_to(values + i, width - i, mean) - mean);
+    float scale = 1.0f / std::sqrt(squares.total() / width + eps);
+    for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
+      Vec scaled = (load_up_to(values + i, left) - mean) * scale * load_up_to(weight + i, left);
+      store_up_to(normed + i, left, scaled + load_up_to(bias + i, left));
+    }
+  });
+}
+
 INLINE void gate_row(const float* gates, const float* ups, float* out, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec gate = load_up_to(gates + i, width - i), up = load_up_to(ups + i, width - i);

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from mmserve.config import PAGE_SIZE, ConfigError
 from mmserve.kernels.flashinfer.layout import HostBatch, PagedLayout
+from mmserve.kernels.flashinfer.memory import WORKSPACE_BYTES
 from mmserve.kernels.interface import AttentionBatch, KVCache
 from mmserve.kernels.transfer import upload
 from mmserve.kernels.triton.backend import TritonKernels
 
 _HEAD_DIMS = (64, 128, 256)
-_WORKSPACE_BYTES = 256 * 2**20
 # Of its back ends, fa2 takes masks, runs on Ampere and Hopper, and needs no downloaded binary.
 _SETTINGS = {"kv_layout": "HND", "backend": "fa2"}
 
@@ -39,7 +39,7 @@ class FlashInferKernels(TritonKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._library = _import_flashinfer()
         super().__init__(device, dtype)
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         # The wrapper for single rows is on tensor cores, as the other refuses groups of 5 or 7.
         self._decode = self._decode_wrapper()
         self._causal, self._masked = self._prefill_wrapper(), self._prefill_wrapper()

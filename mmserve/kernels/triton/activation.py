@@ -7,7 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve.kernels.interface import Activation
-from mmserve.kernels.triton.tiles import Tile
+from mmserve.kernels.triton.tiles import Tile, cdiv
+
+
+@triton.jit
+def silu_mul(gate, up):
+    return gate * (tl.sigmoid(gate) * up)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -28,16 +33,16 @@ def activation_kernel(
     values = tl.load(inputs, mask, other=0.0).to(tl.float32)
 
     if FUNCTION == "silu_mul":
-        factor = tl.sigmoid(values) * tl.load(inputs + WIDTH, mask, other=0.0).to(tl.float32)
+        values = silu_mul(values, tl.load(inputs + WIDTH, mask, other=0.0).to(tl.float32))
     elif FUNCTION == "gelu":
-        factor = 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif FUNCTION == "gelu_tanh":
         # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
-        factor = tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     else:
         tl.static_assert(FUNCTION == "quick_gelu")
-        factor = tl.sigmoid(1.702 * values)
-    tl.store(out + rows * WIDTH + columns, values * factor, mask)
+        values *= tl.sigmoid(1.702 * values)
+    tl.store(out + rows * WIDTH + columns, values, mask)
 
 
 def activate(
@@ -46,7 +51,7 @@ def activate(
     width = out.shape[-1]
     num_rows = out.numel() // width
     columns = tile.columns_for(width)
-    activation_kernel[triton.cdiv(num_rows, tile.rows), triton.cdiv(width, columns)](
+    activation_kernel[cdiv(num_rows, tile.rows), cdiv(width, columns)](
         x,
         out,
         num_rows,

@@ -1,58 +1,53 @@
-"""Paged grouped-query attention: one binary for prefill, decode and draft trees.
+"""Paged grouped-query attention: one kernel for prefill, decode and draft trees.
 
 A row of the tile is one (token, query head) pair, and a program takes rows of one sequence and one
 KV head. Position p always sits in lane p % KEYS of its key tile, and a tile that a row cannot see
-changes none of its bits, so the other rows of the program do not matter.
-
-In a large batch a program walks every chain (see chains.py) and merges them as it goes. In a small
-one, workers share the chains, and a second kernel does the same merges.
+changes none of its bits, so the other rows of the program do not matter. splits.py says how a
+context is cut, and which programs take which keys.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve.config import PAGE_SIZE
 from mmserve.kernels.interface import AttentionBatch, KVCache
 from mmserve.kernels.triton.cache import PAGE, head_offset
-from mmserve.kernels.triton.chains import (
-    count_chains,
-    count_tiles,
-    merge_chains_kernel,
-    store_chain,
-    tile_positions,
-)
 from mmserve.kernels.triton.softmax import empty_state, merge, result, weigh
-from mmserve.kernels.triton.tiles import AttentionTiles, covering
+from mmserve.kernels.triton.splits import (
+    FIRST_PROGRAM,
+    KEYS_EACH,
+    SCHEDULE_WIDTH,
+    WORKERS,
+    count_splits,
+    find_sequence,
+    first_records,
+    merge_splits_kernel,
+    schedule_kernel,
+    split_start,
+    store_state,
+)
+from mmserve.kernels.triton.tiles import AttentionTiles, Tile, cdiv, covering
 
 TABLES = ["query_starts", "table_rows", "page_table", "lengths", "tree_starts", "paths"]
-SIZES = ["num_sequences", "programs_each", "table_width", "path_width", "first_key", "group"]
+SIZES = ["num_sequences", "table_width", "path_width", "first_key", "group"]
+_MAX_SPLITS = 256  # of any context
+_MERGE_PROGRAMS = 4096
 
 
-@triton.jit
-def _find_rows(query_starts, num_sequences, programs_each, group, ROWS: tl.constexpr):
-    """This program's sequence, and its first row within it.
+class AttentionShape(NamedTuple):
+    """What a tile is tuned for, beside the most rows of one sequence."""
 
-    Unless all have `programs_each`, sequence s starts at query_starts[s] * group // ROWS + s. That
-    leaves each enough programs and at most one idle, however a batch mixes long and short queries.
-    """
-    program = tl.program_id(0)
-    if programs_each > 0:
-        sequence = program // programs_each
-        first_program = sequence * programs_each
-    else:
-        sequence = 0
-        high = num_sequences
-        while high - sequence > 1:
-            middle = (sequence + high) // 2
-            has_begun = tl.load(query_starts + middle) * group // ROWS + middle <= program
-            sequence = tl.where(has_begun, middle, sequence)
-            high = tl.where(has_begun, high, middle)
-        first_program = tl.load(query_starts + sequence) * group // ROWS + sequence
-    return sequence, (program - first_program) * ROWS
+    heads: int
+    kv_heads: int
+    head_dim: int
+    has_trees: bool
+
+    def allows(self, tile: Tile, max_query_len: int) -> bool:
+        return tile.trees == self.has_trees
 
 
 @triton.jit
@@ -67,132 +62,194 @@ def _locate_tail(tree, token, positions):
 
 
 @triton.jit
-def _fold_keys(
-    state, operands, page, place, present, visible, SCALE: tl.constexpr, HEAD_DIM: tl.constexpr
-):
-    """One step of the online softmax."""
+def _score(operands, page, place, present, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    """A tile's scores and its values."""
     queries, keys, values = operands
-    starts = head_offset(page, place, tl.program_id(1), tl.num_programs(1), HEAD_DIM)
+    starts = head_offset(page, place, tl.program_id(1), KV_HEADS, HEAD_DIM)
     dims = tl.arange(0, queries.shape[1])[None, :]
     # Absent slots may hold NaN, which a weight of zero would not cancel.
     mask = present[:, None] & (dims < HEAD_DIM)
     key_tile = tl.load(keys + starts[:, None] + dims, mask, other=0.0)
     value_tile = tl.load(values + starts[:, None] + dims, mask, other=0.0)
+    return tl.dot(queries, tl.trans(key_tile), input_precision="ieee"), value_tile
 
-    scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
-    scores = tl.where(visible & present[None, :], scores, -float("inf"))
+
+@triton.jit
+def _fold(state, scores, values, SCALE: tl.constexpr):
+    """One step of the online softmax."""
     weights, decay, best, denominator = weigh(scores, state[0], state[1], SCALE)
-    numerator = tl.dot(
-        weights.to(value_tile.dtype), value_tile, state[2] * decay[:, None], input_precision="ieee"
-    )
+    numerator = state[2] * decay[:, None]
+    numerator = tl.dot(weights.to(values.dtype), values, numerator, input_precision="ieee")
     return best, denominator, numerator
+
+
+@triton.jit
+def _merge_at_edge(merged, state, start, split, SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr):
+    """If a new split begins at `start`, close the one before."""
+    if start == split_start(split + 1, SPLIT, PER_DOUBLING):
+        merged, state = merge(merged, state), empty_state(*state[2].shape)
+        split += 1
+    return merged, state, split
+
+
+@triton.jit
+def _attend(
+    operands, tree, rows, split, end, first_key, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr, KEYS: tl.constexpr,
+    TREES: tl.constexpr,
+):  # fmt: skip
+    """From the start of `split` to `end`. Gives the earlier splits, merged, and the last."""
+    pages, _, _, _, tree_start = tree
+    tokens, first_token, num_tokens, row_lengths, shortest = rows
+    begin, lanes = split_start(split, SPLIT, PER_DOUBLING), tl.arange(0, KEYS)
+    merged, state = empty_state(*operands[0].shape), empty_state(*operands[0].shape)
+    # All rows read the same keys, up to the tile in which a tree starts.
+    common_end = end
+    if TREES:
+        common_end = tl.where(end > tree_start, tl.maximum(tree_start // KEYS * KEYS, begin), end)
+
+    # One flat loop over the splits, so that the pipeline of loads never restarts. It looks up
+    # pages a turn early, and Triton then fetches keys a whole tile ahead.
+    page = tl.load(pages + (begin + lanes) // PAGE, begin + lanes < common_end, other=0)
+    for start in range(begin, common_end, KEYS):
+        merged, state, split = _merge_at_edge(merged, state, start, split, SPLIT, PER_DOUBLING)
+        positions = start + lanes
+        present = (positions >= first_key) & (positions < common_end)
+        scores, value_tile = _score(operands, page, lanes % PAGE, present, KV_HEADS, HEAD_DIM)
+        if (start < first_key) | (start + KEYS > shortest):  # most tiles need no mask
+            visible = present[None, :] & (positions[None, :] < row_lengths[:, None])
+            scores = tl.where(visible, scores, -float("inf"))
+        state = _fold(state, scores, value_tile, SCALE)
+        page = tl.load(pages + (positions + KEYS) // PAGE, positions + KEYS < common_end, other=0)
+
+    if TREES:
+        # Each node then gathers its own tail, so its ancestors sit in the lanes of their positions.
+        # Tiles and tokens make one loop, as Triton does not fetch ahead in a deeper nest.
+        length, page, place = _locate_tail(tree, first_token, common_end + lanes)
+        for turn in range((end - common_end + KEYS - 1) // KEYS * num_tokens):
+            start = common_end + turn // num_tokens * KEYS
+            merged, state, split = _merge_at_edge(merged, state, start, split, SPLIT, PER_DOUBLING)
+            present = (start + lanes >= first_key) & (start + lanes < length)
+            scores, value_tile = _score(operands, page, place, present, KV_HEADS, HEAD_DIM)
+            visible = present[None, :] & (tokens[:, None] == first_token + turn % num_tokens)
+            state = _fold(state, tl.where(visible, scores, -float("inf")), value_tile, SCALE)
+            ahead = common_end + (turn + 1) // num_tokens * KEYS + lanes
+            length, page, place = _locate_tail(tree, first_token + (turn + 1) % num_tokens, ahead)
+    return merged, state
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=TABLES)
 def attention_kernel(
-    q, keys, values, out, workspace,
+    q, keys, values, out, workspace, schedule,
     query_starts, table_rows, page_table, lengths, tree_starts, paths,
-    num_sequences, programs_each, table_width, path_width, first_key, group,
-    SCALE: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
-    SPLIT: tl.constexpr, CHAINS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    num_sequences, table_width, path_width, first_key, group,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
+    SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    TREES: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles of rows, KV heads, workers)."""
-    sequence, first_row = _find_rows(query_starts, num_sequences, programs_each, group, ROWS)
+    """The grid is (programs, KV heads). The schedule gives each program its rows and keys."""
+    sequence = find_sequence(schedule, num_sequences)
+    entry = schedule + sequence * SCHEDULE_WIDTH
+    program = tl.program_id(0) - tl.load(entry + FIRST_PROGRAM)
+    num_workers = tl.load(entry + WORKERS)
     query_start = tl.load(query_starts + sequence)
     num_rows = (tl.load(query_starts + sequence + 1) - query_start) * group
-    pages = page_table + tl.load(table_rows + sequence).to(tl.int64) * table_width
-    tree_start = tl.load(tree_starts + sequence)
+    # The last rows see the most keys, so they start first.
+    first_row = ((num_rows + ROWS - 1) // ROWS - 1 - program // num_workers) * ROWS
+    if first_row < 0:
+        return
     rows = first_row + tl.arange(0, ROWS)
     exists = rows < num_rows
     tokens = query_start + rows // group
     row_lengths = tl.load(lengths + tokens, exists, other=0)
     longest = tl.max(row_lengths, 0)
-    worker, num_workers = tl.program_id(2), tl.num_programs(2)
-    num_chains = count_chains(longest, SPLIT, CHAINS)
-    if (first_row >= num_rows) | (worker >= tl.maximum(num_chains, 1)):
-        return
+    shortest = tl.min(tl.where(exists, row_lengths, longest), 0)
+    num_tokens = (tl.minimum(first_row + ROWS, num_rows) - 1) // group + 1 - first_row // group
+    own_rows = tokens, query_start + first_row // group, num_tokens, row_lengths, shortest
 
-    pairs = (tokens * tl.num_programs(1) + tl.program_id(1)) * group + rows % group
+    pairs = (rows // group * KV_HEADS + tl.program_id(1)) * group + rows % group
     dims = tl.arange(0, DIMS)[None, :]
-    offsets = pairs.to(tl.int64)[:, None] * HEAD_DIM + dims
+    offsets = (query_start.to(tl.int64) * KV_HEADS * group + pairs)[:, None] * HEAD_DIM + dims
     mask = exists[:, None] & (dims < HEAD_DIM)
     operands = tl.load(q + offsets, mask, other=0.0), keys, values
-    tree = pages, lengths, paths, path_width, tree_start
-    first_token = query_start + first_row // group
-    num_tokens = (tl.minimum(first_row + ROWS, num_rows) - 1) // group + 1 - first_row // group
-    # All rows share the whole tiles before the tree; without a tree, that is every tile.
-    shared_end = tl.where(longest > tree_start, tree_start // KEYS * KEYS, longest)
+    pages = page_table + tl.load(table_rows + sequence).to(tl.int64) * table_width
+    tree = pages, lengths, paths, path_width, tl.load(tree_starts + sequence)
 
-    merged = empty_state(ROWS, DIMS)
-    for chain in range(worker, num_chains, num_workers):
-        state = empty_state(ROWS, DIMS)
-        num_shared = count_tiles(chain, shared_end, KEYS, SPLIT, CHAINS)
-        # Both loops look up pages a turn early. Triton then fetches keys a whole tile ahead.
-        ahead = tile_positions(chain, 0, KEYS, SPLIT, CHAINS)
-        page = tl.load(pages + ahead // PAGE, ahead < shared_end, other=0)
-        for tile in range(num_shared):
-            positions = tile_positions(chain, tile, KEYS, SPLIT, CHAINS)
-            present = (positions >= first_key) & (positions < shared_end)
-            visible = positions[None, :] < row_lengths[:, None]
-            place = positions % PAGE
-            state = _fold_keys(state, operands, page, place, present, visible, SCALE, HEAD_DIM)
-            ahead = tile_positions(chain, tile + 1, KEYS, SPLIT, CHAINS)
-            page = tl.load(pages + ahead // PAGE, ahead < shared_end, other=0)
-
-        # Each node then gathers its own tail, so its ancestors sit in the lanes of their positions.
-        # Tiles and tokens make one loop, as Triton does not fetch ahead in a deeper nest.
-        num_tails = count_tiles(chain, longest, KEYS, SPLIT, CHAINS) - num_shared
-        ahead = tile_positions(chain, num_shared, KEYS, SPLIT, CHAINS)
-        length, page, place = _locate_tail(tree, first_token, ahead)
-        for turn in range(num_tails * num_tokens):
-            positions = tile_positions(chain, num_shared + turn // num_tokens, KEYS, SPLIT, CHAINS)
-            present = (positions >= first_key) & (positions < length)
-            visible = tokens[:, None] == first_token + turn % num_tokens
-            state = _fold_keys(state, operands, page, place, present, visible, SCALE, HEAD_DIM)
-            next_tile = num_shared + (turn + 1) // num_tokens
-            ahead = tile_positions(chain, next_tile, KEYS, SPLIT, CHAINS)
-            length, page, place = _locate_tail(tree, first_token + (turn + 1) % num_tokens, ahead)
-
-        if num_workers > 1:
-            store_chain(state, workspace, pairs, exists, chain, CHAINS, DIMS)
+    # A lone worker takes the whole context in one turn. Any other takes the splits that start in
+    # its share of the keys, one at a time.
+    is_alone, share = num_workers == 1, tl.load(entry + KEYS_EACH)
+    first_key_of_share = program % num_workers * share
+    first_split = count_splits(first_key_of_share, SPLIT, PER_DOUBLING)
+    end_split = count_splits(tl.minimum(first_key_of_share + share, longest), SPLIT, PER_DOUBLING)
+    for split in range(first_split, tl.where(is_alone, 1, end_split)):
+        split_end = tl.minimum(split_start(split + 1, SPLIT, PER_DOUBLING), longest)
+        merged, state = _attend(
+            operands, tree, own_rows, split, tl.where(is_alone, longest, split_end), first_key,
+            SCALE, KV_HEADS, HEAD_DIM, SPLIT, PER_DOUBLING, KEYS, TREES,
+        )  # fmt: skip
+        if is_alone:
+            tl.store(out + offsets, result(merge(merged, state)), mask)
         else:
-            merged = merge(merged, state)
-    if num_workers == 1:
-        tl.store(out + offsets, result(merged), mask)
+            store_state(state, workspace, first_records(entry, pairs) + split, exists, DIMS)
+
+
+def new_schedule(batch: AttentionBatch) -> Tensor:
+    return batch.lengths.new_empty(len(batch.table_rows), SCHEDULE_WIDTH.value)
+
+
+def fill_schedule(
+    schedule: Tensor,
+    batch: AttentionBatch,
+    shape: AttentionShape,
+    tile: Tile,
+    tiles: AttentionTiles,
+) -> Tensor:
+    """One schedule serves every layer of a pass."""
+    schedule_kernel[(1,)](
+        schedule, batch.query_starts, batch.tree_starts, len(schedule), batch.paths.shape[1],
+        shape.heads // shape.kv_heads, shape.kv_heads, cdiv(tiles.programs, shape.kv_heads),
+        _num_records(batch, shape, tiles),
+        ROWS=tile.rows, SPLIT=tiles.split, PER_DOUBLING=tiles.splits_per_doubling,
+    )  # fmt: skip
+    return schedule
 
 
 def attention(
-    q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch, tiles: AttentionTiles
+    q: Tensor,
+    cache: KVCache,
+    layer: int,
+    batch: AttentionBatch,
+    schedule: Tensor,
+    shape: AttentionShape,
+    tile: Tile,
+    tiles: AttentionTiles,
 ) -> Tensor:
-    """The grids and the workspace follow shapes and `max_query_len` alone, for CUDA graphs."""
-    tile, kv_heads, head_dim = tiles.tile, cache.num_kv_heads, cache.head_dim
-    num_tokens, num_sequences, heads = len(q), len(batch.table_rows), q.shape[1] // head_dim
-    group, num_pairs = heads // kv_heads, num_tokens * heads
-    programs_each, programs = 0, num_tokens * group // tile.rows + num_sequences
-    if num_tokens == num_sequences * batch.max_query_len:
-        programs_each = triton.cdiv(batch.max_query_len * group, tile.rows)
-        programs = num_sequences * programs_each
-    workers = 1
-    if 0 < num_pairs <= tiles.most_shared_pairs:
-        most_splits = triton.cdiv(batch.page_table.shape[1] * PAGE_SIZE, tiles.split)
-        workers = min(triton.cdiv(tiles.programs, programs * kv_heads), tiles.chains, most_splits)
-
-    out, dims = torch.empty_like(q), covering(head_dim)
-    records = num_pairs * tiles.chains if workers > 1 else 1
-    workspace = q.new_empty((records, dims + 4), dtype=torch.float32)
-    sizes = {"HEAD_DIM": head_dim, "DIMS": dims, "SPLIT": tiles.split, "CHAINS": tiles.chains}
-    attention_kernel[programs, kv_heads, workers](
-        q, cache.keys[layer], cache.values[layer], out, workspace,
+    """The grids and the workspace follow the batch's shapes alone, for CUDA graphs."""
+    heads, kv_heads, head_dim, _ = shape
+    group, num_sequences, dims = heads // kv_heads, len(schedule), covering(head_dim)
+    row_tiles = min(
+        len(q) * group // tile.rows + num_sequences,
+        cdiv(batch.max_query_len * group, tile.rows) * num_sequences,
+    )
+    out = torch.empty_like(q)
+    workspace = q.new_empty((_num_records(batch, shape, tiles), dims + 4), dtype=torch.float32)
+    sizes = {"HEAD_DIM": head_dim, "DIMS": dims}
+    sizes |= {"SPLIT": tiles.split, "PER_DOUBLING": tiles.splits_per_doubling}
+    attention_kernel[row_tiles + cdiv(tiles.programs, kv_heads), kv_heads](
+        q, cache.keys[layer], cache.values[layer], out, workspace, schedule,
         batch.query_starts, batch.table_rows, batch.page_table,
         batch.lengths, batch.tree_starts, batch.paths,
-        num_sequences, programs_each, batch.page_table.stride(0), batch.paths.stride(0),
-        batch.first_key, group,
-        SCALE=head_dim**-0.5 * math.log2(math.e), ROWS=tile.rows, KEYS=tile.columns,
-        **sizes, **tile.options,
+        num_sequences, batch.page_table.stride(0), batch.paths.shape[1], batch.first_key, group,
+        SCALE=head_dim**-0.5 * math.log2(math.e), KV_HEADS=kv_heads,
+        ROWS=tile.rows, KEYS=tile.columns, TREES=tile.trees, **sizes, **tile.options,
     )  # fmt: skip
-    if workers > 1:
-        merge_chains_kernel[(triton.cdiv(num_pairs, tiles.merge.rows),)](
-            workspace, batch.lengths, out, num_pairs, heads,
-            ROWS=tiles.merge.rows, UNROLL=tiles.merge.columns, **sizes, **tiles.merge.options,
-        )  # fmt: skip
+    pair_tiles = cdiv(batch.max_query_len * heads, tiles.merge.rows)
+    merge_splits_kernel[num_sequences, min(pair_tiles, cdiv(_MERGE_PROGRAMS, num_sequences))](
+        workspace, schedule, batch.query_starts, batch.lengths, out, heads,
+        ROWS=tiles.merge.rows, UNROLL=tiles.merge.columns, **sizes, **tiles.merge.options,
+    )  # fmt: skip
     return out
+
+
+def _num_records(batch: AttentionBatch, shape: AttentionShape, tiles: AttentionTiles) -> int:
+    return min(len(batch.lengths) * shape.heads * _MAX_SPLITS, tiles.records)

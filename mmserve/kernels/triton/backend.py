@@ -1,21 +1,34 @@
 """The `Kernels` protocol on Triton. No operation reads device memory from the host."""
 
+from typing import Literal
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import Activation, AttentionBatch, Filters, KVCache, Matrix, Noise
+from mmserve.kernels.interface import (
+    Activation,
+    AttentionBatch,
+    Filters,
+    KVCache,
+    Matrix,
+    Noise,
+    Penalties,
+)
 from mmserve.kernels.triton.activation import activate
-from mmserve.kernels.triton.attention import attention
+from mmserve.kernels.triton.attention import AttentionShape, attention, fill_schedule, new_schedule
 from mmserve.kernels.triton.cache import move_slots, new_cache
-from mmserve.kernels.triton.matmul import matmul
+from mmserve.kernels.triton.choices import TileChoices
+from mmserve.kernels.triton.matmul import MatmulShape, add_parts, matmul, part_length
 from mmserve.kernels.triton.noise import perturb
-from mmserve.kernels.triton.norm import rms_norm
+from mmserve.kernels.triton.norm import layer_norm, rms_norm
+from mmserve.kernels.triton.penalties import apply_bitmask, apply_penalties
 from mmserve.kernels.triton.quantize import quantize_rows
 from mmserve.kernels.triton.rotary import rotate_and_store
 from mmserve.kernels.triton.sampling import sample
-from mmserve.kernels.triton.tiles import Tiles, default_tiles
+from mmserve.kernels.triton.tiles import Tile, Tiles, default_tiles
 from mmserve.kernels.triton.vocabulary import log_sum_exp, top_k
-from mmserve.kernels.triton.windows import attend_windows
+from mmserve.kernels.triton.windows import WindowShape, attend_windows
 
 
 class TritonKernels:
@@ -29,6 +42,8 @@ class TritonKernels:
         self.device = device
         self.dtype = self.cache_dtype = self.product_dtype = dtype
         self.tiles = tiles or default_tiles(device, dtype)
+        self.choices = TileChoices()
+        self._schedules: WeakKeyDictionary[AttentionBatch, Tensor] = WeakKeyDictionary()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
         out_features, in_features = weight.shape
@@ -42,16 +57,49 @@ class TritonKernels:
         return Matrix(data, bias, out_features, in_features, scales)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return matmul(x, matrix, self.dtype, self.tiles)
+        return self._matmul(x, matrix, "linear")
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return matmul(x, matrix, torch.float32, self.tiles)
+        return self._matmul(x, matrix, "logits")
+
+    def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._matmul(x, matrix, "gated")
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._matmul(x, matrix, "linear", residual=residual)
+
+    def part_length(self, in_features: int) -> int:
+        return part_length(in_features, self.dtype.itemsize, self.tiles.matmul)
+
+    def partial_sums(self, x: Tensor, matrix: Matrix, part_length: int) -> Tensor:
+        return self._matmul(x, matrix, "parts", part_length)
+
+    def add_parts(self, parts: Tensor, bias: Tensor | None) -> Tensor:
+        out = parts.new_empty(parts.shape[1:], dtype=self.dtype)
+        return add_parts(parts, bias, out, self.tiles.elementwise)
+
+    def _matmul(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        output: Literal["linear", "logits", "gated", "parts"],
+        length: int = 0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        (n, k), tiles = matrix.data.shape, self.tiles
+        length = length or part_length(k, matrix.data.itemsize, tiles.matmul)
+        shape = MatmulShape(n, k, matrix.scales is not None, output, length)
+        tile = self.choices.pick(shape, x.shape[0], tiles.matmul.reference)
+        return matmul(x, matrix, shape, tile, tiles, residual)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rms_norm(x, None, weight, eps, self.tiles.norm)
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rms_norm(x, residual, weight, eps, self.tiles.norm)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return layer_norm(x, weight, bias, eps, self.tiles.norm)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
@@ -63,7 +111,8 @@ class TritonKernels:
     def attend_windows(
         self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
     ) -> Tensor:
-        return attend_windows(qkv, rotation, starts, longest, self.tiles)
+        tile = self.choices.pick(WindowShape(*qkv.shape[2:]), longest, self.tiles.window.reference)
+        return attend_windows(qkv, rotation, starts, longest, tile, self.tiles)
 
     def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
         return new_cache(layers, pages, num_kv_heads, head_dim, self.device, self.cache_dtype)
@@ -83,13 +132,33 @@ class TritonKernels:
     def plan_attention(
         self, batch: AttentionBatch, cache: KVCache, num_heads: int, replayed: bool
     ) -> None:
-        pass
+        if batch not in self._schedules:  # a graph goes on reading the same one
+            self._schedules[batch] = new_schedule(batch)
+        shape, tile = self._attention_tile(batch, cache, num_heads)
+        fill_schedule(self._schedules[batch], batch, shape, tile, self.tiles.attention)
 
     def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
-        return attention(q, cache, layer, batch, self.tiles.attention)
+        shape, tile = self._attention_tile(batch, cache, q.shape[1] // cache.head_dim)
+        tiles = self.tiles.attention
+        if (schedule := self._schedules.get(batch)) is None:  # a draft head's
+            schedule = fill_schedule(new_schedule(batch), batch, shape, tile, tiles)
+        return attention(q, cache, layer, batch, schedule, shape, tile, tiles)
+
+    def _attention_tile(
+        self, batch: AttentionBatch, cache: KVCache, num_heads: int
+    ) -> tuple[AttentionShape, Tile]:
+        has_trees = batch.paths.shape[1] > 0
+        shape = AttentionShape(num_heads, cache.num_kv_heads, cache.head_dim, has_trees)
+        return shape, self.choices.pick(shape, batch.max_query_len, self.tiles.attention.reference)
 
     def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         move_slots(cache, sources, targets)
+
+    def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
+        return apply_penalties(logits, penalties, self.tiles.elementwise)
+
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> Tensor:
+        return apply_bitmask(logits, rows, bitmask, self.tiles.elementwise)
 
     def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
         return sample(logits, noise, filters, self.tiles)

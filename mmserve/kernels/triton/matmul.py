@@ -1,141 +1,277 @@
 """x @ weight.T + bias, in an order that follows the number of input features alone.
 
 An output is one chain along K or, if K is deep, the sum in order of a few such chains. Those parts
-go to separate programs when there would otherwise be too few, with the same bits.
+may go to separate programs, or to separate ranks, with the same bits.
 
 The kernel computes the transpose, weight @ x.T: Hopper's instructions need 64 rows on the left,
 but take any multiple of 8 on the right, so a small batch needs little padding.
 """
 
 import math
+from typing import Literal, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mmserve.kernels.interface import Matrix
+from mmserve.kernels.triton.activation import silu_mul
 from mmserve.kernels.triton.quantize import quantize_rows
-from mmserve.kernels.triton.tiles import MatmulTiles, Tile, Tiles, covering
+from mmserve.kernels.triton.tiles import MatmulTiles, Tile, Tiles, cdiv, covering
 
 # Row tiles that cross the weight together, few enough for their activations to stay in L2.
 BAND = tl.constexpr(8)
+# A gated tile alternates this many gate rows with as many up rows. On tensor cores one thread
+# holds the rows i and i + 8 of a result, so the gate needs no exchange between threads.
+PAIRING = tl.constexpr(8)
+MAX_SPLIT_K_BYTES = 2**26
+
+
+class MatmulShape(NamedTuple):
+    """What a tile is tuned for, beside the number of rows."""
+
+    out_features: int
+    in_features: int
+    quantized: bool
+    # In the activations' type, in float32, silu(left half) * right half, or each part's sum.
+    output: Literal["linear", "logits", "gated", "parts"]
+    part_length: int
+
+    @property
+    def num_parts(self) -> int:
+        return cdiv(self.in_features, self.part_length)
+
+    def allows(self, tile: Tile, num_rows: int) -> bool:
+        n, k, parts = self.out_features, self.in_features, self.num_parts
+        if tile.tma and k % (16 if self.quantized else 8):  # rows must be aligned to 16 bytes
+            return False
+        if self.output == "parts":
+            return not tile.split_k  # it is split anyway
+        if tile.split_k:
+            fits = 4 * parts * num_rows * n <= MAX_SPLIT_K_BYTES
+            return parts > 1 and fits and self.output != "gated"
+        return parts == 1 or tile.rows * tile.columns <= 128 * 128  # two sums fit in the registers
+
+
+def part_length(in_features: int, itemsize: int, tiles: MatmulTiles) -> int:
+    """Parts are whole steps. The deepest layers, which tend to run on 8 ranks, have 8."""
+    parts = 1 if in_features < tiles.deep else 4 if in_features < 4 * tiles.deep else 8
+    step = min(tiles.step_bytes // itemsize, covering(in_features))
+    return cdiv(in_features, parts * step) * step
 
 
 @triton.jit
-def _chain(operands, start, end, STEP: tl.constexpr, STEPS: tl.constexpr):
-    weight_rows, x_rows, has_row = operands
-    SUM: tl.constexpr = tl.int32 if x_rows.dtype.element_ty == tl.int8 else tl.float32
-    total = tl.full((weight_rows.shape[0], x_rows.shape[1]), 0, SUM)
-    for stage in range(start, end, STEP * STEPS):
-        for step in tl.static_range(STEPS):
-            depths = stage + step * STEP + tl.arange(0, STEP)
-            left = tl.load(weight_rows + depths[None, :], depths[None, :] < end, other=0)
-            right = tl.load(x_rows + depths[:, None], has_row & (depths[:, None] < end), other=0)
-            total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
+def _chain(
+    operands, start, end, SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr,
+):  # fmt: skip
+    total = tl.full((COLUMNS, ROWS), 0, SUM)
+    if TMA and GATED:
+        weight, x, corner = operands
+        first_column, first_row, n = corner
+        gate, up = tl.full((COLUMNS // 2, ROWS), 0, SUM), tl.full((COLUMNS // 2, ROWS), 0, SUM)
+        for depth in range(start, end, STEP):
+            right = x.load([first_row, depth]).T
+            gate = tl.dot(weight.load([first_column, depth]), right, gate, out_dtype=SUM)
+            up = tl.dot(weight.load([n + first_column, depth]), right, up, out_dtype=SUM)
+        pairs = tl.join(gate, up).reshape(COLUMNS // 2 // PAIRING, PAIRING, ROWS, 2)
+        total = pairs.permute(0, 3, 1, 2).reshape(COLUMNS, ROWS)
+    elif TMA:
+        weight, x, corner = operands
+        first_column, first_row, _ = corner
+        for depth in range(start, end, STEP):
+            left, right = weight.load([first_column, depth]), x.load([first_row, depth]).T
+            total = tl.dot(left, right, total, out_dtype=SUM)
+    else:
+        weight_rows, x_rows, has_row = operands
+        for stage in range(start, end, STEP * STEPS):
+            for step in tl.static_range(STEPS):
+                depths = stage + step * STEP + tl.arange(0, STEP)
+                left = tl.load(weight_rows + depths[None, :], depths[None, :] < end, other=0)
+                right = tl.load(x_rows + depths[:, None], has_row & (depths[:, None] < end), 0)
+                total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
     return total
 
 
 @triton.jit
-def _finish(total, rows, columns, mask, bias, has_bias, scales, row_scales):
+def _scale_and_bias(total, rows, has_row, columns, bias, has_bias, scales, row_scales):
     if scales is not None:
-        row_scale = tl.load(row_scales + rows, mask[0], other=0.0)
-        total = total.to(tl.float32) * row_scale * tl.load(scales + columns, mask[1], other=0.0)
-    return total + tl.load(bias + columns, mask[1] & (has_bias != 0), other=0.0)
+        row_scale = tl.load(row_scales + rows, has_row, other=0.0)
+        total = total.to(tl.float32) * row_scale * tl.load(scales + columns)
+    return total + tl.load(bias + columns, (columns >= 0) & (has_bias != 0), other=0.0)
 
 
-@triton.jit(do_not_specialize=["num_rows", "has_bias", "n_units", "k_units", "part_steps"])
-def matmul_kernel(
-    x, weight, out, bias, scales, row_scales, has_bias, num_rows, n_units, k_units, part_steps,
-    N_UNIT: tl.constexpr, K_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, STEPS: tl.constexpr, WALKS_PARTS: tl.constexpr,
+@triton.jit
+def _store(targets, total, mask, accumulate):
+    """Rounded before it is added, so that the bits are those of a separate addition."""
+    total = total.to(targets.dtype.element_ty)
+    if accumulate != 0:
+        total = (total.to(tl.float32) + tl.load(targets, mask).to(tl.float32)).to(total.dtype)
+    tl.store(targets, total, mask)
+
+
+@triton.jit
+def _compute_tile(
+    tile, x, weight, out, epilogue, accumulate, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, WALKS_PARTS: tl.constexpr, TMA: tl.constexpr,
+    GATED: tl.constexpr, QUANTIZED: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles, parts), and `out` is [parts, rows, n].
+    SUM: tl.constexpr = tl.int32 if QUANTIZED else tl.float32
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    num_rows, n, k, part_length = sizes
+    band_size = BAND * ((n + OUTPUTS - 1) // OUTPUTS)
+    first_tile, place = tile // band_size * BAND, tile % band_size
+    height = tl.minimum((num_rows + ROWS - 1) // ROWS - first_tile, BAND)
+    first_row, first_column = (first_tile + place % height) * ROWS, place // height * OUTPUTS
+    rows, lanes = first_row + tl.arange(0, ROWS)[None, :], tl.arange(0, COLUMNS)[:, None]
+    # The last column repeats to fill the tile, which spares the loop a mask.
+    if GATED:
+        columns = first_column + lanes // (2 * PAIRING) * PAIRING + lanes % PAIRING
+        columns = tl.minimum(columns, n - 1) + lanes // PAIRING % 2 * n
+    else:
+        columns = tl.minimum(first_column + lanes, n - 1)
+    if TMA:
+        operands = weight, x, (first_column, first_row, n)
+    else:
+        operands = weight + columns.to(tl.int64) * k, x + rows.to(tl.int64) * k, rows < num_rows
+
+    if WALKS_PARTS:
+        total = tl.full((COLUMNS, ROWS), 0, SUM)
+        for start in range(0, k, part_length):
+            end = tl.minimum(start + part_length, k)
+            total += _chain(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+    else:
+        start = tl.program_id(1) * part_length
+        end = tl.minimum(start + part_length, k)
+        total = _chain(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+    if out.dtype.element_ty != tl.int32:
+        total = _scale_and_bias(total, rows, rows < num_rows, columns, *epilogue)
+    if GATED:
+        pairs = total.to(out.dtype.element_ty).reshape(OUTPUTS // PAIRING, 2, PAIRING, ROWS)
+        gate, up = pairs.permute(0, 2, 3, 1).reshape(OUTPUTS, ROWS, 2).split()
+        total = silu_mul(gate.to(tl.float32), up.to(tl.float32))
+    out_rows = (tl.program_id(1) * num_rows + rows).to(tl.int64)
+    out_columns = first_column + tl.arange(0, OUTPUTS)[:, None]
+    mask = (rows < num_rows) & (out_columns < n)
+    _store(out + out_rows * n + out_columns, total, mask, accumulate)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("has_bias", "accumulate", "num_tiles", "num_rows", "n_units", "k_units", "part_steps")
+    ]
+)
+def matmul_kernel(
+    x, weight, out, bias, has_bias, scales, row_scales, accumulate,
+    num_tiles, num_rows, n_units, k_units, part_steps,
+    N_UNIT: tl.constexpr, K_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, WALKS_PARTS: tl.constexpr, TMA: tl.constexpr,
+    GATED: tl.constexpr, PERSISTENT: tl.constexpr,
+):  # fmt: skip
+    """The grid is (programs, parts), and `out` is [parts, rows, n].
 
     Sizes come in units that show their alignment, so that one binary serves many shapes.
     """
-    n, k, part_length = n_units * N_UNIT, k_units * K_UNIT, part_steps * STEP
-    band_size = BAND * ((n + COLUMNS - 1) // COLUMNS)
-    first_tile, place = tl.program_id(0) // band_size * BAND, tl.program_id(0) % band_size
-    height = tl.minimum((num_rows + ROWS - 1) // ROWS - first_tile, BAND)
-    rows = (first_tile + place % height) * ROWS + tl.arange(0, ROWS)[None, :]
-    columns = place // height * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    mask = rows < num_rows, columns < n
-    # The last column repeats to fill the tile, which spares the loop a mask.
-    weight_rows = weight + tl.minimum(columns, n - 1).to(tl.int64) * k
-    operands = weight_rows, x + rows.to(tl.int64) * k, mask[0]
-
-    if WALKS_PARTS:
-        total = tl.full((COLUMNS, ROWS), 0, tl.float32 if scales is None else tl.int32)
-        for start in range(0, k, part_length):
-            total += _chain(operands, start, tl.minimum(start + part_length, k), STEP, STEPS)
+    QUANTIZED: tl.constexpr = scales is not None
+    sizes = num_rows, n_units * N_UNIT, k_units * K_UNIT, part_steps * STEP
+    epilogue = bias, has_bias, scales, row_scales
+    if PERSISTENT:
+        # Flattened, a tile's first loads overlap with the stores of the one before.
+        for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
+            _compute_tile(
+                tile, x, weight, out, epilogue, accumulate, sizes,
+                ROWS, COLUMNS, STEP, STEPS, WALKS_PARTS, TMA, GATED, QUANTIZED,
+            )  # fmt: skip
     else:
-        start = tl.program_id(1) * part_length
-        total = _chain(operands, start, tl.minimum(start + part_length, k), STEP, STEPS)
-    if out.dtype.element_ty != tl.int32:
-        total = _finish(total, rows, columns, mask, bias, has_bias, scales, row_scales)
-    out_rows = (tl.program_id(1) * num_rows + rows).to(tl.int64)
-    tl.store(out + out_rows * n + columns, total, mask[0] & mask[1])
+        _compute_tile(
+            tl.program_id(0), x, weight, out, epilogue, accumulate, sizes,
+            ROWS, COLUMNS, STEP, STEPS, WALKS_PARTS, TMA, GATED, QUANTIZED,
+        )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_rows", "has_bias"])
+@triton.jit(do_not_specialize=["has_bias", "accumulate", "num_rows"])
 def add_parts_kernel(
-    parts, out, bias, scales, row_scales, has_bias, num_rows, n,
+    parts, out, bias, has_bias, scales, row_scales, accumulate, num_rows, n,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = rows < num_rows, columns < n
+    mask = (rows < num_rows) & (columns < n)
     total = tl.full((ROWS, COLUMNS), 0, parts.dtype.element_ty)
     for part in tl.static_range(PARTS):
-        total += tl.load(parts + (part * num_rows + rows) * n + columns, mask[0] & mask[1], other=0)
-    total = _finish(total, rows, columns, mask, bias, has_bias, scales, row_scales)
-    tl.store(out + rows * n + columns, total, mask[0] & mask[1])
+        total += tl.load(parts + (part * num_rows + rows) * n + columns, mask, other=0)
+    total = _scale_and_bias(
+        total, rows, rows < num_rows, tl.minimum(columns, n - 1), bias, has_bias, scales, row_scales
+    )
+    _store(out + rows * n + columns, total, mask, accumulate)
 
 
-def choose_tile(num_rows: int, n: int, parts: int, tiles: MatmulTiles) -> tuple[Tile, bool]:
-    """The largest tile that occupies the card, and whether that takes a program for each part.
-
-    Rows count as the next power of two, so a run at each of those compiles every binary.
-    """
-    num_rows = covering(num_rows)
-    for tile in tiles.choices:
-        programs = -(-num_rows // tile.rows) * -(-n // tile.columns)
-        apart = parts > 1 and programs < tiles.programs
-        fits = parts == 1 or apart or tile.rows * tile.columns <= tiles.largest_with_two_sums
-        if fits and tile.rows <= num_rows and programs * parts >= tiles.programs:
-            break
-    return tile, apart
-
-
-def matmul(x: Tensor, matrix: Matrix, out_dtype: torch.dtype, tiles: Tiles) -> Tensor:
-    num_rows, (n, k) = len(x), matrix.data.shape
-    out = x.new_empty((num_rows, n), dtype=out_dtype)
+def matmul(
+    x: Tensor,
+    matrix: Matrix,
+    shape: MatmulShape,
+    tile: Tile,
+    tiles: Tiles,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """With a `residual`, the result is added to it in place."""
+    num_rows, k, gated = len(x), shape.in_features, shape.output == "gated"
+    n = shape.out_features // 2 if gated else shape.out_features
+    out = residual
+    if shape.output == "parts":
+        out = x.new_empty((shape.num_parts, num_rows, n), dtype=torch.float32)
+    elif out is None:
+        out = x.new_empty((num_rows, n), dtype=torch.float32 if shape.output == "logits" else None)
     if out.numel() == 0:
         return out
     row_scales, sum_dtype = None, torch.float32
-    if matrix.scales is not None:
+    if shape.quantized:
         (x, row_scales), sum_dtype = quantize_rows(x, tiles.quantize), torch.int32
-    has_bias = int(matrix.bias is not None)
-    bias = x.new_empty(1, dtype=torch.float32) if matrix.bias is None else matrix.bias
-    finishing = bias, matrix.scales, row_scales
 
-    parts = tiles.matmul.parts if k >= tiles.matmul.deep else 1
-    tile, apart = choose_tile(num_rows, n, parts, tiles.matmul)
-    sums = x.new_empty((parts, num_rows, n), dtype=sum_dtype) if apart else out
-    step = min(tiles.matmul.step_bytes // x.itemsize, covering(k))
+    split = tile.split_k or shape.output == "parts"
+    sums = x.new_empty((shape.num_parts, num_rows, n), dtype=sum_dtype) if tile.split_k else out
+    step = min(tiles.matmul.step_bytes // x.itemsize, covering(k), shape.part_length)
     n_unit, k_unit = math.gcd(n, 8), math.gcd(k, 16 // x.itemsize)
-    programs = triton.cdiv(num_rows, tile.rows) * triton.cdiv(n, tile.columns)
-    matmul_kernel[programs, parts if apart else 1](
-        x, matrix.data, sums, *finishing, 0 if apart else has_bias,
-        num_rows, n // n_unit, k // k_unit, triton.cdiv(k, parts * step),
-        N_UNIT=n_unit, K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns,
-        STEP=step, STEPS=tile.steps, WALKS_PARTS=parts > 1 and not apart, **tile.options,
+    outputs = tile.columns // 2 if gated else tile.columns
+    programs = num_tiles = cdiv(num_rows, tile.rows) * cdiv(n, outputs)
+    if tile.persistent:
+        programs = min(programs, tiles.matmul.multiprocessors)
+    operands = x, matrix.data
+    if tile.tma:
+        describe = TensorDescriptor.from_tensor
+        operands = describe(x, [tile.rows, step]), describe(matrix.data, [outputs, step])
+    matmul_kernel[programs, shape.num_parts if split else 1](
+        *operands, sums, *_bias_arguments(None if split else matrix.bias, x),
+        matrix.scales, row_scales, int(residual is not None and not split),
+        num_tiles, num_rows, n // n_unit, k // k_unit, cdiv(shape.part_length, step),
+        N_UNIT=n_unit, K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns, STEP=step,
+        STEPS=tile.steps, WALKS_PARTS=shape.num_parts > 1 and not split, TMA=tile.tma,
+        GATED=gated, PERSISTENT=tile.persistent, **tile.options,
     )  # fmt: skip
-    if apart:
-        tile = tiles.elementwise
-        add_parts_kernel[triton.cdiv(num_rows, tile.rows), triton.cdiv(n, tile.columns)](
-            sums, out, *finishing, has_bias, num_rows, n,
-            PARTS=parts, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options,
-        )  # fmt: skip
+    if tile.split_k:
+        scales, accumulate = (matrix.scales, row_scales), residual is not None
+        add_parts(sums, matrix.bias, out, tiles.elementwise, scales, accumulate)
     return out
+
+
+def add_parts(
+    parts: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    tile: Tile,
+    scales: tuple[Tensor | None, Tensor | None] = (None, None),
+    accumulate: bool = False,
+) -> Tensor:
+    num_parts, num_rows, n = parts.shape
+    add_parts_kernel[cdiv(num_rows, tile.rows), cdiv(n, tile.columns)](
+        parts, out, *_bias_arguments(bias, out), *scales, int(accumulate), num_rows, n,
+        PARTS=num_parts, ROWS=tile.rows, COLUMNS=tile.columns, **tile.options,
+    )  # fmt: skip
+    return out
+
+
+def _bias_arguments(bias: Tensor | None, beside: Tensor) -> tuple[Tensor, int]:
+    """A flag and not None, so that one binary serves layers with and without a bias."""
+    return (beside.new_empty(1, dtype=torch.float32), 0) if bias is None else (bias, 1)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve.kernels.interface import Noise
-from mmserve.kernels.triton.tiles import Tile
+from mmserve.kernels.triton.tiles import Tile, cdiv
 
 NOISE_ARGUMENTS = ["temperatures", "streams", "steps"]
 
@@ -65,7 +65,7 @@ def perturb_kernel(
 def perturb(logits: Tensor, noise: Noise, token_ids: Tensor, tile: Tile) -> Tensor:
     num_rows, width = logits.shape
     out = torch.empty_like(logits)
-    perturb_kernel[triton.cdiv(num_rows, tile.rows), triton.cdiv(width, tile.columns)](
+    perturb_kernel[cdiv(num_rows, tile.rows), cdiv(width, tile.columns)](
         logits,
         out,
         num_rows,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve.kernels.triton.tiles import Tile, covering
+from mmserve.kernels.triton.tiles import Tile, cdiv, covering
 
 BLOCK = tl.constexpr(64)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction
@@ -49,7 +49,7 @@ def quantize_rows(x: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
     padded = width + -width % BLOCK.value
     out = x.new_empty((num_rows, padded), dtype=torch.int8)
     scales = x.new_empty(num_rows, dtype=torch.float32)
-    quantize_kernel[(triton.cdiv(num_rows, tile.rows),)](
+    quantize_kernel[(cdiv(num_rows, tile.rows),)](
         x, out, scales, num_rows, WIDTH=width, PADDED=padded, ROWS=tile.rows,
         COLUMNS=covering(padded // BLOCK.value) * BLOCK.value, **tile.options,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmserve.kernels.interface import KVCache
 from mmserve.kernels.triton.cache import PAGE, head_offset
-from mmserve.kernels.triton.tiles import Tile, covering
+from mmserve.kernels.triton.tiles import Tile, cdiv, covering
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
@@ -81,7 +81,7 @@ def rotate_and_store(
     num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // cache.head_dim
     heads = all_heads - 2 * cache.num_kv_heads
     q = qkv.new_empty((num_tokens, heads * cache.head_dim))
-    rotate_and_store_kernel[(triton.cdiv(num_tokens * all_heads, tile.rows),)](
+    rotate_and_store_kernel[(cdiv(num_tokens * all_heads, tile.rows),)](
         qkv,
         cos_sin,
         qk_norm,

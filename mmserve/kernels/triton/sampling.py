@@ -155,7 +155,7 @@ def sample(logits: Tensor, noise: Noise, filters: Filters, tiles: Tiles) -> Tens
     sample_kernel[(num_rows,)](
         logits, bests, masses, winners, lists, out, noise.temperatures, noise.streams, noise.steps,
         filters.top_k, filters.top_p, filters.min_p, vocab,
-        ROWS=min(tiles.search.rows, triton.next_power_of_2(bests.shape[1])),
+        ROWS=min(tiles.search.rows, 1 << (bests.shape[1] - 1).bit_length()),
         **search_options(bests, tiles),
     )  # fmt: skip
     return out

@@ -1,14 +1,33 @@
 """Every tile size, in one table.
 
-A tile and its warp count fix the order of a kernel's sums, so nothing is autotuned. Only the
-matmul's tile follows the batch. All of its tiles use one family of tensor-core instructions, with
-the weights as the left operand, and take K in the same steps.
+The matmul and the two attention kernels each have a reference tile, which defines their bits on a
+card, and candidates that may be faster. tuner.py lets a candidate stand in for the reference only
+after it has seen both give the same bits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
+
+# The most shared memory that one program may have, in KiB, by compute capability.
+_SHARED_MEMORY = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_USUAL_SHARED_MEMORY = 99  # sm_86, sm_89 and sm_120
+_STEP_BYTES = 128
+
+
+def cdiv(a: int, b: int) -> int:
+    """Not triton.cdiv, whose wrapper costs microseconds in every launch."""
+    return -(-a // b)
+
+
+def covering(size: int) -> int:
+    """The least block length that holds `size`: a power of two, and enough for `tl.dot`."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def shared_memory(capability: int) -> int:
+    return _SHARED_MEMORY.get(capability, _USUAL_SHARED_MEMORY) * 1024
 
 
 @dataclass(frozen=True)
@@ -17,7 +36,13 @@ class Tile:
     columns: int
     warps: int = 4
     stages: int = 1
-    steps: int = 1  # along K in each stage, for the matmul
+    # The matmul's:
+    steps: int = 1  # along K in each stage
+    split_k: bool = False  # a program for each part of K
+    tma: bool = False  # load through tensor descriptors
+    persistent: bool = False  # one program for each multiprocessor, which loops over the tiles
+    # Paged attention's:
+    trees: bool = True  # without the loop over draft trees, it needs fewer registers
 
     @property
     def options(self) -> dict[str, int]:
@@ -29,41 +54,40 @@ class Tile:
         return min(self.columns, covering(width))
 
 
-def covering(size: int) -> int:
-    """The least block length that holds `size`: a power of two, and enough for `tl.dot`."""
-    return max(16, 1 << (size - 1).bit_length())
-
-
 @dataclass(frozen=True)
 class MatmulTiles:
-    choices: tuple[Tile, ...]  # largest first
-    # These three set the order of the sums.
-    step_bytes: int = 128  # of one row, in one product
-    deep: int = 6144  # from this many input features, K is summed in `parts`
-    parts: int = 4
-    # These two only share out the work.
-    programs: int = 96  # enough to occupy a card
-    largest_with_two_sums: int = 128 * 128  # that fit in the registers
+    reference: Tile
+    candidates: tuple[Tile, ...] = ()
+    multiprocessors: int = 1
+    # These two set the order of the sums.
+    step_bytes: int = _STEP_BYTES  # of one row, in one tensor-core product
+    deep: int = 6144  # from this many input features, K is summed in parts
 
 
 @dataclass(frozen=True)
 class AttentionTiles:
-    tile: Tile  # (token, head) pairs by keys
-    merge: Tile  # (token, head) pairs by the chains that are read at once
-    # These two set the order of the sums, with the tile.
+    reference: Tile  # (token, head) pairs by keys
+    merge: Tile  # (token, head) pairs by the splits that are read at once
+    candidates: tuple[Tile, ...] = ()
+    # These two set the order of the sums, with the number of keys in a tile. See splits.py.
     split: int = 256  # keys; whole tiles
-    chains: int = 32
+    splits_per_doubling: int = 16
     # These two only share out the work.
-    programs: int = 1024  # to aim for, as those of a short context end at once
-    most_shared_pairs: int = 4096  # bounds the workspace; a larger batch fills a card unshared
+    programs: int = 1024  # among which a batch's keys are divided
+    records: int = 2**17  # bounds the workspace: one for each split of each pair that is shared
+
+
+@dataclass(frozen=True)
+class WindowTiles:
+    reference: Tile  # patches by keys
+    candidates: tuple[Tile, ...] = ()
 
 
 @dataclass(frozen=True)
 class Tiles:
     matmul: MatmulTiles
     attention: AttentionTiles
-    window: Tile  # patches by keys, for windows that fit in it
-    image: Tile  # for larger ones
+    window: WindowTiles
     norm: Tile  # always takes whole rows
     quantize: Tile  # always takes whole rows
     rotary: Tile  # (token, head) pairs; always takes whole heads
@@ -72,29 +96,21 @@ class Tiles:
     search: Tile  # the same, with blocks of the same length
 
 
-def gpu_tiles(dtype: torch.dtype, generation: int = 9) -> Tiles:
-    """`generation` is the major compute capability: 8 for Ampere, 9 for Hopper."""
-    if dtype == torch.float32:  # IEEE products do not run on tensor cores
-        matmul: tuple[Tile, ...] = (Tile(32, 64, stages=2),)
-        attention = window = image = Tile(16, 32)
+def gpu_tiles(dtype: torch.dtype, capability: int = 90, multiprocessors: int = 132) -> Tiles:
+    merge = Tile(1, 8, warps=1)
+    # Triton uses no tensor cores for IEEE float32, nor for any type before Ampere.
+    if dtype == torch.float32 or capability < 80:
+        matmul = MatmulTiles(Tile(32, 64, stages=2), (Tile(16, 64, stages=2),))
+        attention, window = AttentionTiles(Tile(16, 32), merge), WindowTiles(Tile(16, 32))
     else:
-        # Hopper changes from wgmma to mma.sync below 64 columns here, or 64 rows in attention.
-        # The small tiles are bound by memory, so each keeps some 50 KB of weights in flight.
-        matmul = (
-            Tile(256, 128, warps=8, stages=3),
-            Tile(128, 128, warps=8, stages=4),
-            Tile(64, 128, stages=4),
-            Tile(32, 64, stages=4, steps=2),
-            Tile(16, 64, stages=5, steps=2),
-        )
-        # Either way, two programs fit in a processor's shared memory.
-        attention = Tile(64 if generation == 9 else 32, 64, stages=3)
-        window, image = Tile(64, 64), Tile(128, 64, stages=3)
+        matmul = MatmulTiles(Tile(64, 128, stages=4), _matmul_candidates(capability))
+        reference = Tile(64, 64, stages=3)
+        attention = AttentionTiles(reference, merge, _attention_candidates(capability))
+        window = WindowTiles(Tile(128, 64, stages=3), (Tile(64, 64), Tile(128, 64, 8, stages=3)))
     return Tiles(
-        matmul=MatmulTiles(matmul),
-        attention=AttentionTiles(attention, merge=Tile(1, 8, warps=1)),
+        matmul=replace(matmul, multiprocessors=multiprocessors),
+        attention=attention,
         window=window,
-        image=image,
         norm=Tile(1, 0, warps=8),
         quantize=Tile(1, 0, warps=16),
         rotary=Tile(16, 0),
@@ -104,12 +120,39 @@ def gpu_tiles(dtype: torch.dtype, generation: int = 9) -> Tiles:
     )
 
 
+def _matmul_candidates(capability: int) -> tuple[Tile, ...]:
+    # The small tiles are bound by memory, so each keeps some 50 KB of weights in flight.
+    small = [Tile(16, 64, stages=5, steps=2), Tile(32, 64, stages=4, steps=2)]
+    tiles = [*small, Tile(16, 32, warps=2, stages=5, steps=2), Tile(64, 64, stages=4)]
+    tiles += [replace(tile, split_k=True) for tile in (*small, Tile(64, 128, stages=4))]
+    has_tma = capability >= 90
+    tiles += [
+        Tile(128, 128, warps=8, stages=3),
+        Tile(128, 128, warps=8, stages=3, tma=has_tma, persistent=True),
+        Tile(256, 128, warps=8, stages=3, tma=has_tma),
+        Tile(128, 256, warps=8, stages=3, tma=has_tma, persistent=has_tma),
+    ]
+
+    def fits(tile: Tile) -> bool:
+        buffers = tile.stages - (capability not in (90, 100, 103))  # one stage is in registers
+        needed = buffers * tile.steps * (tile.rows + tile.columns) * _STEP_BYTES
+        return needed <= shared_memory(capability)
+
+    return tuple(filter(fits, tiles))
+
+
+def _attention_candidates(capability: int) -> tuple[Tile, ...]:
+    is_roomy = shared_memory(capability) > _USUAL_SHARED_MEMORY * 1024
+    # With the first, two programs fit in a multiprocessor.
+    tiles = Tile(64, 64, stages=2), Tile(128, 64, warps=8, stages=3 if is_roomy else 2)
+    return (*tiles, *(replace(tile, trees=False) for tile in (Tile(64, 64, stages=3), *tiles)))
+
+
 # The interpreter's time goes by the number of operations far more than by their size.
 INTERPRETER_TILES = Tiles(
-    matmul=MatmulTiles((Tile(64, 512),), step_bytes=1024, programs=1),
+    matmul=MatmulTiles(Tile(64, 512), step_bytes=1024),
     attention=AttentionTiles(Tile(128, 128), merge=Tile(128, 1), programs=1),
-    window=Tile(64, 64),
-    image=Tile(256, 256),
+    window=WindowTiles(Tile(256, 256)),
     norm=Tile(64, 0),
     quantize=Tile(64, 0),
     rotary=Tile(512, 0),
@@ -120,8 +163,9 @@ INTERPRETER_TILES = Tiles(
 
 
 def default_tiles(device: torch.device, dtype: torch.dtype) -> Tiles:
+    if device.type == "meta":
+        return gpu_tiles(dtype)
     if triton.knobs.runtime.interpret:
         return INTERPRETER_TILES
-    if device.type != "cuda":  # a dry run on meta tensors
-        return gpu_tiles(dtype)
-    return gpu_tiles(dtype, torch.cuda.get_device_capability(device)[0])
+    card = torch.cuda.get_device_properties(device)
+    return gpu_tiles(dtype, 10 * card.major + card.minor, card.multi_processor_count)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmserve.kernels.interface import Noise
 from mmserve.kernels.triton.noise import NOISE_ARGUMENTS, gumbel, noise_key
-from mmserve.kernels.triton.tiles import Tiles, covering
+from mmserve.kernels.triton.tiles import Tiles, cdiv, covering
 
 LAST_ID = tl.constexpr(2**31 - 1)
 NO_ENTRY = tl.constexpr(-(2**63))
@@ -95,11 +95,11 @@ def summarize_kernel(
 def summarize(logits: Tensor, noise: Noise | None, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
     """[rows, blocks] each: the best entry, the mass relative to it, and the best after `noise`."""
     (num_rows, vocab), tile = logits.shape, tiles.summary
-    shape = num_rows, triton.cdiv(vocab, tile.columns)
+    shape = num_rows, cdiv(vocab, tile.columns)
     bests, masses = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape)
     winners = torch.empty_like(bests) if noise else bests
     noise_arguments = (noise.temperatures, noise.streams, noise.steps) if noise else (None,) * 3
-    summarize_kernel[num_rows, triton.cdiv(shape[1], tile.rows)](
+    summarize_kernel[num_rows, cdiv(shape[1], tile.rows)](
         logits, bests, masses, winners, *noise_arguments, vocab,
         BLOCK=tile.columns, ROWS=tile.rows, **tile.options,
     )  # fmt: skip

@@ -1,13 +1,24 @@
-"""A vision tower's attention: every window of an image in one launch."""
+"""A vision tower's attention: every window of several images in one launch."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mmserve.kernels.triton.softmax import empty_state, result, weigh
-from mmserve.kernels.triton.tiles import Tiles, covering
+from mmserve.kernels.triton.tiles import Tile, Tiles, cdiv, covering
+
+
+class WindowShape(NamedTuple):
+    """What a tile is tuned for, beside the patches in the largest window."""
+
+    heads: int
+    head_dim: int
+
+    def allows(self, tile: Tile, longest: int) -> bool:
+        return True
 
 
 @triton.jit(do_not_specialize=["num_patches", "heads"])
@@ -66,7 +77,8 @@ def window_attention_kernel(
         if HIGH:
             high_keys = _load_dims(keys, exists, LOW, HIGH, HEAD_DIM)
             scores = tl.dot(high_queries, tl.trans(high_keys), scores, input_precision="ieee")
-        scores = tl.where(exists[None, :], scores, -float("inf"))
+        if first + KEYS > length:
+            scores = tl.where(exists[None, :], scores, -float("inf"))
         weights, decay, best, denominator = weigh(scores, best, denominator, SCALE)
         weights = weights.to(low_keys.dtype)
         values = _load_dims(keys + width, exists, 0, LOW, HEAD_DIM)
@@ -84,20 +96,18 @@ def window_attention_kernel(
 
 
 def attend_windows(
-    qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int, tiles: Tiles
+    qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int, tile: Tile, tiles: Tiles
 ) -> Tensor:
     num_patches, _, heads, head_dim = qkv.shape
     if rotation is not None:
-        tile = tiles.rotary
-        rotate_patches_kernel[(triton.cdiv(num_patches * 2 * heads, tile.rows),)](
+        rotary = tiles.rotary
+        rotate_patches_kernel[(cdiv(num_patches * 2 * heads, rotary.rows),)](
             qkv, rotation, num_patches, heads,
-            HALF=head_dim // 2, ROWS=tile.rows, COLUMNS=covering(head_dim // 2), **tile.options,
+            HALF=head_dim // 2, ROWS=rotary.rows, COLUMNS=covering(head_dim // 2), **rotary.options,
         )  # fmt: skip
-    # The image alone picks the tile, so its bits still follow nothing else.
-    tile = tiles.window if longest <= tiles.window.rows else tiles.image
     low = covering(head_dim // 2 + 1)
     out = qkv.new_empty((num_patches, heads * head_dim))
-    window_attention_kernel[triton.cdiv(longest, tile.rows), heads, len(starts) - 1](
+    window_attention_kernel[cdiv(longest, tile.rows), heads, len(starts) - 1](
         qkv, out, starts, SCALE=head_dim**-0.5 * math.log2(math.e), HEAD_DIM=head_dim,
         LOW=low, HIGH=covering(head_dim - low) if head_dim > low else 0,
         ROWS=tile.rows, KEYS=tile.columns, **tile.options,
