@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
-from mmserve.kernels.interface import Kernels, KVCache, Matrix, Placement
+from mmserve.kernels.interface import Kernels, KVCache, Matrix, Placement, SumsInParts
 from mmserve.model.ranks import ALONE, Ranks
 from mmserve.model.weights import Weights
+
+_FEW_ROWS = 32  # up to here a collective's latency costs more than its bytes
 
 
 @dataclass
@@ -49,7 +51,8 @@ class Embedding:
         self._ranks, self._dtype = loader.ranks, loader.kernels.dtype
         self._shares = loader.ranks.split(width)
         table = loader.weights.get("embed_tokens.weight", vocab_size, width)
-        self._table = loader.hold(table[:, loader.ranks.own(self._shares)])
+        dtype = min(table.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
+        self._table = loader.hold(table[:, loader.ranks.own(self._shares)], dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         columns = self._table.index_select(0, token_ids).to(self._dtype)
@@ -67,6 +70,41 @@ class Linear:
 
     def logits(self, x: Tensor) -> Tensor:
         return self._ranks.gather(self._kernels.logits(x, self.matrix), self._shares)
+
+
+class RowParallelLinear:
+    """A deep layer whose fixed parts are owned by the ranks, so its input needs no gather."""
+
+    def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool) -> None:
+        assert isinstance(loader.kernels, SumsInParts)
+        self._kernels, self._ranks = loader.kernels, loader.ranks
+        self._part_length = loader.kernels.part_length(width)
+        share = -(-width // self._part_length) // loader.ranks.size * self._part_length
+        self.input_shares = [min(share, width - start) for start in range(0, width, share)]
+        weight = loader.weights.get(f"{name}.weight", out, width)
+        self.matrix = loader.kernels.pack(weight[:, loader.ranks.own(self.input_shares)])
+        loader.num_bytes += self.matrix.data.nbytes
+        self._bias = None
+        if bias:
+            self._bias = loader.hold(loader.weights.get(f"{name}.bias", out), torch.float32)
+
+    @staticmethod
+    def is_cheaper(loader: Loader, out: int, width: int) -> bool:
+        """Whether the ranks can own equal numbers of parts, and would then send fewer bytes."""
+        kernels, size = loader.kernels, loader.ranks.size
+        # With int8, a row's scale needs the whole row.
+        if size == 1 or loader.quantize or not isinstance(kernels, SumsInParts):
+            return False
+        parts = -(-width // kernels.part_length(width))
+        return parts % size == 0 and 4 * out * parts // size < width * kernels.dtype.itemsize
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kernels, ranks = self._kernels, self._ranks
+        parts = kernels.partial_sums(x, self.matrix, self._part_length)
+        if len(x) <= _FEW_ROWS:
+            return kernels.add_parts(ranks.gather_rows(parts), self._bias)
+        own_rows = kernels.add_parts(ranks.scatter_parts(parts), self._bias)
+        return ranks.gather_rows(own_rows)[: len(x)]
 
 
 class Attention:
@@ -107,12 +145,19 @@ class Mlp:
     def __init__(self, loader: Loader, config: DecoderConfig, prefix: str) -> None:
         self._kernels, self._ranks = loader.kernels, loader.ranks
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self._shares = loader.ranks.split(inner)
+        self.down: Linear | RowParallelLinear
+        if RowParallelLinear.is_cheaper(loader, hidden, inner):
+            self.down = RowParallelLinear(loader, f"{prefix}.down_proj", hidden, inner, bias)
+            self._shares = self.down.input_shares
+        else:
+            self.down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
+            self._shares = loader.ranks.split(inner)
         part = inner, loader.ranks.own(self._shares)
         parts = {f"{prefix}.gate_proj": part, f"{prefix}.up_proj": part}
         self.gate_up = loader.matrix(parts, hidden, bias)
-        self.down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gated = self._kernels.silu_mul(self._kernels.linear(x, self.gate_up))
-        return self.down(self._ranks.gather(gated, self._shares))
+        gated = self._kernels.linear_silu_mul(x, self.gate_up)
+        if isinstance(self.down, Linear):
+            gated = self._ranks.gather(gated, self._shares)
+        return self.down(gated)

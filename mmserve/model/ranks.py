@@ -1,7 +1,8 @@
 """The processes that share one model, and what passes between them during a step.
 
-Every weight is split by output columns and the results are gathered. Each sum so stays on one
-rank, and has the same bits for any number of them.
+Weights are split by output columns and the results are gathered, so each sum stays on one rank.
+The exception is a sum that one rank would also take in fixed parts. Either way its bits are the
+same for any number of ranks. On meta tensors, the results are allocated and nothing is sent.
 """
 
 from collections.abc import Sequence
@@ -55,16 +56,32 @@ class Ranks:
             return columns
         if padding := max(shares) - columns.shape[1]:  # collectives take only equal sizes
             columns = F.pad(columns, (0, padding))
-        gathered = columns.new_empty(self.size * len(columns), columns.shape[1])
-        _all_gather(gathered, columns, self.group)
-        parts = zip(gathered.chunk(self.size), shares, strict=True)
+        parts = zip(self.gather_rows(columns).chunk(self.size), shares, strict=True)
         return torch.cat([part[:, :share] for part, share in parts], dim=1)
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        """Every rank's tensor, end to end."""
+        gathered = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        if not rows.is_meta:
+            _all_gather(gathered, rows, self.group)
+        return gathered
+
+    def scatter_parts(self, parts: Tensor) -> Tensor:
+        """From this rank's parts of all rows to all parts of its share of the rows, padded."""
+        if padding := -parts.shape[1] % self.size:
+            parts = F.pad(parts, (0, 0, 0, padding))
+        sent = parts.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()
+        received = torch.empty_like(sent)
+        if not sent.is_meta:
+            distributed.all_to_all_single(received, sent, group=self.group)
+        return received.flatten(0, 1)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         """One rank's values. Every decision passes through here, so no two ranks can disagree."""
         if self.size > 1:
             tensor = tensor.contiguous()
-            distributed.broadcast(tensor, source, self.group)
+            if not tensor.is_meta:
+                distributed.broadcast(tensor, source, self.group)
         return tensor
 
     def least(self, value: int, device: torch.device) -> int:

@@ -11,12 +11,15 @@ class RopeTable:
     """Computed once, so that a position's bits cannot follow the batch that it is in."""
 
     def __init__(self, config: RopeConfig, num_positions: int, device: torch.device) -> None:
+        self._axes = torch.tensor(config.axes * 2, device=device) if any(config.axes) else None
+        self._table = torch.empty(num_positions, 2 * len(config.axes), device=device)
+        if self._table.is_meta:
+            return
         # The angles round to float32 first, as they did when the model was trained.
         frequencies = np.array(config.inverse_frequencies, np.float32)
         angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies).astype(float)
         table = np.hstack([np.cos(angles), np.sin(angles)]) * config.amplitude
-        self._table = torch.from_numpy(table.astype(np.float32)).to(device)
-        self._axes = torch.tensor(config.axes * 2, device=device) if any(config.axes) else None
+        self._table.copy_(torch.from_numpy(table.astype(np.float32)))
 
     def of_text(self, positions: Tensor) -> Tensor:
         """As `cos_sin`, for tokens whose three positions are equal."""

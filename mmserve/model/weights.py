@@ -70,6 +70,13 @@ class DummyWeights:
         return (values * 0.1 + name.endswith("weight")).bfloat16()
 
 
+class MetaWeights:
+    """Shapes without values, for planning memory."""
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        return torch.empty(shape, device="meta")
+
+
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         raise ConfigError(

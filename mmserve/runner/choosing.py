@@ -1,7 +1,5 @@
 """Samples at every node of a group's trees, and accepts the paths that the drafts foretold."""
 
-import math
-from collections.abc import Sequence as Items
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +8,11 @@ from torch import Tensor
 
 from mmserve.kernels.transfer import upload
 from mmserve.model.ranks import Ranks
+from mmserve.runner.grammar_walk import GrammarWalk
 from mmserve.runner.orders import Needs
 from mmserve.runner.tables import Cursors, Tables
-from mmserve.sampling.sampler import Past, Sampler
-from mmserve.scheduler.sequence import Sequence
+from mmserve.sampling.sampler import Sampler
 from mmserve.spec.tree import ABSENT, Trees, pick
-
-_MOST_REDRAWS = 256  # of one token that a grammar rules out, after which the choice is cut off
 
 
 class Accepted(NamedTuple):
@@ -34,16 +30,21 @@ class Chooser:
         self._sampler, self._tables, self._ranks = sampler, tables, ranks
 
     def choose(
-        self, logits: Tensor, at: Cursors, trees: Trees, needs: Needs, sequences: Items[Sequence]
+        self, logits: Tensor, at: Cursors, trees: Trees, needs: Needs, walk: GrammarWalk | None
     ) -> Accepted:
-        """Append each sequence's new tokens to the tables. Only grammars need the `sequences`."""
+        """Append each sequence's new tokens to the tables."""
         count, size = trees.token_ids.shape
-        steps = at.steps[:, None] + trees.depths
-        steered = self._steer(logits, at, trees, steps, needs) if needs.steered else logits
-        rows, steps = at.rows[:, None].expand(-1, size).flatten(), steps.flatten()
-        sampled = self._sampler.sample(steered, rows, steps)
-        if needs.grammar:
-            self._follow_grammars(sequences, trees, sampled, steered, rows, steps)
+        rows = at.rows[:, None].expand(-1, size).flatten()
+        steps = (at.steps[:, None] + trees.depths).flatten()
+        edited = logits
+        if needs.top_logprobs is not None and (needs.steered or walk):
+            edited = logits.clone()  # logprobs are the model's own
+        if own := needs.steered * size:
+            self._sampler.penalise(edited[:own], rows[:own], steps[:own], _drafts(trees)[:own])
+        if walk:
+            sampled = self._sample_under_grammars(walk, edited, rows, steps)
+        else:
+            sampled = self._sampler.sample(edited, rows, steps)
         sampled = self._ranks.broadcast(sampled)
 
         nodes, counts = trees.match(sampled.view(count, size))
@@ -53,47 +54,26 @@ class Chooser:
             logprobs = pick(logprobs.view(count, size, -1), nodes)
         token_ids = pick(token_ids.view(count, size, -1), nodes)
         self._tables.append(at, token_ids[:, :, 0], counts)
+        if needs.steered:
+            self._sampler.count_tokens(at.rows, token_ids[:, :, 0], counts)
         num_drafts = (trees.token_ids[:, 1:] != ABSENT).sum(1)
         return Accepted(counts, num_drafts, nodes, token_ids, logprobs)
 
-    def _steer(
-        self, logits: Tensor, at: Cursors, trees: Trees, steps: Tensor, needs: Needs
+    def _sample_under_grammars(
+        self, walk: GrammarWalk, logits: Tensor, rows: Tensor, steps: Tensor
     ) -> Tensor:
-        if needs.top_logprobs is not None:  # those are the model's own
-            logits = logits.clone()
-        own = slice(needs.steered)
-        edited = logits.view(*steps.shape, -1)[own]
-        if needs.penalties:
-            levels = torch.arange(1, trees.paths.shape[2], device=logits.device)
-            drafts = trees.along(trees.token_ids)[:, :, 1:]
-            drafts = drafts.masked_fill(levels > trees.depths[:, :, None], ABSENT)
-            lengths = at.roots[own] + 1
-            history = self._tables.history(at)[own]
-            past = Past(history, lengths, lengths - at.steps[own], drafts[own])
-            self._sampler.penalise(edited, at.rows[own], past)
-        self._sampler.bias(edited, at.rows[own], steps[own])
-        return logits
+        self._sampler.mask(logits, walk.first_masks())
+        sampled = self._sampler.sample(logits, rows, steps)
+        while masks := walk.follow(sampled.tolist()):
+            self._sampler.mask(logits, masks)
+            again = upload(list(masks), logits.device, np.int64)
+            inputs = (tensor.index_select(0, again) for tensor in (logits, rows, steps))
+            sampled.index_copy_(0, again, self._sampler.sample(*inputs))
+        return sampled
 
-    def _follow_grammars(
-        self, sequences: Items[Sequence], trees: Trees, sampled: Tensor, *draw: Tensor
-    ) -> None:
-        """Sample again under each grammar's mask, a level at a time, down the accepted path."""
-        walking = [(i, 0, 0) for i, sequence in enumerate(sequences) if sequence.follows_grammar]
-        token_ids, parents = trees.token_ids.tolist(), trees.parents.tolist()
-        size, device = len(token_ids[0]), sampled.device
-        while walking:
-            places = upload([i * size + node for i, node, _ in walking], device, np.int64)
-            logits, rows, steps = (tensor.index_select(0, places) for tensor in draw)
-            banned = ~np.stack([sequences[i].allowed_tokens() for i, _, _ in walking])
-            logits.masked_fill_(upload(banned, device), -math.inf)
-            drawn = self._sampler.sample(logits, rows, steps)
-            sampled.index_copy_(0, places, drawn)
-            level, walking = walking, []
-            for (i, node, redraws), token_id in zip(level, drawn.tolist(), strict=True):
-                if redraws < _MOST_REDRAWS and sequences[i].matcher.rules_out(token_id):
-                    walking.append((i, node, redraws + 1))
-                    continue
-                sequences[i].advance_grammar(token_id)
-                edges = list(zip(parents[i], token_ids[i], strict=True))
-                if sequences[i].follows_grammar and (node, token_id) in edges[1:]:
-                    walking.append((i, edges.index((node, token_id), 1), 0))
+
+def _drafts(trees: Trees) -> Tensor:
+    """For each node, the drafts on its path."""
+    levels = torch.arange(1, trees.paths.shape[2], device=trees.paths.device)
+    drafts = trees.along(trees.token_ids)[:, :, 1:]
+    return drafts.masked_fill(levels > trees.depths[:, :, None], ABSENT).flatten(0, 1).contiguous()

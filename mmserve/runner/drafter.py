@@ -44,7 +44,8 @@ class NgramDrafter:
         self._tables = tables
 
     def propose(self, at: Cursors, shape: Shape) -> Trees:
-        return lookup_drafts(self._tables.history(at), at.roots + 1, shape.depth, at.max_depths)
+        table, lengths = self._tables.token_ids, at.roots + 1
+        return lookup_drafts(table, at.rows, lengths, at.longest, shape.depth, at.max_depths)
 
     def absorb(self, settled: Settled) -> None:
         pass

@@ -1,11 +1,10 @@
-"""Records each stage of a decoding step once, and replays it without Python."""
+"""Records each stage of a step once, and replays it without Python."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 import torch
-
-from mmserve.runner.orders import Group, Needs
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -17,7 +16,8 @@ class Recorder(Protocol):
 
 class CudaRecorder:
     def __init__(self) -> None:
-        # One pool for all: a step's stages are recorded in order, and only one step runs at a time.
+        # One pool for all. A graph may overwrite the results of any that was recorded after it, so
+        # a step must not replay it while it still needs those.
         self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, stage: Callable[[], T]) -> tuple[Callable[[], None], T]:
@@ -28,9 +28,18 @@ class CudaRecorder:
 
 
 class Graphs:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, max_rows: int) -> None:
+        self._recorder, self._max_rows = recorder, max_rows
         self._graphs: dict[Hashable, tuple[Callable[[], None], Any]] = {}
+        self._buffers: dict[str, Tensor] = {}
+
+    def keep(self, name: str, rows: Tensor) -> Tensor:
+        """Copy rows to the buffer of this name, which all graphs share. Their own results would
+        add up to a gigabyte. The first use of a name must be outside a recording.
+        """
+        if name not in self._buffers:
+            self._buffers[name] = rows.new_empty(self._max_rows, *rows.shape[1:])
+        return self._buffers[name][: len(rows)].copy_(rows)
 
     def run(self, key: Hashable, stage: Callable[[], T]) -> T:
         if key not in self._graphs:
@@ -46,9 +55,9 @@ def padded_size(count: int) -> int:
     return -(-count // step) * step
 
 
-def padded(group: Group, dummy_row: int, longest: int) -> Group:
-    """The group in one of few sizes and with one of few needs, so that few graphs serve all."""
-    size, needs = padded_size(len(group.rows)), group.needs
-    top = needs.top_logprobs and padded_size(needs.top_logprobs)
-    needs = Needs(size if needs.steered else 0, needs.penalties, top, needs.grammar)
-    return Group(group.rows + [dummy_row] * (size - len(group.rows)), longest, needs)
+def token_buckets(most: int) -> list[int]:
+    """The padded sizes of a pass with prefills: steps of 32 to 256, then of a quarter at most."""
+    buckets = [0]
+    while buckets[-1] < most:
+        buckets.append(buckets[-1] + max(32, 1 << max(0, buckets[-1].bit_length() - 3)))
+    return buckets[1:]

@@ -1,9 +1,11 @@
 """Brings a model and its draft head onto the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -37,17 +39,38 @@ def kernels_for(options: EngineOptions) -> Kernels:
 
 def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = ALONE) -> Model:
     kernels = kernels_for(options)
-    quantize = options.quantization == "int8"
     stored = None if options.load_format == "dummy" else StoredWeights(config.path)
     total = len(stored) if stored else None
     style: dict[str, Any] = {"unit": " tensors", "mininterval": 0.5, "disable": ranks.rank > 0}
     with tqdm(desc="Loading weights", total=total, **style) as progress:
-        weights = _CountedWeights(stored or DummyWeights(kernels.device), progress)
-        loader = Loader(weights, kernels, ranks, quantize)
-        decoder = Decoder(loader, config.decoder)
-        head, head_bytes = _load_head(config, options, decoder, loader)
-        weights.num_bytes = 0
-        tower = load_tower(config, weights, kernels, quantize) if config.vision else None
+
+        def on_read() -> None:
+            progress.update(progress.n != progress.total)  # a tied tensor comes twice
+
+        weights = stored or DummyWeights(kernels.device)
+        try:
+            return build_model(config, options, ranks, kernels, weights, on_read)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                "the GPU ran out of memory while loading the weights: try quantization int8 or a "
+                f"larger tensor_parallel_size, and see `mmserve plan`. {error}"
+            ) from None
+
+
+def build_model(
+    config: ModelConfig,
+    options: EngineOptions,
+    ranks: Ranks,
+    kernels: Kernels,
+    source: Weights,
+    on_read: Callable[[], None] = lambda: None,
+) -> Model:
+    quantize, weights = options.quantization == "int8", _CountedWeights(source, on_read)
+    loader = Loader(weights, kernels, ranks, quantize)
+    decoder = Decoder(loader, config.decoder)
+    head, head_bytes = _load_head(config, options, decoder, loader)
+    weights.num_bytes = 0
+    tower = load_tower(config, weights, kernels, quantize) if config.vision else None
     sizes = {"decoder": loader.num_bytes, "draft head": head_bytes, "tower": weights.num_bytes}
     return Model(config, kernels, decoder, tower, head, ranks, sizes)
 
@@ -74,11 +97,11 @@ def _load_head(
 @dataclass
 class _CountedWeights:
     weights: Weights
-    progress: "tqdm[Any]"
+    on_read: Callable[[], None]
     num_bytes: int = 0
 
     def get(self, name: str, *shape: int) -> Tensor:
-        self.progress.update(self.progress.n != self.progress.total)  # a tied tensor comes twice
+        self.on_read()
         tensor = self.weights.get(name, *shape)
         self.num_bytes += tensor.nbytes
         return tensor

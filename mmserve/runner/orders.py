@@ -50,8 +50,7 @@ class Prefill:
 class Needs:
     """The costly parts of sampling that a group asks for."""
 
-    steered: int = 0  # so many leading sequences cover all whose logits are edited
-    penalties: bool = False
+    steered: int = 0  # only the first N sequences have penalties, bias or min_tokens
     top_logprobs: int | None = None  # None if no logprob is wanted at all
     grammar: bool = False
 
@@ -91,13 +90,14 @@ def orders_for(plan: Plan, shape: Shape) -> Orders:
 
 
 def _admission(sequence: Sequence) -> Admission:
+    token_ids = np.array(sequence.token_ids, np.int64)
     return Admission(
         sequence.row,
-        np.array(sequence.token_ids, np.int64),
+        token_ids,
         len(sequence.request.prompt.token_ids),
         sequence.max_length,
         sequence.position_offset,
-        Settings.of(sequence.request, sequence.index, sequence.finisher.stop_ids),
+        Settings.of(sequence.request, sequence.index, sequence.finisher.stop_ids, token_ids),
     )
 
 
@@ -124,7 +124,7 @@ def _group(sequences: list[Sequence]) -> Group:
     if not sequences:
         return Group()
     longest = max([len(sequence.pages) for sequence in sequences]) * PAGE_SIZE
-    steered, penalties, grammar, tops = 0, False, False, []
+    steered, grammar, tops = 0, False, []
     for count, sequence in enumerate(sequences, 1):
         if (request := sequence.request).is_plain:
             continue
@@ -132,7 +132,6 @@ def _group(sequences: list[Sequence]) -> Group:
             steered = count
         if request.params.logprobs:
             tops.append(request.params.top_logprobs)
-        penalties |= request.has_penalties
         grammar |= request.grammar is not None
-    needs = Needs(steered, penalties, max(tops, default=None), grammar)
+    needs = Needs(steered, max(tops, default=None), grammar)
     return Group([sequence.row for sequence in sequences], longest, needs)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from mmserve.kernels.interface import AttentionBatch, Placement
 from mmserve.kernels.transfer import upload
 from mmserve.model.rope import RopeTable
-from mmserve.request import ImageSpan
 from mmserve.runner.drafter import Settled
+from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
 from mmserve.runner.orders import Prefill
 from mmserve.runner.tables import Tables
@@ -43,28 +43,6 @@ class Rows:
             Placement(cos_sin, torch.cat([ours.slots, theirs.slots]), attention),
             tuple(F.pad(level, (0, 0, 0, extra)) for level in self.deepstack),
         )
-
-
-class ImageEmbeddings(dict[bytes, Tensor]):
-    """By digest. The ranks take turns to encode, and each keeps every result."""
-
-    def __init__(self, model: Model) -> None:
-        self._model, self._num_encoded = model, 0
-
-    def encode(self, images: list[ImageSpan]) -> None:
-        model, ranks, kernels = self._model, self._model.ranks, self._model.kernels
-        assert model.tower and model.config.vision
-        width = model.config.decoder.hidden_size * (1 + len(model.config.vision.deepstack_layers))
-        owners = [(self._num_encoded + i) % ranks.size for i in range(len(images))]
-        self._num_encoded += len(images)
-        results = [
-            model.tower.encode(image)
-            if owner == ranks.rank
-            else torch.empty(image.num_tokens, width, dtype=kernels.dtype, device=kernels.device)
-            for image, owner in zip(images, owners, strict=True)
-        ]
-        for image, owner, result in zip(images, owners, results, strict=True):
-            self[image.digest] = ranks.broadcast(result, owner)
 
 
 class PrefillBatch:

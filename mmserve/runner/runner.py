@@ -3,9 +3,11 @@
 Nothing here waits for the device, grammars aside, so the host can be a step ahead.
 """
 
+import sys
 from collections.abc import Callable, Hashable
 from collections.abc import Sequence as Items
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -18,55 +20,74 @@ from mmserve.model.rope import RopeTable
 from mmserve.runner.choosing import Accepted, Chooser
 from mmserve.runner.drafter import Drafter, NgramDrafter, Settled
 from mmserve.runner.eagle_drafter import EagleDrafter
-from mmserve.runner.graphs import Graphs, padded, padded_size
+from mmserve.runner.grammar_walk import GrammarWalk
+from mmserve.runner.graphs import Graphs, padded_size
+from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
 from mmserve.runner.orders import Group, Needs, Orders
-from mmserve.runner.prefill import ImageEmbeddings, PrefillBatch, Rows
+from mmserve.runner.padded_pass import PaddedPass
+from mmserve.runner.prefill import PrefillBatch, Rows
 from mmserve.runner.tables import Cursors, Tables
 from mmserve.sampling.sampler import Sampler
 from mmserve.scheduler.sequence import Sequence
 from mmserve.spec.tree import NO_DRAFT, Shape, Trees, pick
 
 T = TypeVar("T")
+States = tuple[Tensor, Tensor | None]  # after the final norm, and a draft head's features
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """A group's trees, ready for the decoder."""
+
+    at: Cursors
+    trees: Trees
+    needs: Needs
+    shape: Shape = NO_DRAFT
+    graph: Hashable = None  # names the graphs that run it
+    on_host: Download | None = None  # the trees' tokens and parents, if a grammar needs them
 
 
 @dataclass(frozen=True)
 class Pass:
     """A group that has been through the decoder, and has yet to sample."""
 
-    at: Cursors
-    trees: Trees
-    needs: Needs
+    drafts: Drafts
     final: Tensor
-    shape: Shape = NO_DRAFT
     for_drafter: tuple[Tensor, Tensor] | None = None  # the rows' inputs and features
-    graph: Hashable = None  # names the graphs that ran it
 
 
 class Runner:
-    def __init__(self, model: Model, tables: Tables, graphs: Graphs | None = None) -> None:
+    """Only the `record_` methods make graphs. A step that has none is launched from Python."""
+
+    def __init__(
+        self, model: Model, tables: Tables, patches_per_call: int, graphs: Graphs | None = None
+    ) -> None:
         self._model, self.tables, self._graphs = model, tables, graphs
         config, kernels = model.config.decoder, model.kernels
         self._rope = RopeTable(config.rope, tables.max_length, kernels.device)
-        self._sampler = Sampler(kernels, tables.num_rows, config.vocab_size)
-        self._chooser = Chooser(self._sampler, tables, model.ranks)
+        self.sampler = Sampler(kernels, tables.num_rows, config.vocab_size)
+        self._chooser = Chooser(self.sampler, tables, model.ranks)
         self.drafter: Drafter = NgramDrafter(tables)
         if model.head:
-            self.drafter = EagleDrafter(model.head, tables, self._sampler)
+            self.drafter = EagleDrafter(model.head, tables, self.sampler)
         self.cache = kernels.new_cache(
             config.num_layers, tables.num_pages, model.decoder.num_kv_heads, config.head_dim
         )
-        self.image_embeddings = ImageEmbeddings(model)
-        # The one input of every graph. All else that they read is in the tables.
+        self.image_embeddings = ImageEmbeddings(model, patches_per_call)
+        # The one input of the streams' graphs. All else that they read is in the tables.
         self._graph_rows = upload([0] * padded_size(tables.dummy_row), tables.device, np.int64)
-        self._recorded: set[Hashable] = set()
+        self._recorded: set[tuple[int, Shape]] = set()
+        self._padded_pass: PaddedPass | None = None
+        # On a CPU, reading a tensor is free, and the host's work never overlaps with a kernel's.
+        self._is_synchronous = tables.device.type == "cpu" and not graphs
 
     @torch.inference_mode()
     def forward(self, orders: Orders) -> tuple[Pass | None, Pass | None]:
         """Queue the step up to the decoder's last layer. Gives the starters and the streams."""
         if orders.admissions:
             self.tables.admit(orders.admissions)
-            self._sampler.admit({new.row: new.settings for new in orders.admissions})
+            self.sampler.admit({new.row: new.settings for new in orders.admissions})
         if orders.new_pages:
             self.tables.add_pages(orders.new_pages)
         if orders.images:
@@ -74,11 +95,8 @@ class Runner:
         starters = streams = None
         if orders.prefills:
             starters, streams = self._prefill(orders)
-        elif orders.streams.rows and self._graphs:
-            group = self.record(orders.streams, orders.shape)
-            streams = self._decode(self._fill_graph_rows(group.rows), group, orders.shape, True)
         elif orders.streams.rows:
-            streams = self._decode(self._upload(orders.streams.rows), orders.streams, orders.shape)
+            streams = self._decode(orders.streams, orders.shape)
         for digest in orders.digests_to_drop:
             del self.image_embeddings[digest]
         return starters, streams
@@ -86,64 +104,104 @@ class Runner:
     @torch.inference_mode()
     def conclude(self, done: Pass, sequences: Items[Sequence] = ()) -> Download:
         """Queue the sampling. The result is an `Accepted`, with padding after the last sequence."""
-        key = None if done.needs.grammar or not done.graph else (done.graph, done.needs)
-        return Download(*self._stage("conclude", key, lambda: self._conclude(done, sequences)))
+        return Download(*self._sample(done, sequences))
 
+    @torch.inference_mode()
     def execute(self, orders: Orders) -> None:
         """A whole step, for a caller that reads no result."""
         for done in filter(None, self.forward(orders)):
-            self.conclude(done)
+            self._sample(done)
 
     @torch.inference_mode()
-    def record(self, group: Group, shape: Shape) -> Group:
-        """Pad the group, and make its graphs if they are new, on dummies that change nothing."""
-        group = padded(group, self.tables.dummy_row, self.tables.max_length)
-        if (key := (len(group.rows), shape, group.needs)) not in self._recorded:
-            self._recorded.add(key)
-            rows = self._fill_graph_rows([self.tables.dummy_row] * len(group.rows))
-            for replayed in (False, True):  # kernels cannot compile during a recording
-                self.conclude(self._decode(rows, group, shape, replayed))
-        return group
+    def record_streams(self, size: int, shape: Shape) -> None:
+        """Make the graphs for this many streams, on dummies that change nothing."""
+        group = Group([self.tables.dummy_row] * size, sys.maxsize)
+        # First without a graph, since kernels cannot compile during a recording.
+        self._sample(self._decode(group, shape))
+        self._recorded.add((size, shape))
+        self._sample(self._decode(group, shape))
+
+    @torch.inference_mode()
+    def record_prefills(self, buckets: list[int], tree_levels: int) -> None:
+        """Call this last: these graphs run while a step holds the results of a draft's graph."""
+        self._padded_pass = PaddedPass(self._model, self.tables, buckets, tree_levels)
+        for rows in self._padded_pass:
+            for graph in (None, len(rows.inputs)):
+                self._verify(rows, "prefill", graph)
 
     def _stage(self, name: str, graph: Hashable, stage: Callable[[], T]) -> T:
         return self._graphs.run((name, graph), stage) if self._graphs and graph else stage()
 
-    def _decode(self, rows: Tensor, group: Group, shape: Shape, replayed: bool = False) -> Pass:
-        graph = (len(rows), shape) if replayed else None
-        at, trees, nodes = self._stage("draft", graph, lambda: self._draft(rows, group, shape))
-        self._plan_attention(nodes, replayed)
-        final, features = self._stage("verify", graph, lambda: self._run_decoder(nodes))
-        for_drafter = None if features is None else (nodes.inputs, features)
-        return Pass(at, trees, group.needs, final, shape, for_drafter, graph)
+    def _keep(self, name: str, rows: Tensor) -> Tensor:
+        return self._graphs.keep(name, rows) if self._graphs else rows
+
+    def _keep_states(self, name: str, final: Tensor, features: Tensor | None) -> States:
+        if features is not None:
+            features = self._keep(f"{name} features", features)
+        return self._keep(f"{name} final", final), features
+
+    def _decode(self, group: Group, shape: Shape) -> Pass:
+        drafts, nodes = self._draft_streams(group, shape)
+        final, features = self._verify(nodes, "streams", drafts.graph)
+        return Pass(drafts, final, None if features is None else (nodes.inputs, features))
 
     def _prefill(self, orders: Orders) -> tuple[Pass | None, Pass | None]:
         batch = PrefillBatch(orders.prefills, self.tables)
         rows = batch.rows(self._model, self._rope, self.image_embeddings)
-        split, group, shape = len(rows.inputs), orders.streams, orders.shape
-        if group.rows:
-            at, trees, nodes = self._draft(self._upload(group.rows), group, shape)
+        split = len(rows.inputs)
+        if orders.streams.rows:
+            drafts, nodes = self._draft_streams(orders.streams, orders.shape)
             rows = rows.followed_by(nodes)
-        self._plan_attention(rows, replayed=False)
-        final, features = self._run_decoder(rows)
+        if self._padded_pass and (padded := self._padded_pass.fill(rows)):
+            final, features = self._verify(padded, "prefill", len(padded.inputs))
+        else:
+            self._plan_attention(rows, replayed=False)
+            final, features = self._run_decoder(rows)
 
-        starters = streams = for_drafter = None
+        starters = streams = None
         if features is not None:
             self.drafter.absorb(batch.settled(rows.inputs[:split], features[:split]))
-            for_drafter = rows.inputs[split:], features[split:]
-        if group.rows:
-            streams = Pass(at, trees, group.needs, final[split:].clone(), shape, for_drafter)
+        if orders.streams.rows:
+            own = slice(split, len(rows.inputs))
+            states = final[own], None if features is None else features[own]
+            kept, features = self._keep_states("streams", *states)
+            streams = Pass(drafts, kept, None if features is None else (nodes.inputs, features))
         if (group := orders.starters).rows:
             at = self.tables.read(self._upload(group.rows), group.longest, 0)
             lasts = final.index_select(0, self._upload([batch.last_rows[r] for r in group.rows]))
-            starters = Pass(at, Trees.chains(at.root_ids[:, None]), group.needs, lasts)
+            starters = Pass(Drafts(at, Trees.chains(at.root_ids[:, None]), group.needs), lasts)
         return starters, streams
+
+    def _draft_streams(self, group: Group, shape: Shape) -> tuple[Drafts, Rows]:
+        size = padded_size(len(group.rows))
+        graph = (size, shape) if (size, shape) in self._recorded else None
+        if graph:
+            padding = [self.tables.dummy_row] * (size - len(group.rows))
+            values = staged(group.rows + padding, self.tables.device, np.int64)
+            rows = self._graph_rows[:size].copy_(values, non_blocking=True)
+        else:
+            rows = self._upload(group.rows)
+        at, trees, nodes = self._stage("draft", graph, partial(self._draft, rows, group, shape))
+        drafts = Drafts(at, trees, group.needs, shape, graph)
+        if group.needs.grammar and shape.depth:  # queued now, so that it need not wait for the pass
+            drafts = replace(drafts, on_host=Download(trees.token_ids, trees.parents))
+        return drafts, nodes
+
+    def _verify(self, rows: Rows, name: str, graph: Hashable) -> States:
+        self._plan_attention(rows, replayed=bool(graph))
+        return self._stage(name, graph, lambda: self._keep_states(name, *self._run_decoder(rows)))
+
+    def _sample(self, done: Pass, sequences: Items[Sequence] = ()) -> Accepted:
+        # Penalties, logprobs and grammars need no graph: they are launched while the decoder runs.
+        graph = done.drafts.graph if done.drafts.needs == Needs() else None
+        return self._stage("conclude", graph, partial(self._conclude, done, sequences))
 
     def _draft(self, rows: Tensor, group: Group, shape: Shape) -> tuple[Cursors, Trees, Rows]:
         at = self.tables.read(rows, group.longest, shape.slots)
         if shape.depth:
             parts = vars(self.drafter.propose(at, shape)).values()
             trees = Trees(*map(self._model.ranks.broadcast, parts))
-            if rows.is_cpu and not self._graphs:  # there reading is free, and each row costs
+            if self._is_synchronous:
                 trees = trees.trimmed()
         else:
             trees = Trees.chains(at.root_ids[:, None])
@@ -153,13 +211,13 @@ class Runner:
             self.tables.tree_attention(at, trees.depths, trees.paths, shape),
         )
         inputs = self._model.decoder.embed(trees.token_ids.clamp(min=0).flatten())
-        return at, trees, Rows(inputs, placement)
+        return at, trees, Rows(self._keep("streams inputs", inputs), placement)
 
     def _plan_attention(self, rows: Rows, replayed: bool) -> None:
         heads = self._model.decoder.num_heads
         self._model.kernels.plan_attention(rows.placement.attention, self.cache, heads, replayed)
 
-    def _run_decoder(self, rows: Rows) -> tuple[Tensor, Tensor | None]:
+    def _run_decoder(self, rows: Rows) -> States:
         final, features = self._model.decoder.forward(
             rows.inputs, self.cache, rows.placement, rows.deepstack, self.drafter.taps
         )
@@ -167,11 +225,13 @@ class Runner:
 
     def _conclude(self, done: Pass, sequences: Items[Sequence]) -> Accepted:
         logits = self._model.decoder.lm_head.logits(done.final)
-        accepted = self._chooser.choose(logits, done.at, done.trees, done.needs, sequences)
-        at, (count, size) = done.at, accepted.nodes.shape
+        at, trees, needs = done.drafts.at, done.drafts.trees, done.drafts.needs
+        walk = self._grammar_walk(done.drafts, sequences) if needs.grammar and sequences else None
+        accepted = self._chooser.choose(logits, at, trees, needs, walk)
+        count, size = accepted.nodes.shape
         levels = torch.arange(size, device=logits.device)
         slots = at.slots[:, :size].contiguous()
-        if done.shape.topk > 1 and size > 1:  # a chain's nodes lie in their own slots already
+        if done.drafts.shape.topk > 1 and size > 1:  # a chain's nodes are in place already
             nodes = accepted.nodes.where(levels < accepted.counts[:, None], levels)
             self._model.kernels.move_slots(self.cache, at.slots.gather(1, nodes), slots)
         if done.for_drafter:
@@ -184,7 +244,7 @@ class Runner:
                 table_rows=at.rows,
                 firsts=firsts,
                 lasts=firsts + accepted.counts - 1,
-                token_ids=done.trees.token_ids.gather(1, accepted.nodes).flatten(),
+                token_ids=trees.token_ids.gather(1, accepted.nodes).flatten(),
                 slots=slots.flatten(),
                 indexes=(at.roots[:, None] + levels).flatten(),
                 positions_before=(at.positions[:, None] + levels - 1).flatten().expand(3, -1),
@@ -194,9 +254,11 @@ class Runner:
             self.drafter.absorb(settled)
         return accepted
 
+    def _grammar_walk(self, drafts: Drafts, sequences: Items[Sequence]) -> GrammarWalk:
+        token_ids = parents = [[0]] * len(sequences)  # bare roots
+        if drafts.on_host:
+            token_ids, parents = (array.tolist() for array in drafts.on_host.wait())
+        return GrammarWalk(sequences, token_ids, parents, whole_trees=not self._is_synchronous)
+
     def _upload(self, values: list[int]) -> Tensor:
         return upload(values, self.tables.device, np.int64)
-
-    def _fill_graph_rows(self, rows: list[int]) -> Tensor:
-        values = staged(rows, self.tables.device, np.int64)
-        return self._graph_rows[: len(rows)].copy_(values, non_blocking=True)

@@ -75,10 +75,6 @@ class Tables:
             longest=longest,
         )
 
-    def history(self, at: Cursors) -> Tensor:
-        """The sequences' tokens, each followed by others that mean nothing."""
-        return self.token_ids[:, : at.longest].index_select(0, at.rows).long()
-
     def append(self, at: Cursors, token_ids: Tensor, counts: Tensor) -> None:
         """Each sequence gains the first `counts` of its row of tokens."""
         indexes = at.roots[:, None] + torch.arange(1, token_ids.shape[1] + 1, device=self.device)
@@ -91,15 +87,17 @@ class Tables:
     ) -> AttentionBatch:
         """For [sequences, nodes] rows, whose `paths` count slots from the root's."""
         count, size, levels = paths.shape
+        tree_starts = at.roots
+        if shape.topk == 1:  # a chain's nodes lie in their positions' slots, so they are plain rows
+            tree_starts, paths = at.roots + levels, paths[:, :, :0]
         starts = torch.arange(0, count * size + 1, size, dtype=torch.int32, device=self.device)
         return AttentionBatch(
             query_starts=starts,
             table_rows=at.rows.int(),
             page_table=self.pages,
             lengths=(depths + at.roots[:, None]).add_(1).int().flatten(),
-            # A chain's nodes lie in their positions' slots, and plain rows cost a kernel less.
-            tree_starts=(at.roots + levels if shape.topk == 1 else at.roots).int(),
-            paths=(paths + at.roots[:, None, None]).int().reshape(count * size, levels),
+            tree_starts=tree_starts.int(),
+            paths=(paths + at.roots[:, None, None]).int().flatten(0, 1),
             max_query_len=size,
             first_key=first_key,
         )

@@ -1,7 +1,6 @@
 """Picks tokens on the device. It keeps only settings: the noise is a hash, not a generator."""
 
 import hashlib
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,7 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve.kernels.interface import Filters, Kernels, Noise
+from mmserve.kernels.interface import (
+    IN_PROMPT,
+    IS_STOP,
+    ONE_USE,
+    Filters,
+    Kernels,
+    Noise,
+    Penalties,
+)
 from mmserve.kernels.transfer import upload
 from mmserve.request import Request
 
@@ -30,6 +37,11 @@ _COLUMNS: dict[str, tuple[type, float]] = {
 }
 
 
+def bitmask_words(vocab_size: int) -> int:
+    """A grammar's mask has one more bit than there are tokens."""
+    return vocab_size // 32 + 1
+
+
 @dataclass(frozen=True)
 class Settings:
     """How one sequence samples."""
@@ -37,10 +49,15 @@ class Settings:
     numbers: dict[str, float]
     biased_ids: NDArray[np.int64]
     biases: NDArray[np.float32]
-    stop_ids: list[int]  # banned until `min_tokens`
+    # Added up by token, these give the states that `Penalties` reads.
+    marked_ids: NDArray[np.int64]
+    marks: NDArray[np.int32]
 
     @classmethod
-    def of(cls, request: Request, index: int, stop_ids: Collection[int]) -> "Settings":
+    def of(
+        cls, request: Request, index: int, stop_ids: Collection[int], token_ids: NDArray[np.int64]
+    ) -> "Settings":
+        """`token_ids` is the prompt, and after a preemption the answer so far."""
         params = request.params
         name, temperature = f"{params.seed},{index}".encode(), params.temperature or 0
         numbers = {
@@ -55,17 +72,12 @@ class Settings:
             # A grammar's mask holds the ban itself, and lifts it where there is no other token.
             "min_tokens": 0 if request.grammar else params.min_tokens,
         }
-        return cls(numbers, *request.bias_arrays, list(stop_ids))
-
-
-@dataclass(frozen=True)
-class Past:
-    """The tokens before each node of a batch's trees."""
-
-    history: Tensor  # [sequences, any]
-    lengths: Tensor
-    prompt_lengths: Tensor
-    drafts: Tensor  # [sequences, nodes, any]: those on the node's path, the rest negative
+        marked = {IS_STOP: np.array(list(stop_ids) if numbers["min_tokens"] else [], np.int64)}
+        if request.has_penalties:
+            prompt, answer = np.split(token_ids, [len(request.prompt.token_ids)])
+            marked |= {IN_PROMPT: np.unique(prompt), ONE_USE: answer}
+        marks = np.repeat(list(marked), list(map(len, marked.values()))).astype(np.int32)
+        return cls(numbers, *request.bias_arrays, np.concatenate(list(marked.values())), marks)
 
 
 class Sampler:
@@ -79,56 +91,53 @@ class Sampler:
         }
         # Most sequences point at the last line of these two, and so never touch their own.
         self._biases = torch.empty(num_rows + 1, vocab_size, device=self._device)
-        self._stops = torch.empty_like(self._biases, dtype=torch.bool)
+        self._token_states = torch.empty_like(self._biases, dtype=torch.int32)
         self._blank_line = num_rows
         self._biases[-1].zero_()
-        self._stops[-1].zero_()
+        self._token_states[-1].zero_()
         self._lines = upload([self._blank_line] * num_rows, self._device, np.int64)
 
     def admit(self, settings: dict[int, Settings]) -> None:
         device, lines = self._device, []
         for row, own in settings.items():
-            needs_line = len(own.biases) or own.numbers["min_tokens"]
+            needs_line = len(own.biases) or len(own.marks)
             lines.append(row if needs_line else self._blank_line)
             if needs_line:
                 biased_ids = upload(own.biased_ids, device)
                 self._biases[row].zero_().index_copy_(0, biased_ids, upload(own.biases, device))
-                self._stops[row].zero_().index_fill_(0, upload(own.stop_ids, device, np.int64), 1)
+                marked_ids, marks = upload(own.marked_ids, device), upload(own.marks, device)
+                self._token_states[row].zero_().index_add_(0, marked_ids, marks)
         rows = upload(list(settings), device, np.int64)
         self._lines.index_copy_(0, rows, upload(lines, device, np.int64))
         for name, (dtype, _) in _COLUMNS.items():
             values = upload([own.numbers[name] for own in settings.values()], device, dtype)
             self._columns[name].index_copy_(0, rows, values)
 
-    def penalise(self, logits: Tensor, rows: Tensor, past: Past) -> None:
-        """Edit [sequences, nodes, vocabulary] in place, as `bias` does.
+    def penalise(self, logits: Tensor, rows: Tensor, steps: Tensor, drafts: Tensor) -> None:
+        """Apply the penalties, `logit_bias` and `min_tokens` in place. `drafts` as in Penalties."""
+        kinds = "repetition", "frequency", "presence"
+        repetition, frequency, presence = (self._read(f"{kind}_penalty", rows) for kind in kinds)
+        too_soon = (steps < self._read("min_tokens", rows)).int()
+        tables = self._token_states, self._biases, self._lines.index_select(0, rows)
+        penalties = Penalties(*tables, repetition, frequency, presence, too_soon, drafts)
+        self._kernels.apply_penalties(logits, penalties)
 
-        Each operation rounds once and sums only integers, so its bits are the same anywhere.
+    def count_tokens(self, rows: Tensor, token_ids: Tensor, counts: Tensor) -> None:
+        """Each answer has gained the first `counts` of its row of tokens.
+
+        Counting as they come spares the penalties a pass over the whole history in every step.
         """
-        places = torch.arange(past.history.shape[1], device=self._device)
-        known = places < past.lengths[:, None]
-        answered = known & (places >= past.prompt_lengths[:, None])
-        zeros = torch.zeros_like(logits[:, 0], dtype=torch.int32)
-        seen = zeros.scatter_add(1, past.history, known.int()) > 0
-        counts = zeros.scatter_add_(1, past.history, answered.int())
-        counts = counts[:, None].repeat(1, logits.shape[1], 1)
-        counts.scatter_add_(2, past.drafts.clamp(min=0), (past.drafts >= 0).int())
-        present = counts > 0
-        repetition, frequency, presence = (
-            self._read(f"{kind}_penalty", rows)[:, None, None]
-            for kind in ("repetition", "frequency", "presence")
-        )
-        factors = repetition.where(present | seen[:, None], 1)
-        torch.where(logits > 0, logits / factors, logits * factors, out=logits)
-        logits -= (counts * frequency).add_(present * presence)
+        lines = self._lines.index_select(0, rows)[:, None]
+        is_new = torch.arange(token_ids.shape[1], device=self._device) < counts[:, None]
+        uses = (is_new & (lines != self._blank_line)).int() * ONE_USE
+        places = lines * self._vocab_size + token_ids
+        self._token_states.view(-1).index_add_(0, places.flatten(), uses.flatten())
 
-    def bias(self, logits: Tensor, rows: Tensor, steps: Tensor) -> None:
-        """Apply `logit_bias` and `min_tokens`."""
-        lines = self._lines.index_select(0, rows)
-        logits += self._biases.index_select(0, lines)[:, None]
-        too_soon = steps < self._read("min_tokens", rows)[:, None]
-        banned = too_soon[:, :, None] & self._stops.index_select(0, lines)[:, None]
-        logits.masked_fill_(banned, -math.inf)
+    def mask(self, logits: Tensor, bitmasks: dict[int, NDArray[np.int32]]) -> None:
+        """Apply grammars' masks in place, to the rows of `logits` that are their keys."""
+        if bitmasks:
+            rows = upload(list(bitmasks), self._device, np.int64)
+            self._kernels.apply_bitmask(logits, rows, upload(list(bitmasks.values()), self._device))
 
     def noise(self, rows: Tensor, steps: Tensor) -> Noise:
         return Noise(self._read("temperature", rows), self._read("stream", rows), steps.int())

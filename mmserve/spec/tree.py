@@ -28,6 +28,9 @@ class Shape:
         """How many nodes at this depth, or children of each, could still be of use."""
         return min(self.topk, self.tokens - 1 - depth)
 
+    def as_chain(self) -> "Shape":
+        return Shape(self.depth, topk=1, tokens=self.depth + 1)
+
 
 NO_DRAFT = Shape(steps=0, topk=1, tokens=1)
 

@@ -13,6 +13,7 @@ from mmserve.kernels.transfer import upload
 from mmserve.model.weights import Weights
 from mmserve.vision.patches import Windows
 
+_ALIGNMENT = 16  # a GPU loads rows of another width, such as 3,420, in narrow pieces
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -41,16 +42,26 @@ class TowerLoader:
     kernels: Kernels
     quantize: bool
 
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.weights.get(name, *shape).to(self.kernels.device, dtype, copy=True)
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.weights.get(name, *shape).to(self.kernels.device, torch.float32, copy=True)
 
-    def matrix(self, names: list[str], rows: int, *columns: int, bias: bool = True) -> Matrix:
-        """Stacks the named layers, of `rows` outputs each. A convolution's kernel is flattened."""
-        weight = torch.cat([self.weights.get(f"{name}.weight", rows, *columns) for name in names])
-        biases = [self.weights.get(f"{name}.bias", rows) for name in names if bias]
-        return self.kernels.pack(
-            weight.flatten(1), torch.cat(biases) if bias else None, self.quantize
-        )
+    def matrix(
+        self,
+        names: list[str],
+        rows: int,
+        *columns: int,
+        bias: bool = True,
+        padding: tuple[int, int] = (0, 0),
+    ) -> Matrix:
+        """Stacks the named layers, of `rows` outputs each. A convolution's kernel is flattened.
+
+        Each layer gets `padding` more outputs and inputs, whose weights are zero.
+        """
+        get, (more_rows, more_columns) = self.weights.get, padding
+        weights = [get(f"{name}.weight", rows, *columns).flatten(1) for name in names]
+        weight = torch.cat([F.pad(part, (0, more_columns, 0, more_rows)) for part in weights])
+        biases = [F.pad(get(f"{name}.bias", rows), (0, more_rows)) for name in names if bias]
+        return self.kernels.pack(weight, torch.cat(biases) if bias else None, self.quantize)
 
 
 class Norm:
@@ -60,19 +71,18 @@ class Norm:
         self._kernels = loader.kernels
         self._eps = loader.config.norm_eps
         is_rms = loader.config.activation == "silu"
-        dtype = torch.float32 if is_rms else loader.kernels.dtype
-        self._weight = loader.tensor(f"{name}.weight", width, dtype=dtype)
-        self._bias = None if is_rms else loader.tensor(f"{name}.bias", width, dtype=dtype)
+        self._weight = loader.tensor(f"{name}.weight", width)
+        self._bias = None if is_rms else loader.tensor(f"{name}.bias", width)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.view(-1, len(self._weight))
         if self._bias is None:
             return self._kernels.rms_norm(x, self._weight, self._eps)
-        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+        return self._kernels.layer_norm(x, self._weight, self._bias, self._eps)
 
 
 class Attention:
-    """The attention within one image's windows."""
+    """The attention within each window of some images."""
 
     def __init__(self, kernels: Kernels, rotation: Tensor | None, windows: Windows) -> None:
         self._kernels, self._rotation = kernels, rotation
@@ -89,8 +99,11 @@ class Block:
         config, prefix = loader.config, f"{names.prefix}.{index}"
         width, inner = config.hidden_size, config.intermediate_size
 
-        def matrix(parts: tuple[str, ...], rows: int, columns: int) -> Matrix:
-            return loader.matrix([f"{prefix}.{part}" for part in parts], rows, columns)
+        def matrix(
+            parts: tuple[str, ...], rows: int, columns: int, padding: tuple[int, int] = (0, 0)
+        ) -> Matrix:
+            layers = [f"{prefix}.{part}" for part in parts]
+            return loader.matrix(layers, rows, columns, padding=padding)
 
         self._kernels = loader.kernels
         self._num_heads = config.num_heads
@@ -99,17 +112,23 @@ class Block:
         self._qkv = matrix(names.qkv, 3 * width // len(names.qkv), width)
         self._output = matrix((names.output,), width, width)
         self._mlp_norm = Norm(loader, f"{prefix}.{names.norms[1]}", width)
-        self._up = matrix(names.up, inner, width)
-        self._down = matrix((names.down,), width, inner)
+        self._up = matrix(names.up, inner, width, (-inner % _ALIGNMENT, 0))
+        self._down = matrix((names.down,), width, inner, (0, -inner % _ALIGNMENT))
 
     def __call__(self, x: Tensor, attention: Attention) -> None:
         """Updates x in place."""
-        kernels = self._kernels
-        qkv = kernels.linear(self._attention_norm(x), self._qkv)
-        x += kernels.linear(attention(qkv.view(len(x), 3, self._num_heads, -1)), self._output)
-        up = kernels.linear(self._mlp_norm(x), self._up)
-        up = kernels.activate(up, self._activation) if self._activation else kernels.silu_mul(up)
-        x += kernels.linear(up, self._down)
+        self._kernels.add_linear(x, self._attend(x, attention), self._output)
+        self._kernels.add_linear(x, self._expand(x), self._down)
+
+    def _attend(self, x: Tensor, attention: Attention) -> Tensor:
+        qkv = self._kernels.linear(self._attention_norm(x), self._qkv)
+        return attention(qkv.view(len(x), 3, self._num_heads, -1))
+
+    def _expand(self, x: Tensor) -> Tensor:
+        kernels, normed = self._kernels, self._mlp_norm(x)
+        if not self._activation:
+            return kernels.linear_silu_mul(normed, self._up)
+        return kernels.activate(kernels.linear(normed, self._up), self._activation)
 
 
 class Merger:

@@ -1,6 +1,7 @@
 """Resizing and tiling by transformers' image processors, within the server's limits."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from mmserve.request import ImageSpan, RequestError
 from mmserve.vision.patches import cut_patches
 
 LOW_DETAIL_TOKENS = 128  # Qwen's; SmolVLM takes one tile
+_MAX_ASPECT_RATIO = 200  # Qwen's
 
 # The tower normalises on its device, so that a pixel travels as one byte.
 _RAW_PIXELS: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
@@ -32,7 +34,7 @@ class Preprocessor(Protocol):
     """
 
     image_token: str
-    most_pixels: int  # in one span
+    max_tokens: int  # in one span
 
     def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options in the form that `prepare` takes."""
@@ -63,8 +65,13 @@ class _QwenPreprocessor:
         if options.keys() & {"resized_height", "resized_width"}:
             raise RequestError("resized_height and resized_width belong to one image")
         size: Any = self._processor.size
-        self.most_pixels = options.get("max_pixels", size["longest_edge"])
-        self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self.most_pixels)
+        self._max_pixels = options.get("max_pixels", size["longest_edge"])
+        self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self._max_pixels)
+        # Rounding can pass the cap: a side has at least one token, and enlarging rounds both up.
+        token_pixels = self._token_side**2
+        least, most = self._min_pixels / token_pixels, self._max_pixels / token_pixels
+        enlarged = least + math.sqrt(least) * (math.sqrt(_MAX_ASPECT_RATIO) + 1) + 1
+        self.max_tokens = int(max(most, enlarged, math.sqrt(most * _MAX_ASPECT_RATIO)))
 
     def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
         counts = ("min_pixels", "max_pixels", "resized_height", "resized_width")
@@ -81,17 +88,19 @@ class _QwenPreprocessor:
         return checked
 
     def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
-        most = min(options.get("max_pixels", self.most_pixels), self.most_pixels)
+        most = min(options.get("max_pixels", self._max_pixels), self._max_pixels)
         if low:
             most = min(most, LOW_DETAIL_TOKENS * self._token_side**2)
         least = min(options.get("min_pixels", self._min_pixels), most)
         height = options.get("resized_height", image.height)
         width = options.get("resized_width", image.width)
-        if max(height, width) > 200 * min(height, width):
-            raise RequestError(f"the model takes aspect ratios up to 200, not {width}x{height}")
+        if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
+            raise RequestError(
+                f"the model takes aspect ratios up to {_MAX_ASPECT_RATIO}, not {width}x{height}"
+            )
         while True:
             rows, columns = self._smart_resize(height, width, self._token_side, least, most)
-            if rows * columns <= self.most_pixels or least <= self._min_pixels:
+            if rows * columns <= self._max_pixels or least <= self._min_pixels:
                 break
             least = max(least * 9 // 10, self._min_pixels)  # enlarging rounded up past the cap
 
@@ -121,7 +130,7 @@ class _TilePreprocessor:
         suffix = "" if is_torchvision_greater_or_equal("0.27") else "Pil"
         kind = getattr(idefics3, f"Idefics3ImageProcessor{suffix}")
         self._processor: Any = kind.from_pretrained(folder)
-        self.most_pixels = (config.position_table_side * config.patch_size) ** 2
+        self.max_tokens = (config.position_table_side // config.merge_size) ** 2
         self._config = config
         options = self.check(options)
         self._splits = options.get("do_image_splitting", self._processor.do_image_splitting)

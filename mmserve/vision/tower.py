@@ -1,7 +1,8 @@
 """The vision tower: pixels in, the decoder's embeddings out.
 
 Every family's tower is the same transformer, with other tensor names, positions and mergers.
-A call encodes one span alone, so its bits cannot follow the other images in the step.
+A call encodes several spans. Every sum is in one of our kernels and stays within a span, so a
+span's bits cannot follow the others.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ from mmserve.kernels.transfer import upload
 from mmserve.model.weights import Weights
 from mmserve.request import ImageSpan
 from mmserve.vision.layers import Attention, Block, BlockNames, Merger, Norm, TowerLoader
-from mmserve.vision.patches import patch_coordinates, window_order
+from mmserve.vision.patches import Windows, patch_coordinates, window_order
 
 
 def _qwen_names(up: tuple[str, ...], down: str) -> BlockNames:
@@ -66,21 +67,23 @@ class Tower:
         }
 
     @torch.no_grad()
-    def encode(self, span: ImageSpan) -> Tensor:
-        """[tokens, (1 + deepstack levels) * hidden]: the embedding, then each deepstack feature."""
+    def encode(self, *spans: ImageSpan) -> Tensor:
+        """The spans' tokens in turn: each one's embedding, then each deepstack feature."""
         config = self._config
-        pixels = self._upload(span.pixels)
-        coordinates = patch_coordinates(span.grid, config.merge_size)
-        whole_image = windows = [(1, span.num_patches)]
-        if config.window_size:
-            order, windows = window_order(coordinates, config.window_size * config.merge_size)
-            pixels, coordinates = pixels[self._upload(order)], coordinates[:, order]
-
-        x = self._embed_patches(pixels)
+        orders, coordinates, windows = zip(*map(self._layout, spans), strict=True)
+        sizes = [span.num_patches for span in spans]
+        order = np.concatenate(orders) + np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
+        pixels = self._upload(np.concatenate([span.pixels for span in spans]))
+        x = self._embed_patches(pixels[self._upload(order)] if config.window_size else pixels)
         if self._position_table is not None:
-            x += self._learned_positions(self._position_table, span.grid, coordinates)
-        rotation = self._rotation(coordinates) if config.rope_theta else None
-        full, windowed = (Attention(self._kernels, rotation, w) for w in (whole_image, windows))
+            for span, rows, own in zip(spans, x.split(sizes), coordinates, strict=True):
+                rows += self._learned_positions(self._position_table, span.grid, own)
+        rotation = None
+        if config.rope_theta:
+            rotation = torch.cat([self._rotation(own) for own in coordinates], dim=1)
+
+        full = Attention(self._kernels, rotation, [(1, size) for size in sizes])
+        windowed = Attention(self._kernels, rotation, [run for own in windows for run in own])
         deepstack = []
         for layer, block in enumerate(self._blocks):
             block(x, full if layer in config.full_attention_layers else windowed)
@@ -92,6 +95,15 @@ class Tower:
             tokens = tokens[self._upload(np.argsort(order[:: config.merge_size**2]))]
         return tokens
 
+    def _layout(self, span: ImageSpan) -> tuple[NDArray[np.int64], NDArray[np.int64], Windows]:
+        """The order in which the patches are read, their coordinates in it, and the windows."""
+        config = self._config
+        coordinates = patch_coordinates(span.grid, config.merge_size)
+        if not config.window_size:
+            return np.arange(span.num_patches), coordinates, [(1, span.num_patches)]
+        order, windows = window_order(coordinates, config.window_size * config.merge_size)
+        return order, coordinates[:, order], windows
+
     @property
     def _device(self) -> torch.device:
         return self._kernels.device
@@ -100,7 +112,7 @@ class Tower:
         return upload(array, self._device)
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
-        x = ((pixels - self._pixel_mean) / self._pixel_std).to(self._kernels.dtype)
+        x = (pixels - self._pixel_mean).div_(self._pixel_std).to(self._kernels.dtype)
         frames = x.repeat(1, 1, self._config.temporal_patch_size)
         return self._kernels.linear(frames.flatten(1), self._patch_embedding)
 
@@ -108,6 +120,8 @@ class Tower:
         self, table: Tensor, grid: tuple[int, int], coordinates: NDArray[np.int64]
     ) -> Tensor:
         """Stretch the square table over the grid, one axis at a time."""
+        if grid[0] > grid[1]:  # the short axis first, or a tall image would take gigabytes
+            return self._learned_positions(table.transpose(0, 1), grid[::-1], coordinates[::-1])
         side = len(table)
         for size in grid:
             if self._interpolates_positions:
@@ -116,7 +130,8 @@ class Tower:
                 lower = table[self._upload(below)]
                 upper = table[self._upload(np.minimum(below + 1, side - 1))]
                 share = self._upload((places - below).astype(np.float32))
-                table = lower + (upper - lower) * share[:, None, None]
+                table = upper.sub_(lower).mul_(share[:, None, None]).add_(lower)
+                del lower
             else:
                 table = table[self._upload(np.arange(size) * side // size)]
             table = table.transpose(0, 1)
@@ -130,7 +145,7 @@ class Tower:
         # In NumPy, since the bits of torch's cosine may follow how threads share the elements.
         angles = np.outer(np.arange(coordinates.max() + 1), frequencies)
         table = self._upload(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
-        return table[:, self._upload(coordinates.T)].flatten(2).contiguous()
+        return table[:, self._upload(coordinates.T)].flatten(2)
 
 
 def load_tower(

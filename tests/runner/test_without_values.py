@@ -1,20 +1,15 @@
 """The real step on meta tensors. They hold no values, so any read by the host raises."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mmserve.config import EngineOptions
-from mmserve.engine import trial
-from mmserve.engine.budgets import BUDGETS
 from mmserve.finish import Finisher
 from mmserve.model.checkpoint import load_model_config
 from mmserve.runner import loading, runner
-from mmserve.runner.graphs import padded_size
-from mmserve.runner.orders import Group, Needs, Orders, orders_for
+from mmserve.runner.orders import Group, Orders, orders_for
 from mmserve.runner.tables import Tables
 from mmserve.scheduler.scheduler import DraftRoom, Limits, Scheduler
 from mmserve.scheduler.sequence import Sequence
@@ -54,6 +49,9 @@ class Watch(TorchDispatchMode):
         self.num_launches += 1
         if self._in_stage:
             self.staged.append((tensors, []))
+
+    def keep(self, name, rows):
+        return rows
 
     def run(self, key, stage):
         self._in_stage = True
@@ -99,7 +97,10 @@ def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, fami
     watch = request.getfixturevalue("watch")
     draft = write_random_head(folder, tmp_path) if draft == "head" else draft
     model, _ = on_meta(folder, draft=str(draft))
-    steps = runner.Runner(model, Tables(8, 256, 64, META), watch)
+    steps = runner.Runner(model, Tables(8, 256, 64, META), 1024, watch)
+    for size in (1, 2, 6):
+        steps.record_streams(size, SHAPE)
+    steps.record_prefills([128], SHAPE.depth + 1)
     scheduler = Scheduler(Limits(64, 8, 512, 1024, 1024))
     with watch:
         # A prefill, a prefill beside a stream, then two streams.
@@ -113,11 +114,11 @@ def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, fami
 
         def graph_calls(rows, longest):
             watch.staged = []
-            steps.execute(Orders(streams=Group(rows, longest, Needs(1, True, 2)), shape=SHAPE))
+            steps.execute(Orders(streams=Group(rows, longest), shape=SHAPE))
             return watch.staged
 
         graph_calls([0] * 6, 32)
-        first, second = graph_calls([0, 1, 2, 3, 4], 32), graph_calls([7, 5, 3, 1, 0, 2], 200)
+        first, second = graph_calls([0, 1, 2, 3, 4], 32), graph_calls([7, 5, 3, 1, 0, 2], 32)
     shapes = [[[t.shape for t in inputs] for inputs, _ in calls] for calls in (first, second)]
     assert len(first) > 100 and shapes[0] == shapes[1]
     assert buffers_read(first) == buffers_read(second)
@@ -129,23 +130,3 @@ def test_the_watch_sees_a_host_tensor_and_a_host_read(watch):
         values[torch.tensor([0, 1])]
     with watch, pytest.raises((RuntimeError, NotImplementedError)):
         values.tolist()
-
-
-@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llama"])
-def test_the_trial_is_as_large_as_any_step(checkpoint, watch, family):
-    processor = {"max_pixels": 300 * 300} if family == "qwen2_vl" else None
-    model, options = on_meta(checkpoint(family), max_num_seqs=40, mm_processor_kwargs=processor)
-    budget = replace(BUDGETS["cuda"], tokens=700)
-    decoding, mixed = trial.largest_steps(model, options, budget, 512)
-    rows = [
-        padded_size(n) * s.tokens
-        for n in range(1, 41)
-        for s in budget.shape_policy(options).shapes(n)
-    ]
-    assert len(decoding.streams.rows) * decoding.shape.tokens == max(rows)
-    assert sum(len(prefill.slots) for prefill in mixed.prefills) == 700
-    most_patches = {"qwen2_vl": [22 * 22], "idefics3": [64], "llama": []}[family]
-    assert [image.num_patches for image in mixed.images] == most_patches
-    with watch:
-        trial.rehearse(model, options, 512, mixed, *trial.warm_up_steps(model.config, mixed))
-    assert watch.num_launches

@@ -64,7 +64,7 @@ def test_a_head_for_another_model_is_refused(target, tmp_path, layout, config, m
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"intermediate_size": 100}, "gate_proj.weight has shape [160, 96]"),
+        ({"intermediate_size": 100}, "down_proj.weight has shape [96, 160]"),
         ({"intermediate_size": None}, "intermediate_size"),
         ({"num_attention_heads": "six"}, "misstates"),
         ({"eagle_config": [1, 2, 3]}, "misstates"),
@@ -144,7 +144,7 @@ def load_published(head_class, target_name, folder, config, shapes):
     target = load_model_config(str(PUBLISHED_CONFIGS / target_name), with_weights=False)
     tensors = {name: torch.empty(shape, device="meta").half() for name, shape in shapes.items()}
     write_head(folder, "eagle3", config, tensors | vocabulary_maps(config))
-    kernels = SimpleNamespace(device="meta", dtype=None, pack=lambda weight, *_: weight)
+    kernels = SimpleNamespace(device="meta", dtype=torch.float16, pack=lambda weight, *_: weight)
     decoder = SimpleNamespace(config=target.decoder, embed=None, lm_head=None)
     config, weights = read_head(folder, target, EngineOptions(target_name))
     return head_class(config, weights, decoder, Loader(weights, kernels))

@@ -8,7 +8,7 @@ from mmserve.spec.tree import ABSENT
 def chain(token_ids, max_depth=99, after=()):
     """`after` lies in the table behind the sequence's tokens."""
     history, length = torch.tensor([[*token_ids, *after]]), torch.tensor([len(token_ids)])
-    trees = lookup_drafts(history, length, 3, torch.tensor([max_depth]))
+    trees = lookup_drafts(history, torch.tensor([0]), length, 10**6, 3, torch.tensor([max_depth]))
     assert trees.paths[0, -1].tolist() == [0, 1, 2, 3]
     return [token_id for token_id in trees.token_ids[0].tolist() if token_id != ABSENT]
 

@@ -44,7 +44,7 @@ def draw(kernels, logits, choices, steps=1):
     for _ in range(steps):
         at = tables.read(torch.arange(len(choices)), length, 0)
         rows, trees = logits.repeat(len(choices), 1), Trees.chains(at.root_ids[:, None])
-        outcomes = Outcomes(Download(*chooser.choose(rows, at, trees, orders.streams.needs, ())))
+        outcomes = Outcomes(Download(*chooser.choose(rows, at, trees, orders.streams.needs, None)))
         for place, choice in enumerate(choices):
             answers[place] += outcomes.tokens(place, choice)
     return answers

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mmserve.engine.budgets import BUDGETS
-from mmserve.kernels.interface import FusesLayers, Kernels
+from mmserve.kernels.interface import FusesLayers, Kernels, SumsInParts
 
 KERNELS = [
     name
-    for protocol in (Kernels, FusesLayers)
+    for protocol in (Kernels, FusesLayers, SumsInParts)
     for name, _ in inspect.getmembers(protocol, inspect.isfunction)
     if name[0] != "_"
 ]
@@ -74,7 +74,7 @@ def like_a_gpu(kernels, overlap=True, graphs=True):
     """Engines made in here run their steps as they would on a GPU."""
     device, usual = kernels.device.type, dict(BUDGETS)
     recorder = (lambda: TapeRecorder(kernels)) if graphs else None
-    BUDGETS[device] = replace(usual["cpu"], overlap=overlap, recorder=recorder)
+    BUDGETS[device] = replace(usual["cpu"], overlap=overlap, recorder=recorder, graph_tokens=64)
     try:
         yield
     finally:

@@ -91,6 +91,16 @@ def test_bits_do_not_follow_the_thread_count(checkpoint, family):
     assert all(torch.equal(result, results[0]) for result in results[1:])
 
 
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_an_image_keeps_its_bits_beside_others(checkpoint, family):
+    config = load_model_config(str(checkpoint(family)))
+    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu"))
+    pictures = photo("cat", (310, 170)), photo("rocket", (60, 190)), photo("coffee", (400, 20))
+    spans = PromptBuilder(config).chat([user_turn(*pictures)]).images
+    for order in (spans, spans[::-1]):
+        assert torch.equal(tower.encode(*order), torch.cat([tower.encode(span) for span in order]))
+
+
 class MetaKernels(SimpleNamespace):
     """Shapes alone, on a device that refuses to mix with the host's tensors."""
 
@@ -114,8 +124,15 @@ class MetaKernels(SimpleNamespace):
     def activate(self, x, activation):
         return x
 
-    def silu_mul(self, x):
-        return x.new_empty(len(x), x.shape[1] // 2)
+    def layer_norm(self, x, weight, bias, eps):
+        assert bias.is_meta and bias.dtype == torch.float32
+        return self.rms_norm(x, weight, eps)
+
+    def linear_silu_mul(self, x, matrix):
+        return self.linear(x, matrix).chunk(2, dim=1)[0].contiguous()
+
+    def add_linear(self, residual, x, matrix):
+        return residual.add_(self.linear(x, matrix))
 
     def attend_windows(self, qkv, rotation, starts, longest):
         assert starts.is_meta and starts.dtype == torch.int32

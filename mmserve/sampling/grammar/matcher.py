@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import xgrammar
@@ -17,11 +18,17 @@ from mmserve.finish import GrammarState
 _SECONDS_AT_FIRST = 2.0
 _SECONDS_PER_MASK, _SECONDS_PER_MASK_BIT = 0.01, 1e-6
 
+Bitmask = NDArray[np.int32]  # token t is bit t % 32 of word t // 32
+Drafts = tuple[int, ...]  # the tokens on a path down a draft tree, after its root
+
 
 class Vocabulary:
     def __init__(self, token_bytes: list[bytes]) -> None:
         """A token with no bytes is never allowed as text."""
-        self.has_text = np.array([bool(data) for data in token_bytes])
+        self.size = len(token_bytes)
+        has_text = np.zeros(32 * (self.size // 32 + 1), np.bool_)
+        has_text[: self.size] = [bool(data) for data in token_bytes]
+        self.has_text = np.packbits(has_text, bitorder="little").view(np.int32)
         # One more token stands for "the text may end here": each request has its own stop ids.
         self.info = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
 
@@ -29,58 +36,86 @@ class Vocabulary:
         return xgrammar.CompiledGrammar.deserialize_json(zlib.decompress(data).decode(), self.info)
 
 
+@dataclass(frozen=True)
+class _Choices:
+    text: Bitmask  # the tokens that can follow as text
+    may_end: bool
+
+
 class Matcher:
-    """One choice's place in its grammar. It only ever moves forward: the runner follows the
-    accepted path of a draft tree node by node, so each gets the mask of its own path.
-    """
+    """One choice's place in its grammar, and the masks that it has made from there on."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: xgrammar.CompiledGrammar) -> None:
-        self._has_text = vocabulary.has_text
+        self._vocabulary = vocabulary
         self._matcher = xgrammar.GrammarMatcher(grammar)
-        self._bits = np.zeros((1, len(self._has_text) // 32 + 1), np.int32)
         self._seconds_left = _SECONDS_AT_FIRST
-        self._next: NDArray[np.bool_] | None = None  # the tokens that can follow as text
-        self._may_end = False
+        self._choices: dict[Drafts, _Choices] = {}
+
+    def bitmask(
+        self, stop_ids: Collection[int], banned: Collection[int], drafts: Drafts = ()
+    ) -> Bitmask:
+        """Which tokens may come next, or after explored drafts.
+
+        `banned` gives way where the grammar has no other token.
+        """
+        choices = self._choices_after(drafts)
+        allowed = choices.text.copy()
+        if choices.may_end:
+            np.bitwise_or.at(allowed, *_words_and_bits(stop_ids))
+        _clear(allowed, banned)
+        return allowed if allowed.any() else choices.text
 
     def allowed(self, stop_ids: Collection[int], banned: Collection[int]) -> NDArray[np.bool_]:
-        """Which tokens may come next. `banned` gives way where the grammar has no other token."""
-        if self._next is None:
-            self.look_ahead()
-        assert self._next is not None
-        allowed = self._next.copy()
-        allowed[list(stop_ids)] |= self._may_end
-        allowed[list(banned)] = False
-        return allowed if allowed.any() else self._next
+        """`bitmask`, with a boolean for each token."""
+        data = self.bitmask(stop_ids, banned).view(np.uint8)
+        return np.unpackbits(data, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+
+    def explore(self, paths: Collection[Drafts], start: Drafts = ()) -> list[Drafts]:
+        """Make the masks after each path that the grammar allows, and return those paths."""
+        text, explored = self._choices_after(start).text, [start]
+        for path in paths:
+            if path and path[:-1] == start and _has(text, path[-1]) and self._accept(path[-1]):
+                explored += self.explore(paths, path)
+                self._take_back()
+        return explored
 
     def rules_out(self, token_id: int) -> bool:
         """Check a sampled token, and take it out of the mask if the mask was wrong to allow it.
 
         xgrammar's masks allow too much inside a long counted repeat, such as a minLength of 200.
         """
-        if self._next is None or not self._next[token_id]:
+        text = self._choices_after(()).text
+        if not _has(text, token_id):
             return False
-        with self._guarded():
-            if self._matcher.accept_token(token_id):
-                self._matcher.rollback(1)
-            else:
-                self._next[token_id] = False
-        return not self._next[token_id]
+        if self._accept(token_id):
+            self._take_back()
+            return False
+        _clear(text, [token_id])
+        return True
 
     def advance(self, token_id: int) -> GrammarState:
-        self._seconds_left += _SECONDS_PER_MASK + _SECONDS_PER_MASK_BIT * len(self._has_text)
-        return self.look_ahead(token_id)
+        ahead = self._choices.items()
+        self._choices = {path[1:]: choices for path, choices in ahead if path[:1] == (token_id,)}
+        if not self._accept(token_id):
+            self._choices = {(): _Choices(np.zeros_like(self._vocabulary.has_text), False)}
+        return self.look_ahead()
 
-    def look_ahead(self, after_token_id: int | None = None) -> GrammarState:
-        self._bits[:] = 0
-        with self._guarded():
-            if after_token_id is None or self._accept(after_token_id):
-                self._matcher.fill_next_token_bitmask(self._bits)
-        bits = np.unpackbits(self._bits.view(np.uint8), bitorder="little").view(np.bool_)
-        size = len(self._has_text)
-        self._next, self._may_end = bits[:size] & self._has_text, bool(bits[size])
-        if self._next.any():
+    def look_ahead(self) -> GrammarState:
+        choices = self._choices_after(())
+        if choices.text.any():
             return "open" if self._seconds_left > 0 else "too slow"
-        return "finished" if self._may_end else "stuck"
+        return "finished" if choices.may_end else "stuck"
+
+    def _choices_after(self, drafts: Drafts) -> _Choices:
+        """Unless they are known, the matcher must have just accepted these drafts."""
+        if drafts not in self._choices:
+            has_text, size = self._vocabulary.has_text, self._vocabulary.size
+            self._seconds_left += _SECONDS_PER_MASK + _SECONDS_PER_MASK_BIT * size
+            bits = np.zeros((1, len(has_text)), np.int32)
+            with self._guarded():
+                self._matcher.fill_next_token_bitmask(bits)
+            self._choices[drafts] = _Choices(bits[0] & has_text, _has(bits[0], size))
+        return self._choices[drafts]
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -92,5 +127,26 @@ class Matcher:
         self._seconds_left -= time.thread_time() - started
 
     def _accept(self, token_id: int) -> bool:
-        # Given a stop token, xgrammar would refuse it too, but with a warning in the log.
-        return bool(self._has_text[token_id]) and self._matcher.accept_token(token_id)
+        with self._guarded():
+            # Given a stop token, xgrammar would refuse it too, but with a warning in the log.
+            has_text = _has(self._vocabulary.has_text, token_id)
+            return has_text and self._matcher.accept_token(token_id)
+        return False
+
+    def _take_back(self) -> None:
+        with self._guarded():
+            self._matcher.rollback(1)
+
+
+def _has(bitmask: Bitmask, token_id: int) -> bool:
+    return bool(int(bitmask[token_id // 32]) >> token_id % 32 & 1)
+
+
+def _clear(bitmask: Bitmask, token_ids: Collection[int]) -> None:
+    words, bits = _words_and_bits(token_ids)
+    np.bitwise_and.at(bitmask, words, ~bits)
+
+
+def _words_and_bits(token_ids: Collection[int]) -> tuple[NDArray[np.int32], Bitmask]:
+    words, places = np.divmod(np.fromiter(token_ids, np.int32), 32)
+    return words, np.int32(1) << places
