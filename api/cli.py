@@ -53,6 +53,15 @@ def build_parser() -> argparse.ArgumentParser:
     _add_engine_flags(serve)
     serve.set_defaults(run=_serve)
 
+    plan = commands.add_parser("plan", help="show what fits on a GPU", allow_abbrev=False)
+    plan.add_argument(
+        "--gpu-memory", type=float, required=True, metavar="GIB", help="of one card, in GiB"
+    )
+    plan.add_argument("--json", type=Path, metavar="FILE", help="also write the plan here")
+    _add_engine_flags(plan)
+    _add_flags(plan, "server options, which take no GPU memory", ServerOptions)
+    plan.set_defaults(run=_plan)
+
     bench = commands.add_parser("bench", help="measure servers under load", allow_abbrev=False)
     bench.add_argument(
         "sources",
@@ -99,6 +108,13 @@ def _serve(args: argparse.Namespace) -> None:
     if args.api_key is None:
         args.api_key = os.environ.get(API_KEY_VARIABLE)
     serve(read_options(EngineOptions, args), read_options(ServerOptions, args))
+
+
+def _plan(args: argparse.Namespace) -> None:
+    options = read_options(EngineOptions, args)
+    from mmserve.engine.plan_command import run_plan
+
+    run_plan(options, args.gpu_memory, args.json)
 
 
 def _bench(args: argparse.Namespace) -> None:

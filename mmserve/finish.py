@@ -67,7 +67,7 @@ class Finisher:
     ) -> None:
         params = request.params
         self.reason: FinishReason | None = None
-        self.problem = ""  # why it was aborted, if the request itself is at fault
+        self.problem = ""  # why it was aborted, unless its caller asked for that
         self.num_tokens = 0
         self._max_tokens, self._min_tokens = request.max_tokens, params.min_tokens
         self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)}
@@ -109,13 +109,13 @@ class Finisher:
             self._finish("length", data)
         elif grammar == "too slow":
             # This follows the clock, so it must be an error and never pass for an answer.
-            self.problem = "the grammar is too slow to follow: make it less ambiguous"
-            self.abort()
+            self.abort("the grammar is too slow to follow: make it less ambiguous")
         else:
             self._release(data[: self._possible_stop_start(data)])
 
-    def abort(self) -> None:
+    def abort(self, problem: str = "") -> None:
         if not self.reason:
+            self.problem = problem
             self._finish("abort", _join(self._held))
 
     def take(self) -> tuple[str, list[Token]]:

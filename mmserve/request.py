@@ -232,6 +232,9 @@ class Usage:
     rejected_draft_tokens: int
 
 
+OUT_OF_MEMORY = "the GPU ran out of memory while it ran this request"
+
+
 @dataclass(slots=True)
 class Delta:
     """What one step added to one choice. The last has a finish reason and usage."""
@@ -242,14 +245,14 @@ class Delta:
     tokens: list[Token]
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-    problem: str = ""  # with "abort", if the request itself is at fault
+    problem: str = ""  # with "abort": OUT_OF_MEMORY, or how the request itself is at fault
 
     @property
     def error(self) -> Exception:
         """What to tell a caller who still waits for an aborted choice."""
-        return (
-            RequestError(self.problem) if self.problem else EngineError("the request was aborted")
-        )
+        if self.problem in ("", OUT_OF_MEMORY):
+            return EngineError(self.problem or "the request was aborted")
+        return RequestError(self.problem)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,51 +2,59 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
-from mmserve.config import EngineOptions
-from mmserve.runner.graphs import CudaRecorder, Recorder, padded_size
+from mmserve.config import GIB, EngineOptions
+from mmserve.engine import card
+from mmserve.runner.graphs import CudaRecorder, Recorder
 from mmserve.runner.loading import Model
 from mmserve.spec.shapes import ShapePolicy, shape_policy
-from mmserve.spec.tree import Shape
-
-ENCODER_CACHE_TOKENS = 16384
-_MOST_DRAFT_ROWS = 1024  # that the engine chooses by itself: each has a row of logits
 
 
 @dataclass(frozen=True)
 class Budget:
     tokens: int
-    patches: int
+    patches: int  # for each rank
     cheap_rows: int  # that cost little more than one, since reading the weights takes longer
+    draft_rows: int = 1024  # of all the streams' trees; each has a row of logits
+    encoder_cache_tokens: int = 16384
     overlap: bool = False  # launch a step before the last is read; a CPU would gain nothing
     recorder: Callable[[], Recorder] | None = None
+    graph_tokens: int = 0  # a pass with prefills has a graph up to here; a longer one hides Python
 
     def shape_policy(self, options: EngineOptions) -> ShapePolicy:
-        return shape_policy(options, self.cheap_rows, min(self.tokens, _MOST_DRAFT_ROWS))
+        return shape_policy(options, self.cheap_rows, min(self.tokens, self.draft_rows))
 
-    def decoding_steps(self, options: EngineOptions) -> list[tuple[int, Shape]]:
-        """Every padded number of streams that a step can have, with every shape. Largest first."""
-        policy = self.shape_policy(options)
-        steps = {
-            (padded_size(load), shape): None
-            for load in range(1, options.max_num_seqs + 1)
-            for shape in policy.shapes(load)
-            if load == 1 or load * shape.tokens <= self.tokens
-        }
-        return sorted(steps, key=lambda step: -step[0] * step[1].tokens)
+    def stream_rows(self, options: EngineOptions) -> int:
+        """Streams whose trees would have more rows than this take turns."""
+        return min(self.tokens, max(self.draft_rows, options.max_num_seqs))
 
 
 BUDGETS = {
     "cpu": Budget(tokens=512, patches=1024, cheap_rows=8),
-    "cuda": Budget(tokens=8192, patches=32768, cheap_rows=16, overlap=True, recorder=CudaRecorder),
+    "cuda": Budget(8192, 32768, 16, overlap=True, recorder=CudaRecorder, graph_tokens=1024),
+}
+# For cards below each size. They are slower too, so a smaller step still keeps them busy.
+_SMALLER_CARDS = {
+    30 * GIB: {"tokens": 2048, "patches": 8192, "draft_rows": 384, "encoder_cache_tokens": 4096},
+    60 * GIB: {"tokens": 4096, "patches": 16384, "draft_rows": 768},
 }
 
 
+def choose_budget(options: EngineOptions, card_bytes: int | None) -> Budget:
+    """`card_bytes` is None on a CPU."""
+    budget = BUDGETS["cuda" if card_bytes else "cpu"]
+    caps = next((c for size, c in _SMALLER_CARDS.items() if card_bytes and card_bytes < size), {})
+    sizes: dict[str, Any] = {name: min(cap, getattr(budget, name)) for name, cap in caps.items()}
+    if options.max_num_batched_tokens:
+        sizes["tokens"] = options.max_num_batched_tokens
+    if options.attention == "flashinfer":  # its plan for a graph takes only equal query lengths
+        sizes["graph_tokens"] = 0
+    return replace(budget, recorder=None if options.enforce_eager else budget.recorder, **sizes)
+
+
 def budget_for(model: Model, options: EngineOptions) -> Budget:
-    usual = BUDGETS[model.kernels.device.type]
-    return replace(
-        usual,
-        tokens=options.max_num_batched_tokens or usual.tokens,
-        patches=usual.patches * model.ranks.size,
-        recorder=None if options.enforce_eager else usual.recorder,
-    )
+    """Every rank calls this, and gets the budget of the smallest card."""
+    device = model.kernels.device
+    gpu = card.find_card(device)
+    return choose_budget(options, model.ranks.least(gpu.total_bytes, device) if gpu else None)

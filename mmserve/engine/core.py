@@ -7,18 +7,21 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from mmserve.config import EngineOptions
-from mmserve.engine.budgets import ENCODER_CACHE_TOKENS, budget_for
+from mmserve.engine.budgets import budget_for
+from mmserve.engine.largest_step import drafted_shape
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import Finisher
 from mmserve.kernels.transfer import Download
-from mmserve.request import Delta, EngineStats, Request, Usage
+from mmserve.request import OUT_OF_MEMORY, Delta, EngineStats, Request, Usage
 from mmserve.runner.loading import Model
 from mmserve.runner.orders import Orders, orders_for
 from mmserve.runner.outcomes import Outcomes
 from mmserve.sampling.grammar.compiler import grammar_vocabulary
 from mmserve.sampling.grammar.loader import MatcherLoader
-from mmserve.scheduler.scheduler import DraftRoom, Limits, Scheduler
+from mmserve.scheduler.scheduler import Chunk, DraftRoom, Limits, Plan, Scheduler
 from mmserve.scheduler.sequence import Sequence
 from mmserve.spec.tree import NO_DRAFT, Shape
 
@@ -32,7 +35,7 @@ class _InFlight:
     """A group whose tokens have not been read yet."""
 
     sequences: list[Sequence]
-    shape: Shape
+    shape: Shape  # as the policy chose it
     download: Download
     launched: float | None  # set if the step's time says what its shape costs
 
@@ -46,18 +49,19 @@ class Engine:
         tell_ranks: Callable[[Orders], None] | None = None,
     ) -> None:
         self._eos_token_ids, self._token_bytes = model.config.eos_token_ids, token_bytes
-        self._tell_ranks = tell_ranks
+        self._model, self._tell_ranks = model, tell_ranks
         budget = budget_for(model, options)
         self._shapes, self.overlap = budget.shape_policy(options), budget.overlap
-        self.runner, self.info = start_runner(model, options, budget)
+        self.runner, self.info, self.memory_plan = start_runner(model, options, budget)
         self.scheduler = Scheduler(
             Limits(
                 num_pages=self.runner.tables.dummy_page,
                 max_num_seqs=options.max_num_seqs,
                 tokens_per_step=budget.tokens,
-                patches_per_step=budget.patches,
-                encoder_cache_tokens=ENCODER_CACHE_TOKENS,
+                patches_per_step=budget.patches * model.ranks.size,
+                encoder_cache_tokens=budget.encoder_cache_tokens,
                 prefix_caching=options.enable_prefix_caching,
+                stream_rows=budget.stream_rows(options),
             )
         )
         self.on_finish: Callable[[Sequence], None] | None = None  # while it still has its pages
@@ -93,13 +97,13 @@ class Engine:
         else:
             self.scheduler.waiting += self._open[request.id]
 
-    def abort(self, request_id: str) -> list[Delta]:
+    def abort(self, request_id: str, problem: str = "") -> list[Delta]:
         sequences = list(self._open.get(request_id, ()))
         if loading := self._loading.pop(request_id, None):
             loading.cancel()
             self.scheduler.waiting += sequences  # to leave as any others do
         for sequence in sequences:
-            sequence.finisher.abort()
+            sequence.finisher.abort(problem)
         return [self._report(sequence) for sequence in sequences]
 
     def flush_cache(self) -> None:
@@ -134,20 +138,39 @@ class Engine:
         """With overlap, the last step is read and reported while the decoder runs this one."""
         started: float | None = time.perf_counter()
         load = sum([sequence.is_decoding for sequence in self.scheduler.running])
-        shape = self._shapes.choose(load)
+        choice = self._shapes.choose(load)
+        shape = drafted_shape(self._model, choice)
         room = DraftRoom(shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.taps))
         plan = self.scheduler.schedule(room)
-        starters, streams = self.runner.forward(self._issue(orders_for(plan, shape)))
+        if plan.chunks or len(plan.streams) < load:
+            started = None
         self._counters.num_steps += bool(plan.chunks or plan.streams)
-        deltas = self._read_results()
-        if starters:
-            download = self.runner.conclude(starters, plan.starters)
-            self._in_flight.append(_InFlight(plan.starters, NO_DRAFT, download, None))
-        if streams:
-            download = self.runner.conclude(streams, plan.streams)
-            started = None if plan.chunks or len(plan.streams) < load else started
-            self._in_flight.append(_InFlight(plan.streams, shape, download, started))
+        deltas: list[Delta] = []
+        sampling: list[Sequence] = []
+        try:
+            starters, streams = self.runner.forward(self._issue(orders_for(plan, shape)))
+            deltas = self._read_results()
+            if starters:
+                download = self.runner.conclude(starters, sampling := plan.starters)
+                self._in_flight.append(_InFlight(plan.starters, NO_DRAFT, download, None))
+            if streams:
+                download = self.runner.conclude(streams, sampling := plan.streams)
+                self._in_flight.append(_InFlight(plan.streams, choice, download, started))
+        except torch.OutOfMemoryError as error:
+            if self._tell_ranks:  # the others are in mid-step, and cannot be called back
+                raise
+            logger.error("A step ran out of memory: %s", error)
+            return deltas + self._recover(_blamed(plan, sampling))
         return deltas if self.overlap else self._read_results()
+
+    def _recover(self, blamed: list[Sequence]) -> list[Delta]:
+        """The blamed requests get an error. The others start over, and keep their answers."""
+        deltas = self._read_results()
+        for request_id in dict.fromkeys(sequence.request.id for sequence in blamed):
+            deltas += self.abort(request_id, OUT_OF_MEMORY)
+        self.scheduler.restart()
+        self.runner.image_embeddings.clear()
+        return deltas
 
     def _issue(self, orders: Orders) -> Orders:
         if self._tell_ranks:
@@ -218,3 +241,17 @@ class Engine:
         return Delta(
             request_id, sequence.index, text, tokens, finisher.reason, usage, finisher.problem
         )
+
+
+def _blamed(plan: Plan, sampling: list[Sequence]) -> list[Sequence]:
+    """Who a step's lack of memory is due to. It is never nobody, or the step would come again."""
+    if sampling:  # any with a grammar are among these, and may have advanced it already
+        return [sequence for sequence in sampling if not sequence.request.is_plain] or sampling[-1:]
+    if not plan.chunks:
+        return plan.streams[-1:]
+
+    def size(chunk: Chunk) -> tuple[int, int]:
+        images = chunk.sequence.images_in(chunk.start, chunk.end)
+        return sum(image.num_patches for image in images), chunk.end - chunk.start
+
+    return [max(plan.chunks, key=size).sequence]

@@ -30,7 +30,7 @@ def follow(rank: int, size: int, rendezvous: Path | None = None) -> NoReturn:
         config = load_model_config(options.model, with_weights=options.load_format != "dummy")
         model = load_model(config, options, ranks)
         team.report_weights(model)
-        runner, _ = start_runner(model, options, budget_for(model, options))
+        runner = start_runner(model, options, budget_for(model, options)).runner
     except ConfigError as error:
         time.sleep(_GRACE_SECONDS)
         give_up(f"rank {rank} cannot start: {error}")

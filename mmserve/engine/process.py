@@ -11,10 +11,12 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 from mmserve.config import ConfigError
 from mmserve.engine.core import Engine
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
-from mmserve.engine.team import lead
+from mmserve.engine.team import give_up, lead
 from mmserve.runner.loading import load_model
 
 
@@ -91,6 +93,8 @@ if __name__ == "__main__":
         main()
     except ConnectionError:  # as in _receive
         os._exit(0)
+    except torch.OutOfMemoryError as error:
+        give_up(f"rank 0 stops: {error}")
     except Exception:
         traceback.print_exc()
         os._exit(1)  # without waiting for any collective

@@ -1,33 +1,53 @@
 """Works out the context and the KV pool from the options and the machine, and makes the runner."""
 
-from pathlib import Path
+import logging
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
 
-from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions
+from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions, ModelConfig
+from mmserve.engine import card, trial
 from mmserve.engine.budgets import Budget
-from mmserve.engine.trial import working_memory
+from mmserve.engine.largest_step import largest_step
+from mmserve.engine.memory_plan import MemoryPlan, plan_memory
+from mmserve.engine.pool_size import cpu_pool_pages, new_tables
 from mmserve.request import EngineInfo
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.loading import Model
-from mmserve.runner.orders import Group, Needs
 from mmserve.runner.runner import Runner
-from mmserve.runner.tables import Tables
 
-_GIB = 2**30
-_USUAL_CPU_POOL = 4 * _GIB  # the prefix cache fills any pool in time, so take no more unasked
+logger = logging.getLogger("mmserve")
 
 
-def start_runner(model: Model, options: EngineOptions, budget: Budget) -> tuple[Runner, EngineInfo]:
-    """Every rank calls this, and gets a pool of the same number of pages."""
-    kernels, most = model.kernels, model.config.decoder.max_positions
-    context = options.max_model_len or most
-    if context > most:
+class Started(NamedTuple):
+    runner: Runner
+    info: EngineInfo
+    memory_plan: MemoryPlan | None  # on a GPU
+
+
+def longest_context(config: ModelConfig, options: EngineOptions) -> int:
+    most = config.decoder.max_positions
+    if (context := options.max_model_len or most) > most:
         raise ConfigError(f"max_model_len {context} is above the model's {most}")
-    # Spare slots, so that a sequence that fills the context or the pool can still draft.
-    spare = budget.shape_policy(options).max_slots
-    pages = model.ranks.least(_pool_pages(model, options, budget, context, spare), kernels.device)
+    return context
+
+
+def start_runner(model: Model, options: EngineOptions, budget: Budget) -> Started:
+    """Every rank calls this, and gets the same context and the same number of pages."""
+    kernels, longest = model.kernels, longest_context(model.config, options)
+    plan = None
+    if gpu := card.find_card(kernels.device):
+        plan = _tune_and_plan(model, options, budget, gpu)
+        sizes = plan.max_model_len, plan.kv_tokens // PAGE_SIZE
+    else:
+        sizes = longest, cpu_pool_pages(model, options, longest)
+    context, pages = (model.ranks.least(size, kernels.device) for size in sizes)
+    if context < longest and not model.ranks.rank:
+        logger.warning(
+            f"The context is cut from the model's {longest} tokens to {context}, which is what "
+            "fits in the GPU's memory. `mmserve plan` shows where the memory goes"
+        )
     products = torch.int8 if options.quantization == "int8" else kernels.product_dtype
     info = EngineInfo(
         device=kernels.device.type,
@@ -38,69 +58,49 @@ def start_runner(model: Model, options: EngineOptions, budget: Budget) -> tuple[
         max_model_len=context,
         max_total_tokens=pages * PAGE_SIZE,
     )
-    length = _table_length(min(context, pages * PAGE_SIZE), spare)
-    tables = Tables(options.max_num_seqs, length, pages + -(-spare // PAGE_SIZE), kernels.device)
-    if not budget.recorder:
-        return Runner(model, tables), info
-
-    runner = Runner(model, tables, Graphs(budget.recorder()))
-    steps = budget.decoding_steps(options)
-    # The largest and neediest first, since a graph's memory can be reused but never enlarged.
-    # Other steps with such needs are recorded when they come.
-    size, shape = steps[0]
-    needs = Needs(size, True, options.max_top_logprobs)
-    runner.record(Group([tables.dummy_row] * size, needs=needs), shape)
-    for size, shape in tqdm(steps, "Recording graphs", disable=model.ranks.rank > 0):
-        runner.record(Group([tables.dummy_row] * size), shape)
-    return runner, info
-
-
-def _table_length(tokens: int, spare: int) -> int:
-    # One more, for the step that an overlapped loop runs past a sequence's limit.
-    return max(tokens, PAGE_SIZE) + spare + 1
-
-
-def _pool_pages(
-    model: Model, options: EngineOptions, budget: Budget, context: int, spare: int
-) -> int:
-    config, head = model.config.decoder, model.head
-    values = config.num_layers * model.decoder.num_kv_heads * config.head_dim
-    values += head.num_kv_heads * head.config.layer.head_dim if head else 0
-    page_bytes = PAGE_SIZE * 2 * values * model.kernels.cache_dtype.itemsize
-    context_pages = -(-context // PAGE_SIZE)
-    if model.kernels.device.type == "cuda":
-        length = _table_length(min(context, options.max_total_tokens or context), spare)
-        working = working_memory(model, options, budget, length)
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        free -= working
-        allowed = int(free - (1 - options.gpu_memory_utilization) * total)
-    else:
-        free = _free_host_memory() // model.ranks.size
-        allowed = min(free // 2, max(_USUAL_CPU_POOL, context_pages * page_bytes))
-
-    if options.max_total_tokens:
-        pages = options.max_total_tokens // PAGE_SIZE
-        if pages * page_bytes > free:
-            raise ConfigError(
-                f"max_total_tokens {options.max_total_tokens} takes "
-                f"{pages * page_bytes / _GIB:.1f} GiB, and only {free / _GIB:.1f} GiB are free"
-            )
-        return pages
-    if allowed < page_bytes:
-        raise ConfigError(
-            "no memory is left for a KV pool: try a small max_total_tokens, or lower max_num_seqs, "
-            "max_num_batched_tokens or the images' max_pixels"
-        )
-    return min(allowed // page_bytes, options.max_num_seqs * context_pages)
-
-
-def _free_host_memory() -> int:
-    import psutil  # here, so that a GPU machine can do without it
-
-    free: int = psutil.virtual_memory().available
     try:
-        container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no container, or "max"
-        return free
-    return min(free, container_limit - psutil.Process().memory_info().rss)
+        runner = _new_runner(model, options, budget, info, runs_trials=bool(gpu))
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "the GPU ran out of memory in the start-up trial: stop other programs that use it, or "
+            f"lower gpu_memory_utilization or max_total_tokens. {error}"
+        ) from None
+    return Started(runner, info, plan)
+
+
+def _tune_and_plan(
+    model: Model, options: EngineOptions, budget: Budget, gpu: card.Card
+) -> MemoryPlan:
+    # These import Triton, which a machine without a GPU may lack.
+    from mmserve.engine.dry_run import DryRun
+    from mmserve.kernels.triton.backend import TritonKernels
+    from mmserve.kernels.triton.tuner import tune
+
+    kernels = model.kernels
+    assert isinstance(kernels, TritonKernels)
+    dry_run = DryRun(model.config, options, budget, model.ranks, kernels.dtype, kernels.tiles)
+    tune(kernels, dry_run.kernel_shapes, gpu.name, gpu.time, quiet=model.ranks.rank > 0)
+    runtime_bytes = gpu.used_bytes() - dry_run.weight_bytes
+    plan = plan_memory(dry_run, options, gpu.total_bytes, runtime_bytes)
+    if plan.problem:
+        raise ConfigError(plan.problem)
+    return plan
+
+
+def _new_runner(
+    model: Model, options: EngineOptions, budget: Budget, info: EngineInfo, runs_trials: bool
+) -> Runner:
+    context = min(info.max_model_len, info.max_total_tokens)
+    tables = new_tables(model, options, budget, context, info.max_total_tokens // PAGE_SIZE)
+    if not (budget.recorder or runs_trials):
+        return Runner(model, tables, budget.patches)
+    largest = largest_step(model, options, budget, context)
+    graphs = Graphs(budget.recorder(), largest.graph_rows) if budget.recorder else None
+    runner = Runner(model, tables, budget.patches, graphs)
+    if graphs:
+        batches = tqdm(largest.decode_batches, "Recording graphs", disable=model.ranks.rank > 0)
+        trial.record_graphs(runner, largest, batches)
+    if runs_trials:
+        trial.run_decode_trials(runner, model, largest)
+        trial.run_prefill_trials(runner, model, largest)
+    return runner

@@ -4,6 +4,7 @@ A step may be planned before the last is committed. Steps run in order on the de
 or a row can be handed on at once, and only the streams' lengths are uncertain.
 """
 
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class Limits:
     patches_per_step: int  # the encoder's budget; a step's first image may exceed it
     encoder_cache_tokens: int
     prefix_caching: bool = True
+    stream_rows: int = sys.maxsize  # of a step's tokens, the most that streams and drafts may take
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Scheduler:
         budget = plan.tokens_left
         if draft.rows > 1 and (prefills or (self.waiting and self._free_rows)):
             budget = int(_DRAFT_SHARE * budget)  # nor may their drafts shut new requests out
-        self._add_streams(plan, max(1, budget // draft.rows), draft)
+        self._add_streams(plan, max(1, min(budget, self.limits.stream_rows) // draft.rows), draft)
         for sequence in prefills:
             self._add_chunk(plan, sequence)
         self._admit(plan, draft)
@@ -111,6 +113,18 @@ class Scheduler:
         if not self.running and self.pool.num_free != self.pool.num_pages:
             raise RuntimeError(f"{self.pool.num_pages - self.pool.num_free} KV pages were lost")
 
+    def restart(self) -> None:
+        """A planned step did not run to its end, so nothing that it was to compute can be trusted.
+
+        No other step may be in flight. The runner must drop its images' embeddings too.
+        """
+        while self.running:
+            self._preempt_newest()
+        for sequence in self.waiting:
+            sequence.num_pending = 0
+        self.pool.forget_keys()
+        self.encoder_cache.clear()
+
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
@@ -131,10 +145,13 @@ class Scheduler:
                 if pages := self.pool.acquire(missing):
                     _give_pages(plan, sequence, pages)
                     break
-                newest = self.running[-1]
-                self._evict(newest)
-                self.waiting.appendleft(newest)
-                self.num_preemptions += 1
+                self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        newest = self.running[-1]
+        self._evict(newest)
+        self.waiting.appendleft(newest)
+        self.num_preemptions += 1
 
     def _admit(self, plan: Plan, draft: DraftRoom) -> None:
         if not self.waiting:

@@ -17,6 +17,7 @@ class Sequence:
         self.request, self.index, self.finisher = request, index, finisher
         self.matcher: Any = None  # the sampler's, set before it is queued if it has a grammar
         self._grammar_states: deque[GrammarState] = deque()  # after tokens not yet appended
+        self._unmatched: int | None = None  # a sampled token that the matcher has yet to see
         prompt = request.prompt
         self.token_ids = list(prompt.token_ids)
         self.max_length = len(prompt.token_ids) + request.max_tokens
@@ -49,19 +50,28 @@ class Sequence:
     @property
     def follows_grammar(self) -> bool:
         """Whether it has a grammar, and may go on."""
+        self._match()
         ended = self._grammar_states and self._grammar_states[-1] != "open"
         return bool(self.matcher and not ended and not self.finisher.reason)
 
-    def allowed_tokens(self) -> Any:
-        banned = self.finisher.banned(ahead=len(self._grammar_states))
-        return self.matcher.allowed(self.finisher.stop_ids, banned)
+    def grammar_bitmask(self, drafts: tuple[int, ...] = ()) -> Any:
+        banned = self.finisher.banned(ahead=len(self._grammar_states) + len(drafts))
+        return self.matcher.bitmask(self.finisher.stop_ids, banned, drafts)
 
     def advance_grammar(self, token_id: int) -> None:
-        """Done as each token is sampled, since the next one's mask depends on it."""
-        self._grammar_states.append(self.matcher.advance(token_id))
+        """The next mask is made when it is first needed. By then a GPU is busy with a step."""
+        self._match()
+        self._unmatched = token_id
+
+    def _match(self) -> None:
+        if self._unmatched is not None:
+            self._grammar_states.append(self.matcher.advance(self._unmatched))
+            self._unmatched = None
 
     def append(self, token: Token) -> None:
         self.token_ids.append(token.id)
+        if self.matcher:
+            self._match()
         self.finisher.feed(token, self._grammar_states.popleft() if self.matcher else "open")
 
     def images_in(self, start: int, end: int) -> Iterator[ImageSpan]:

@@ -127,6 +127,23 @@ def test_a_lost_rank_ends_everything(checkpoint, rank, how):
         wait_until_gone(children)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_out_of_memory_ends_everything_with_the_cause(checkpoint, tmp_path, rank):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        f"if 'mmserve.engine.{['process', 'follower'][rank]}' in sys.orig_argv:\n"
+        "    import torch\n"
+        "    from mmserve.runner.runner import Runner\n"
+        "    def fail(*_): raise torch.OutOfMemoryError('CUDA out of memory')\n"
+        "    Runner._decode = fail\n"
+    )
+    env = {"PYTHONPATH": str(tmp_path)}
+    with running_server(checkpoint("llama"), "--tp", 2, *SMALL_POOL, env=env) as server:
+        assert server.http.post(CHAT, json=ENDLESS).status_code == 500
+        assert server.process.wait(DEADLINE_SECONDS) == 1
+        assert f"rank {rank} stops: CUDA out of memory" in server.log
+
+
 def test_two_torchrun_nodes(checkpoint, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

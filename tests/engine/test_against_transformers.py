@@ -1,34 +1,15 @@
 """The whole engine gives transformers' prompt ids, greedy tokens and logprobs."""
 
 import functools
-import os
-import subprocess
-import sys
 
 import pytest
 
 from support.checkpoints import FAMILIES, VISION_FAMILIES
-from support.harness import ONE_TILE, SMOLVLM, TREE, Harness
+from support.harness import ONE_TILE, SMOLVLM, Harness
 from support.images import photo, user_turn
-from support.reference import Reference
+from support.reference import TOLERANCES, Reference, assert_matches
 
-TOLERANCE = 0.002
-TOLERANCES = {"float32": TOLERANCE, "auto": 0.05}
 reference_for = functools.lru_cache(maxsize=1)(Reference)
-
-
-def assert_matches(harness, reference, messages, max_tokens, tolerance=TOLERANCE, **processor):
-    request = harness.request(messages, processor or None, max_tokens=max_tokens, top_logprobs=5)
-    answer = harness.answer(request)
-    inputs = reference.inputs(messages, **processor)
-    assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
-    expected = reference.logprobs(messages, answer.ids, **processor)
-    if tolerance in TOLERANCES.values():
-        assert answer.ids == expected.argmax(dim=1).tolist()
-    for token, row in zip(answer.tokens, expected, strict=True):
-        for token_id, logprob in [(token.id, token.logprob), *token.top_logprobs]:
-            assert logprob == pytest.approx(row[token_id].item(), abs=tolerance)
-    return answer
 
 
 def conversation(family):
@@ -88,30 +69,3 @@ def test_smollm2_stops_where_transformers_does(dtype):
     assert answer.reason == "stop"
     assert answer.text == reference.tokenizer.decode(answer.ids, skip_special_tokens=True)
     assert "Paris" in answer.text
-
-
-@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the next test runs it")
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
-def test_interpreted(checkpoint, tmp_path, family):
-    from support.heads import write_random_head
-    from support.interpreter import speed_up_interpreter
-
-    speed_up_interpreter()
-    folder, messages = checkpoint(family), [user_turn(photo("cat", (64, 32)), "what is this")]
-    processor = ONE_TILE if family == "idefics3" else {"min_pixels": 1024}
-    options = {"kernels": "triton", "dtype": "float32", "max_total_tokens": 256}
-    harness = Harness(folder, **options)
-    assert harness.engine.info.kernels == "triton"
-    answer = assert_matches(harness, reference_for(folder), messages, 4, **processor)
-    request = harness.request(messages, processor, max_tokens=4, top_logprobs=5)
-    head = write_random_head(folder, tmp_path / "head")
-    drafting = Harness(folder, head, **options, **TREE, max_num_batched_tokens=20)
-    assert drafting.answer(request) == answer
-
-
-def test_the_engine_answers_through_triton():
-    # Both variables are read when their libraries load, so this needs a process of its own.
-    env = os.environ | {"TRITON_INTERPRET": "1", "OPENBLAS_CORETYPE": "Nehalem"}
-    command = [sys.executable, "-P", "-m", "pytest", "-q", f"{__file__}::test_interpreted"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0 and "2 passed" in result.stdout, result.stdout + result.stderr

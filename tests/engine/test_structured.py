@@ -1,10 +1,8 @@
 """Grammars in the real engine: the masks, the ends, and the same bits under speculation."""
 
-import functools
 import json
 import re
 import threading
-import zlib
 from dataclasses import replace
 
 import jsonschema
@@ -14,8 +12,8 @@ from mmserve.config import EngineOptions
 from mmserve.prompt import PromptBuilder
 from mmserve.request import Grammar, RequestError, SamplingParams
 from mmserve.sampling.grammar import matcher
-from mmserve.sampling.grammar.compiler_process import compile_source
 from mmserve.sampling.grammar.constraint import constrain
+from support.grammars import compiled_grammar
 from support.harness import CHAIN, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
@@ -33,16 +31,11 @@ PETS = {
 }
 
 
-@functools.cache
-def compiled(prompts, source):
-    grammar = compile_source(source, matcher.Vocabulary(prompts.token_bytes()))
-    return Grammar(source.encode(), zlib.compress(grammar.serialize_json().encode()))
-
-
 def held(harness, asked, prompt=HELLO, **params):
     constraint = constrain(SamplingParams(structured_outputs=asked), None, EngineOptions(""))
     request = harness.request(prompt, **{"max_tokens": 250} | params)
-    return replace(request, grammar=compiled(harness.prompts, constraint.source("never")))
+    token_bytes = tuple(harness.prompts.token_bytes())
+    return replace(request, grammar=compiled_grammar(token_bytes, constraint.source("never")))
 
 
 def token_id(harness, text):

@@ -1,7 +1,11 @@
 """What transformers gives in float32: the answer that mmserve must match."""
 
+import pytest
 import torch
 import transformers
+
+TOLERANCE = 0.002
+TOLERANCES = {"float32": TOLERANCE, "auto": 0.05}
 
 
 class Reference:
@@ -77,3 +81,17 @@ class Reference:
 
 def _as_parts(content):
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def assert_matches(harness, reference, messages, max_tokens, tolerance=TOLERANCE, **processor):
+    request = harness.request(messages, processor or None, max_tokens=max_tokens, top_logprobs=5)
+    answer = harness.answer(request)
+    inputs = reference.inputs(messages, **processor)
+    assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
+    expected = reference.logprobs(messages, answer.ids, **processor)
+    if tolerance in TOLERANCES.values():
+        assert answer.ids == expected.argmax(dim=1).tolist()
+    for token, row in zip(answer.tokens, expected, strict=True):
+        for token_id, logprob in [(token.id, token.logprob), *token.top_logprobs]:
+            assert logprob == pytest.approx(row[token_id].item(), abs=tolerance)
+    return answer

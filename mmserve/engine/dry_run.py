@@ -1,0 +1,149 @@
+"""Learns what a GPU must hold by running the real start-up on meta tensors, which have no values.
+
+No formula here knows a layer, so a new model or feature is counted as soon as it runs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from mmserve.config import MIB, PAGE_SIZE, EngineOptions, ModelConfig
+from mmserve.engine import trial
+from mmserve.engine.allocations import AllocationCounter, Growth
+from mmserve.engine.budgets import Budget
+from mmserve.engine.largest_step import LargestStep, largest_step
+from mmserve.engine.pool_size import new_tables, page_bytes
+from mmserve.kernels.flashinfer.memory import planning_bytes
+from mmserve.kernels.triton.backend import TritonKernels
+from mmserve.kernels.triton.launches import launches_skipped
+from mmserve.kernels.triton.matmul import MAX_SPLIT_K_BYTES
+from mmserve.kernels.triton.tiles import Tiles
+from mmserve.model.ranks import Ranks
+from mmserve.model.weights import MetaWeights
+from mmserve.runner.grammar_walk import MAX_ROWS_RESAMPLED
+from mmserve.runner.graphs import Graphs
+from mmserve.runner.loading import build_model
+from mmserve.runner.runner import Runner
+from mmserve.sampling.sampler import bitmask_words
+
+T = TypeVar("T")
+
+_GRAPH_BYTES = 4 * MIB  # an allowance for the driver's copy of one batch's graphs, and its results
+_FRAGMENTATION = 1 / 8  # an allowance, as a share of the memory that is reused at changing sizes
+
+
+class DryRun:
+    def __init__(
+        self,
+        config: ModelConfig,
+        options: EngineOptions,
+        budget: Budget,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        tiles: Tiles | None = None,
+    ) -> None:
+        self._options, self._budget, self._counter = options, budget, AllocationCounter()
+        kernels = TritonKernels(torch.device("meta"), dtype, tiles)
+        self.kernel_shapes = kernels.choices.launched
+        with self._measure() as weights:
+            self._model = model = build_model(config, options, ranks, kernels, MetaWeights())
+        self.weight_bytes, self.page_bytes = weights.kept, page_bytes(model)
+        self.longest_context = options.max_model_len or config.decoder.max_positions
+        self._largest = largest = largest_step(model, options, budget, self.longest_context)
+
+        recorder = _PoolRecorder(self._counter)
+        with self._measure():
+            graphs = Graphs(recorder, largest.graph_rows) if budget.recorder else None
+            self._runner = self._new_runner(self.longest_context, graphs)
+        with self._measure() as decoding:
+            if graphs:  # a smaller graph reuses the memory of the largest of its shape
+                largest_only = replace(largest, prefill_buckets=largest.prefill_buckets[-1:])
+                trial.record_graphs(self._runner, largest_only, largest.largest_of_each_shape)
+            trial.run_decode_trials(self._runner, model, largest)
+        self._decode_peak = decoding.peak - decoding.kept
+        self._pool_bytes = recorder.peak + MAX_SPLIT_K_BYTES if graphs else 0
+        num_graphs = len(largest.decode_batches) + len(largest.prefill_buckets) if graphs else 0
+        self._graph_bytes = decoding.kept + self._pool_bytes + num_graphs * _GRAPH_BYTES
+        self._prefill_peaks: dict[int, int] = {}
+        self._prefill_peak(largest)  # so that `kernel_shapes` is whole
+
+    def demands(self, context: int) -> dict[str, int]:
+        """The bytes beside the weights and the KV pool, if no sequence is longer than `context`."""
+        image_tokens = min(self._largest.image_tokens, context)
+        largest = replace(self._largest, context=context, image_tokens=image_tokens)
+        with self._measure() as tables:
+            runner = self._new_runner(context)
+        step = max(self._decode_peak, self._prefill_peak(largest)) + self._unseen_bytes(largest)
+        encoder_cache = self._encoder_cache_bytes(largest)
+        demands = {
+            "tables": tables.kept,
+            "encoder_cache": encoder_cache,
+            "graphs": self._graph_bytes,
+            "largest_step": step,
+            "fragmentation": int((encoder_cache + self._pool_bytes + step) * _FRAGMENTATION),
+        }
+        if self._options.attention == "flashinfer":
+            decoder = self._model.decoder
+            query_bytes = decoder.num_heads * decoder.config.head_dim * self._itemsize
+            demands["flashinfer"] = planning_bytes(
+                [(size, shape.tokens) for size, shape in largest.decode_batches],
+                has_graphs=bool(self._budget.recorder),
+                keys=runner.tables.pages.shape[1] * PAGE_SIZE,
+                query_bytes=(largest.prefill_tokens + largest.stream_rows) * query_bytes,
+            )
+        return demands
+
+    @property
+    def _itemsize(self) -> int:
+        return self._model.kernels.dtype.itemsize
+
+    @contextmanager
+    def _measure(self) -> Iterator[Growth]:
+        with launches_skipped(), self._counter, self._counter.measure() as growth:
+            yield growth
+
+    def _new_runner(self, context: int, graphs: Graphs | None = None) -> Runner:
+        tables = new_tables(self._model, self._options, self._budget, context, num_pages=0)
+        return Runner(self._model, tables, self._budget.patches, graphs)
+
+    def _prefill_peak(self, largest: LargestStep) -> int:
+        """Of all that the context bounds, only an image changes a step's memory."""
+        key = max(largest.image_tokens, largest.tower_tokens)
+        if key not in self._prefill_peaks:
+            with self._measure() as growth:
+                step = replace(largest, context=self.longest_context)
+                trial.run_prefill_trials(self._runner, self._model, step)
+            self._prefill_peaks[key] = growth.peak
+        return self._prefill_peaks[key]
+
+    def _unseen_bytes(self, largest: LargestStep) -> int:
+        """What a dry run cannot allocate: a grammar's needs values, and a tuned tile's a card."""
+        vocab_size = self._model.config.decoder.vocab_size
+        masks = max(largest.stream_rows, largest.starters) * bitmask_words(vocab_size)
+        return 4 * (masks + MAX_ROWS_RESAMPLED * vocab_size) + MAX_SPLIT_K_BYTES
+
+    def _encoder_cache_bytes(self, largest: LargestStep) -> int:
+        """It keeps its latest image however large, and gets the other ranks' images of a step."""
+        config = self._model.config
+        if not config.vision:
+            return 0
+        tokens = max(self._budget.encoder_cache_tokens, largest.image_tokens)
+        tokens += (self._model.ranks.size - 1) * largest.tower_tokens
+        levels = 1 + len(config.vision.deepstack_layers)
+        return tokens * levels * config.decoder.hidden_size * self._itemsize
+
+
+class _PoolRecorder:
+    """Graphs share a pool of their own, which grows to the needs of the hungriest."""
+
+    def __init__(self, counter: AllocationCounter) -> None:
+        self._counter, self.peak = counter, 0
+
+    def record(self, stage: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        with self._counter.measure() as growth:
+            result = stage()
+        self.peak = max(self.peak, growth.peak)
+        return lambda: None, result

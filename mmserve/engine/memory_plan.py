@@ -1,0 +1,77 @@
+"""Divides a card's memory: what the dry run counted comes first, and the KV pool gets the rest."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mmserve.config import GIB, MIB, PAGE_SIZE, EngineOptions
+from mmserve.engine.pool_size import pages_for
+
+if TYPE_CHECKING:
+    from mmserve.engine.dry_run import DryRun
+
+_CONTEXT_STEP = 256  # a context that is cut is a multiple of this
+_LATER_RUNTIME_BYTES = 128 * MIB  # an allowance for the kernels that CUDA loads on first use
+_ADVICE = (
+    "try quantization int8, a larger tensor_parallel_size or gpu_memory_utilization, or a lower "
+    "max_num_seqs, max_num_batched_tokens or max_pixels; `mmserve plan` shows where the memory goes"
+)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """For one rank."""
+
+    parts: dict[str, int]  # bytes; with `reserve` and `unused`, they add up to the card's
+    max_model_len: int
+    kv_tokens: int
+    problem: str = ""  # why the engine cannot start, if it cannot
+
+
+def plan_memory(
+    dry_run: "DryRun", options: EngineOptions, card_bytes: int, runtime_bytes: int
+) -> MemoryPlan:
+    """`runtime_bytes` is all that the card holds beside the weights once they are loaded."""
+    # A pool that is asked for by size may reach into the reserve.
+    share = 1 if options.max_total_tokens else options.gpu_memory_utilization
+    fixed = {
+        "reserve": card_bytes - int(share * card_bytes),
+        "runtime": runtime_bytes + _LATER_RUNTIME_BYTES,
+        "weights": dry_run.weight_bytes,
+    }
+
+    def room(context: int) -> int:
+        """The pages that fit, if no sequence is longer than this."""
+        taken = sum(fixed.values()) + sum(dry_run.demands(context).values())
+        return max(0, card_bytes - taken) // dry_run.page_bytes
+
+    def longest_that_fits() -> int:
+        contexts = range(_CONTEXT_STEP, dry_run.longest_context, _CONTEXT_STEP)
+        return _CONTEXT_STEP * bisect_left(contexts, True, key=lambda c: room(c) < pages_for(c))
+
+    context, problem = dry_run.longest_context, ""
+    if options.max_total_tokens:
+        pages = options.max_total_tokens // PAGE_SIZE
+        if pages > (most := room(min(context, pages * PAGE_SIZE))):
+            problem = (
+                f"max_total_tokens {options.max_total_tokens} takes "
+                f"{pages * dry_run.page_bytes / GIB:.1f} GiB, and only "
+                f"{most * dry_run.page_bytes / GIB:.1f} GiB are free"
+            )
+            pages = most
+    else:
+        if room(context) < pages_for(context):
+            context = longest_that_fits()
+            if not context:
+                problem = f"the GPU has no memory left for a KV pool: {_ADVICE}"
+            elif options.max_model_len:
+                problem = (
+                    f"max_model_len {options.max_model_len} does not fit in the GPU's memory, but "
+                    f"{context} would. For more, {_ADVICE}"
+                )
+        pages = min(room(context), options.max_num_seqs * pages_for(context))
+
+    parts = fixed | dry_run.demands(min(context, pages * PAGE_SIZE))
+    parts["kv_pool"] = pages * dry_run.page_bytes
+    parts["unused"] = card_bytes - sum(parts.values())
+    return MemoryPlan(parts, context, pages * PAGE_SIZE, problem)

@@ -1,0 +1,90 @@
+"""The whole engine on the Triton kernels, under Triton's interpreter."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from mmserve import LLM, SamplingParams
+from mmserve.config import GIB
+from mmserve.engine.budgets import BUDGETS
+from support.harness import ONE_TILE, TREE, Harness
+from support.heads import write_random_head
+from support.images import photo, user_turn
+from support.interpreter import speed_up_interpreter
+from support.pretend_gpu import PretendCard, pretend_gpu
+from support.reference import Reference, assert_matches
+
+TRITON = {"kernels": "triton", "dtype": "float32", "max_total_tokens": 256}
+interpreted = pytest.mark.skipif(
+    "TRITON_INTERPRET" not in os.environ, reason="the last test runs it"
+)
+
+
+@interpreted
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_interpreted_answers_match_transformers(checkpoint, tmp_path, family):
+    speed_up_interpreter()
+    folder, messages = checkpoint(family), [user_turn(photo("cat", (64, 32)), "what is this")]
+    processor = ONE_TILE if family == "idefics3" else {"min_pixels": 1024}
+    harness = Harness(folder, **TRITON)
+    assert harness.engine.info.kernels == "triton"
+    answer = assert_matches(harness, Reference(folder), messages, 4, **processor)
+    request = harness.request(messages, processor, max_tokens=4, top_logprobs=5)
+    head = write_random_head(folder, tmp_path / "head")
+    drafting = Harness(folder, head, **TRITON, **TREE, max_num_batched_tokens=20)
+    assert drafting.answer(request) == answer
+
+
+@interpreted
+def test_interpreted_on_the_gpus_path(checkpoint, tmp_path, monkeypatch):
+    """Planned, tuned and tried as on a card. Then images and EAGLE, in graphs and with overlap."""
+    speed_up_interpreter()
+    folder, pixels = checkpoint("qwen2_vl"), {"min_pixels": 784, "max_pixels": 3136}
+    plain = Harness(folder, **TRITON)
+    chats = [user_turn(photo(name, (56, 56)), "the cat") for name in ("astronaut", "cat")]
+    requests = [
+        plain.request(chat, pixels, max_tokens=6, logprobs=False, top_logprobs=0) for chat in chats
+    ]
+    requests[1] = plain.request(chats[1], pixels, max_tokens=3, presence_penalty=1)
+    expected = plain.run(*requests)
+
+    small = {"MATMUL_ROWS": (16,), "QUERY_LENGTHS": (2,), "SEQUENCES": 1, "CONTEXT": 20}
+    for name, value in (small | {"WINDOW_LENGTHS": (8,), "PATCHES": 8}).items():
+        monkeypatch.setattr(f"mmserve.kernels.triton.workloads.{name}", value)
+    budget = {"tokens": 32, "patches": 32, "recorder": lambda: BUDGETS["cpu"].recorder()}
+    pretend_gpu(monkeypatch, tmp_path, PretendCard(8 * GIB, GIB), **budget)
+    shape = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 4}
+    options = TRITON | shape | {"max_num_seqs": 2, "mm_processor_kwargs": pixels}
+    served = Harness(folder, os.environ["TRAINED_HEAD"], loop="graphs", **options)
+    assert served.engine.memory_plan and served.engine.overlap and any(tmp_path.glob("tuning/*"))
+    assert served.run(*requests) == expected
+    assert served.engine.stats.accepted_draft_tokens
+
+
+@interpreted
+def test_interpreted_ranks_own_the_parts_of_a_deep_layer(checkpoint, tmp_path, capfd):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "deep")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"intermediate_size": 6200, "num_hidden_layers": 1, "mlp_bias": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    # The prompt's rows are scattered among the ranks, and a decoding step's are gathered.
+    prompt, params = list(range(35)), SamplingParams(max_tokens=2, logprobs=True, seed=0)
+    answers = []
+    for size in (1, 2):
+        with LLM(folder, tp=size, load_format="dummy", draft="none", **TRITON) as llm:
+            answers.append(llm.generate([prompt], params)[0].outputs[0].tokens)
+    assert answers[0] == answers[1]
+
+
+def test_the_engine_answers_through_triton(trained_head):
+    # Both variables are read when their libraries load, so this needs a process of its own.
+    env = os.environ | {"TRITON_INTERPRET": "1", "OPENBLAS_CORETYPE": "Nehalem"}
+    command = [sys.executable, "-P", "-m", "pytest", "-q", __file__, "-k", "not through_triton"]
+    env["TRAINED_HEAD"] = str(trained_head)
+    result = subprocess.run([*command, "--durations=5"], env=env, capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == 0 and "4 passed" in result.stdout, result.stdout + result.stderr
