@@ -12,6 +12,9 @@ from mmserve.kernels.interface import Kernels
 # Relative and absolute, for values near 1. The 16-bit ones are two units in the last place, and
 # float32's allows for one chain of 30,000 sums.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+# The reference rounds to int8 too, but a value near a tie may round the other way. One of those
+# moves a row of a small matrix by about 2e-3, and so does rounding the result to bfloat16.
+_INT8_TOLERANCE = 5e-3
 
 
 def product_precision(kernels: Kernels) -> torch.dtype:
@@ -31,6 +34,18 @@ def require_close(actual: Tensor, expected: Tensor, precision: torch.dtype | Non
     error = ((float64(actual) - expected).abs() / (1 + expected.abs())).max().item()
     verdict = f"error {error:.1e} (limit {tolerance:.1e})"
     if not error <= tolerance:  # so that NaN fails
+        raise Mismatch(verdict)
+    return verdict
+
+
+def require_close_in_int8(actual: Tensor, expected: Tensor) -> str:
+    """For products with a standard deviation of 1: the RMS error of each row and each column."""
+    squares = (float64(actual) - float64(expected)).square()
+    # The mean of a short column is too noisy to hold to the limit.
+    means = [squares.mean(1), squares.mean(0)] if len(squares) >= 128 else [squares.mean(1)]
+    error = torch.cat(means).max().sqrt().item()
+    verdict = f"RMS error {error:.1e} (limit {_INT8_TOLERANCE:.1e})"
+    if not error <= _INT8_TOLERANCE:
         raise Mismatch(verdict)
     return verdict
 

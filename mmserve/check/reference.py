@@ -1,22 +1,50 @@
 """The kernels' arithmetic in plain float64, on the host. The tests use it too."""
 
+import math
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.kernels.interface import IN_PROMPT, IS_STOP, ONE_USE, Activation, Penalties
+from mmserve.kernels.interface import IN_PROMPT, IS_STOP, ONE_USE, Activation, Kernels, Penalties
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
+_HADAMARD_BLOCK = 64
 
 
 def float64(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.float64, copy=True)
+
+
+def round_to_int8(x: Tensor, scale_each_block: bool = False) -> Tensor:
+    """The values that int8 holds for each row, in the dtype of x. See docs/quantization.md.
+
+    Rows come back padded to whole blocks, since the rounding errors spread into the padding.
+    """
+    hadamard = x.new_ones(1, 1)
+    while len(hadamard) < _HADAMARD_BLOCK:
+        hadamard = torch.kron(hadamard, x.new_tensor([[1, 1], [1, -1]]))
+    hadamard /= math.sqrt(_HADAMARD_BLOCK)
+    padded = F.pad(x, (0, -x.shape[-1] % _HADAMARD_BLOCK))
+    blocks = padded.unflatten(-1, (-1, _HADAMARD_BLOCK)) @ hadamard
+    largest = blocks.abs().amax(-1 if scale_each_block else (-2, -1), keepdim=True)
+    scale = largest.clamp(min=1e-30) / 127
+    # The transform is its own inverse.
+    return torch.flatten(torch.round(blocks / scale) * scale @ hadamard, -2)
+
+
+def round_activations_to_int8(kernels: Kernels, x: Tensor) -> Tensor:
+    """The CPU kernels give each block of a row its own scale."""
+    return round_to_int8(x, scale_each_block=kernels.name == "cpu")
+
+
+def int8_matmul(kernels: Kernels, x: Tensor, weight: Tensor) -> Tensor:
+    return round_activations_to_int8(kernels, float64(x)) @ round_to_int8(float64(weight)).T
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

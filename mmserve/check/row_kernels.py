@@ -12,6 +12,7 @@ from mmserve.check.compare import (
     coarser,
     product_precision,
     require_close,
+    require_close_in_int8,
     require_independent_rows,
     require_same_bits,
 )
@@ -20,7 +21,7 @@ from mmserve.check.reference import float64
 from mmserve.check.report import Mismatch, Report
 from mmserve.check.scale import LOADS, SCALES
 from mmserve.config import DecoderConfig, ModelConfig
-from mmserve.kernels.interface import Filters, Kernels, Noise
+from mmserve.kernels.interface import Filters, Kernels, Matrix, Noise
 
 _EPS = 1e-2  # large enough to matter
 _REFERENCE_ROWS, _REFERENCE_COLUMNS = 130, 512  # float64 on the host is slow
@@ -47,10 +48,18 @@ def random_weight(kernels: Kernels, out_features: int, in_features: int) -> Tens
     return weight.normal_(std=in_features**-0.5)
 
 
-def check_row_kernels(report: Report, kernels: Kernels, config: ModelConfig) -> None:
+def check_row_kernels(
+    report: Report, kernels: Kernels, config: ModelConfig, with_int8: bool = False
+) -> None:
     hidden, inner = config.decoder.hidden_size, config.decoder.intermediate_size
-    for name, shape in matrix_shapes(config.decoder).items():
-        report.check(f"matmul {name}, {shape[0]} x {shape[1]}", _matmul, kernels, *shape)
+    shapes = matrix_shapes(config.decoder)
+    if vision := config.vision:  # a tower's MLP may be as poorly aligned as Qwen2.5-VL's 3,420
+        shapes["tower down"] = vision.hidden_size, vision.intermediate_size
+    for name, shape in shapes.items():
+        line = f"matmul {name}, {shape[0]} x {shape[1]}"
+        report.check(line, _matmul, kernels, *shape)
+        if with_int8:
+            report.check(f"{line}, int8", _int8_matmul, kernels, *shape)
     report.check("rms_norm", _rms_norm, kernels, hidden)
     report.check("add_rms_norm", _add_rms_norm, kernels, hidden)
     report.check("silu_mul", _activation, kernels, kernels.silu_mul, reference.silu_mul, 2 * inner)
@@ -76,11 +85,32 @@ def _matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
     require_close(kernels.logits(head, matrix)[:, columns], expected, precision)
     result = kernels.linear(head, matrix)[:, columns]
     closeness = require_close(result, expected, coarser(precision, result.dtype))
+    return f"{closeness}; {_matmul_bits(kernels, matrix, x)}"
+
+
+def _int8_matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
+    """Rows and columns differ in size, so that a scale read from the wrong place shows."""
+    weight, x = random_weight(kernels, out_features, in_features), _inputs(kernels, in_features)
+    row_sizes, column_sizes = (2.0 ** torch.randint(-1, 2, (len(t), 1)) for t in (x, weight))
+    x *= row_sizes.to(x)
+    weight *= column_sizes.to(weight)
+    bias = torch.randn(out_features) * column_sizes[:, 0]
+    matrix, head = kernels.pack(weight, bias, quantize=True), x[:_REFERENCE_ROWS]
+    columns = torch.linspace(0, out_features - 1, _REFERENCE_COLUMNS).long()
+    expected = reference.int8_matmul(kernels, head, weight[columns]) + float64(bias[columns])
+    sizes = row_sizes[:_REFERENCE_ROWS] * column_sizes[columns].T
+    logits = kernels.logits(head, matrix)[:, columns]
+    closeness = require_close_in_int8(float64(logits) / sizes, expected / sizes)
+    require_close(kernels.linear(head, matrix)[:, columns], logits)
+    return f"{closeness}; {_matmul_bits(kernels, matrix, x)}"
+
+
+def _matmul_bits(kernels: Kernels, matrix: Matrix, x: Tensor) -> str:
     # `logits` keeps every bit of a sum, where `linear` rounds most differences away.
     sameness = require_independent_rows(lambda x: kernels.logits(x, matrix), x)
     if kernels.dtype != torch.float32:
         require_independent_rows(lambda x: kernels.linear(x, matrix), x)
-    return f"{closeness}; {sameness}"
+    return sameness
 
 
 def _rms_norm(kernels: Kernels, width: int) -> str:
