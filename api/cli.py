@@ -90,7 +90,15 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument(
         "model", metavar="MODEL", nargs="?", default="", help="default: random weights"
     )
-    check.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    check.add_argument(
+        "--sections", metavar="A,B", help="run only these, such as kernels,engine (default: all)"
+    )
+    check.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the results here, after each line"
+    )
+    check.add_argument(
+        "--show", type=Path, metavar="FILE", help="print a file that --json wrote, and run nothing"
+    )
     others = tuple(item.name for item in fields(EngineOptions) if item.name not in _CHECK_FLAGS)
     _add_flags(check, "engine options", EngineOptions, without=others)
     check.set_defaults(run=_check)
@@ -135,9 +143,17 @@ def _train(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     options = read_options(EngineOptions, args)
+    if args.show:
+        if args.json or args.sections is not None or options != EngineOptions(""):
+            raise ConfigError("--show only prints a file, so it takes no model and no other flag")
+        from mmserve.check.results import as_text
+        from mmserve.check.results_file import read_results
+
+        print(as_text(read_results(args.show)))
+        return
     from mmserve.check.command import run_check
 
-    if (result := run_check(options, args.json).result) != "passed":
+    if (result := run_check(options, args.json, args.sections).result) != "passed":
         sys.exit(f"mmserve: check {result}")
 
 

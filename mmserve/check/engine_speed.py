@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve.check.report import OURS, Report, Skip
+from mmserve.check.machine import free_host_memory
+from mmserve.check.report import Report, Skip
+from mmserve.check.results import OURS
 from mmserve.check.row_kernels import matrix_shapes, random_weight
 from mmserve.check.scale import LOADS, SCALES
 from mmserve.check.workload import Subject, request
@@ -45,7 +47,8 @@ def time_engine(report: Report, subject: Subject, bandwidth: float) -> None:
         # Twice, since the first run may compile kernels and capture graphs.
         return min(_step_seconds(report, engine(), subject, load) for _ in range(2))
 
-    held = kernels.pack(random_weight(kernels, 64, 64)).data
+    quantize = subject.options.quantization == "int8"
+    held = kernels.pack(random_weight(kernels, 64, 64), None, quantize).data
     weight_bytes = _weights_in_a_step(config) * held.element_size()
     slot = 2 * config.num_layers * config.num_kv_heads * config.head_dim
     kv_bytes = (length - scale.answer_tokens / 2) * slot * kernels.cache_dtype.itemsize
@@ -91,11 +94,9 @@ def _step_seconds(report: Report, engine: Engine, subject: Subject, load: int) -
 def _transformers_model(report: Report, kernels: Kernels, config: ModelConfig) -> Any:
     """With random weights, which cost what real ones do."""
     if kernels.device.type == "cpu":
-        import psutil
-
         weights = _weights_in_a_step(config.decoder)
         report.need_time(weights * _CPU_SECONDS_A_WEIGHT)
-        if 2 * weights * kernels.dtype.itemsize > psutil.virtual_memory().available:
+        if 2 * weights * kernels.dtype.itemsize > free_host_memory():
             raise Skip("too little memory")
     import transformers
 

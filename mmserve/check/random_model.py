@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,7 +14,7 @@ from mmserve.spec.head_files import TAPS_KEY
 # The head drafts only the first few token ids. A request that is biased to them accepts its drafts.
 HEAD_VOCABULARY = 16
 
-_QWEN2_VL_7B = {
+_QWEN2_VL_7B: dict[str, Any] = {
     "vocab_size": 152064,
     "hidden_size": 3584,
     "intermediate_size": 18944,
@@ -23,7 +24,29 @@ _QWEN2_VL_7B = {
     "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
     "vision_config": {"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584},
 }
-_SMALL = {
+# Depth adds load time and memory, but no new kernel shape, so these two have only four layers.
+_SHALLOW_QWEN2_VL_7B = _QWEN2_VL_7B | {
+    "num_hidden_layers": 4,
+    "vision_config": _QWEN2_VL_7B["vision_config"] | {"depth": 4},
+}
+_SHALLOW_QWEN3_VL_8B = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]},
+    "vision_config": {
+        "depth": 4,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "deepstack_visual_indexes": [0, 1, 2],
+    },
+}
+_SMALL_QWEN2_VL = {
     "vocab_size": 2048,
     "hidden_size": 256,
     "intermediate_size": 512,
@@ -33,20 +56,43 @@ _SMALL = {
     "rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]},
     "vision_config": {"depth": 2, "embed_dim": 160, "num_heads": 2, "hidden_size": 256},
 }
-_VALUES_FOR_7B = 11 * 2**30  # its weights, the KV of 256 requests, and activations
+_SMALL_QWEN3_VL = _SMALL_QWEN2_VL | {
+    "num_attention_heads": 2,
+    "head_dim": 128,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]},
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 144,
+        "intermediate_size": 272,
+        "num_heads": 2,
+        "deepstack_visual_indexes": [0],
+    },
+}
+# Largest first, each with the free GPU memory that it needs, in units of 2**30 values: its
+# weights, the KV of 256 requests, and activations.
+_SIZES: dict[str, list[tuple[int, str, dict[str, Any]]]] = {
+    "qwen2_vl": [
+        (11, "Qwen2-VL-7B shapes", _QWEN2_VL_7B),
+        (6, "Qwen2-VL-7B widths, with 4 layers", _SHALLOW_QWEN2_VL_7B),
+        (0, "small Qwen2-VL shapes", _SMALL_QWEN2_VL),
+    ],
+    "qwen3_vl": [
+        (6, "Qwen3-VL-8B widths, with 4 layers", _SHALLOW_QWEN3_VL_8B),
+        (0, "small Qwen3-VL shapes", _SMALL_QWEN3_VL),
+    ],
+}
 
 
-def write_model(folder: Path, kernels: Kernels) -> str:
+def write_model(folder: Path, kernels: Kernels, family: str = "qwen2_vl") -> str:
     """Write a config for load format dummy, and return what to call it."""
-    is_large = (
-        kernels.device.type == "cuda"
-        and torch.cuda.mem_get_info()[0] >= _VALUES_FOR_7B * kernels.dtype.itemsize
-    )
-    config = {"model_type": "qwen2_vl", "rope_theta": 1e6, "rms_norm_eps": 1e-6}
+    free = torch.cuda.mem_get_info()[0] if kernels.device.type == "cuda" else 0
+    room = free / kernels.dtype.itemsize / 2**30
+    _, title, shapes = next(size for size in _SIZES[family] if size[0] <= room)
+    config = {"model_type": family, "rope_theta": 1e6, "rms_norm_eps": 1e-6}
     config |= {"bos_token_id": 20, "eos_token_id": 21, "image_token_id": 22}
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config | (_QWEN2_VL_7B if is_large else _SMALL)))
-    return f"random weights at {'Qwen2-VL-7B' if is_large else 'small Qwen2-VL'} shapes"
+    (folder / "config.json").write_text(json.dumps(config | shapes))
+    return f"random weights at {title}"
 
 
 def write_head(folder: Path, target: DecoderConfig) -> None:

@@ -1,18 +1,28 @@
-"""Runs each check and timing within one time limit, and keeps what came of it."""
+"""Runs each check and timing within its section's time limit, and records what came of it."""
 
 import gc
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-FORMAT_VERSION = 1
-OURS = "mmserve"
-
-Status = Literal["passed", "failed", "skipped", "not run"]
+from mmserve.check.results import (
+    OURS,
+    Check,
+    Result,
+    Results,
+    Status,
+    Timing,
+    check_line,
+    fact_line,
+    summary,
+)
+from mmserve.check.results_file import ResultsFile
+from mmserve.config import ConfigError
 
 
 class Mismatch(Exception):
@@ -27,62 +37,66 @@ class OutOfTime(Skip):
     pass
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Status
-    detail: str
-
-
-@dataclass(frozen=True)
-class Timing:
-    name: str
-    requests: int
-    implementation: str
-    seconds: float | None
-    note: str = ""  # why there are no seconds
-
-
 class Report:
-    def __init__(self, seconds: float = math.inf) -> None:
+    """Prints each line as it comes, and saves all lines so far to `file`."""
+
+    def __init__(self, file: ResultsFile | None = None, sections: Sequence[str] = ()) -> None:
         self.setup: dict[str, Any] = {}
         self.checks: list[Check] = []
         self.timings: list[Timing] = []
-        self._started, self._limit = time.monotonic(), seconds
+        self._file, self._sections = file, list(sections)
+        self._started, self._deadline = time.monotonic(), math.inf
+        self._section = self._label = ""
 
     @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
-
-    @property
-    def result(self) -> Literal["passed", "failed", "incomplete"]:
+    def result(self) -> Result:
         statuses = {check.status for check in self.checks}
         if "failed" in statuses:
             return "failed"
         return "incomplete" if "not run" in statuses else "passed"
 
     def need_time(self, seconds: float = 0) -> None:
-        if self.elapsed + seconds >= self._limit:
+        if time.monotonic() + seconds >= self._deadline:
             raise OutOfTime("out of time")
+
+    def start_section(self, name: str, seconds: float) -> None:
+        self._section, self._deadline = name, time.monotonic() + seconds
+
+    @contextmanager
+    def labelled(self, label: str) -> Iterator[None]:
+        """Adds `label` to the checks' names, to tell apart the same check on several models."""
+        self._label = label and f" [{label}]"
+        try:
+            yield
+        finally:
+            self._label = ""
+
+    @contextmanager
+    def guard(self, name: str) -> Iterator[None]:
+        """For work between checks, such as loading a model. It gets a line only if it raises."""
+        try:
+            yield
+        except ConfigError:  # the user can correct it, so it ends the command
+            raise
+        except Exception as error:
+            self._add(name, *_outcome(error))
 
     def describe(self, **facts: Any) -> None:
         self.setup |= facts
         for name, value in facts.items():
-            print(f"{name.replace('_', ' '):22}{value}", flush=True)
+            print(fact_line(name, value), flush=True)
+        self._save()
 
     def check(self, name: str, test: Callable[..., str], *arguments: Any) -> None:
         """`test` returns what it saw, or raises."""
+        outcome: tuple[Status, str]
         try:
             self.need_time()
             torch.manual_seed(0)
-            check = Check(name, "passed", test(*arguments))
-        except OutOfTime as reason:
-            check = Check(name, "not run", str(reason))
-        except Skip as reason:
-            check = Check(name, "skipped", str(reason))
+            outcome = "passed", test(*arguments)
         except Exception as error:  # one kernel that crashes must not hide the others
-            check = Check(name, "failed", _one_line(error))
-        self._add(check)
+            outcome = _outcome(error)
+        self._add(name, *outcome)
 
     def time(
         self,
@@ -97,44 +111,35 @@ class Report:
         try:
             self.need_time()
             seconds = measure(*arguments)
-        except Skip as reason:
-            note = str(reason)
         except Exception as error:
-            note = _one_line(error)
-            if implementation == OURS and not isinstance(error, torch.OutOfMemoryError):
-                self._add(Check(f"timing {name} at {requests} requests", "failed", note))
-        self.timings.append(Timing(name, requests, implementation, seconds, note))
+            status, note = _outcome(error)
+            is_our_fault = implementation == OURS and not isinstance(error, torch.OutOfMemoryError)
+            if status == "failed" and is_our_fault:
+                self._add(f"timing {name} at {requests} requests", status, note)
+        self.timings.append(Timing(name, requests, implementation, seconds, note, self._section))
+        self._save()
 
-    def timing_table(self) -> str:
-        ours = {(t.name, t.requests): t for t in self.timings if t.implementation == OURS}
-        lines = [f"{'':30}{'requests':>9}{OURS:>12}{'other':>12}{'ratio':>8}"]
-        for key, mine in ours.items():
-            for other in self.timings:
-                if (other.name, other.requests) != key or other is mine:
-                    continue
-                ratio = mine.seconds and other.seconds and f"{mine.seconds / other.seconds:.2f}"
-                notes = "; ".join(dict.fromkeys(filter(None, [mine.note, other.note])))
-                lines.append(
-                    f"{mine.name:30}{mine.requests:9}{_duration(mine.seconds):>12}"
-                    f"{_duration(other.seconds):>12}{ratio or '-':>8}  {other.implementation}"
-                    + (notes and f" ({notes})")
-                )
-        return "\n".join(lines)
+    def finish(self) -> None:
+        results = self._results()
+        print(summary(results), flush=True)
+        if self._file:
+            self._file.write(results, is_final=True)
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "result": self.result,
-            "seconds": self.elapsed,
-            "setup": self.setup,
-            "checks": [asdict(check) for check in self.checks],
-            "timings": [asdict(timing) for timing in self.timings],
-        }
+    def _results(self) -> Results:
+        seconds = time.monotonic() - self._started
+        return Results(self.result, seconds, self.setup, self.checks, self.timings, self._sections)
 
-    def _add(self, check: Check) -> None:
-        self.checks.append(check)
-        status = "FAILED" if check.status == "failed" else check.status
-        print(f"{status:9}{check.name:50}{check.detail}", flush=True)
+    def _add(self, name: str, status: Status, detail: str) -> None:
+        previous = self.checks[-1] if self.checks else None
+        self.checks.append(Check(name + self._label, status, detail, self._section))
+        self._save()
+        print(check_line(self.checks[-1], previous), flush=True)
+
+    def _save(self) -> None:
+        if self._file:
+            # Nothing has passed until the last line, since the run may be killed before it.
+            result: Result = "failed" if self.result == "failed" else "incomplete"
+            self._file.write(replace(self._results(), result=result), is_final=False)
 
 
 def release_memory() -> None:
@@ -143,12 +148,8 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _one_line(error: Exception) -> str:
+def _outcome(error: Exception) -> tuple[Status, str]:
     text = " ".join(str(error).split())[:300]
-    return text if isinstance(error, Mismatch) else f"{type(error).__name__}: {text}"
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    if isinstance(error, Skip):
+        return "not run" if isinstance(error, OutOfTime) else "skipped", text
+    return "failed", text if isinstance(error, Mismatch) else f"{type(error).__name__}: {text}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmserve.check.report import Mismatch, Report, Skip
 from mmserve.check.scale import SCALES
-from mmserve.check.workload import ANSWER_TOKENS, Subject, varied_requests
+from mmserve.check.workload import Subject, varied_requests
 from mmserve.config import PAGE_SIZE
 from mmserve.request import Token
 
@@ -37,9 +37,10 @@ class _Runs:
     def __init__(self, report: Report, subject: Subject) -> None:
         self._report, self._subject = report, subject
         config, scale = subject.model.config, SCALES[subject.model.kernels.device.type]
-        context = min(scale.context, config.decoder.max_positions - ANSWER_TOKENS)
-        self._requests = varied_requests(config, context)
-        self.longest = max(len(r.prompt.token_ids) for r in self._requests) + ANSWER_TOKENS
+        self._tokens = scale.compared_tokens
+        context = min(scale.context, config.decoder.max_positions - self._tokens)
+        self._requests = varied_requests(config, context, self._tokens)
+        self.longest = max(len(r.prompt.token_ids) for r in self._requests) + self._tokens
         self._expected: Answers = {}
 
     def alone(self) -> str:
@@ -48,7 +49,7 @@ class _Runs:
             if not all(t.logprob is not None and math.isfinite(t.logprob) for t in tokens):
                 raise Mismatch(f"the {name} request has a logprob that is not finite")
         self._expected = answers
-        return f"{len(answers)} answers of {ANSWER_TOKENS} tokens, which the rest must match"
+        return f"{len(answers)} answers of {self._tokens} tokens, which the rest must match"
 
     def images_matter(self) -> str:
         if not self._subject.model.config.vision:

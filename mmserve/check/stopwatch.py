@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from mmserve.check.scale import SCALES
 
 Result = TypeVar("Result")
+Data = TypeVar("Data")
 
 
 def replayable(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
@@ -44,6 +45,22 @@ def median_seconds(device: torch.device, work: Callable[[], object]) -> float:
         return once
     repeats = max(1, int(SCALES[device.type].timing_seconds / rounds / once))
     return statistics.median(timed(repeats) for _ in range(rounds))
+
+
+def num_copies(device: torch.device, size: int) -> int:
+    """A step reads each weight and key once, so a timing takes turns among copies of them."""
+    scale = SCALES[device.type]
+    return min(scale.most_copies, -(-scale.uncached_bytes // size))
+
+
+def seconds_each(
+    device: torch.device, operation: Callable[[Data], object], copies: Sequence[Data]
+) -> float:
+    def work() -> None:
+        for copy in copies:
+            operation(copy)
+
+    return median_seconds(device, work) / len(copies)
 
 
 def memory_bandwidth(device: torch.device) -> float:

@@ -14,8 +14,6 @@ from mmserve.request import ImageSpan, Prompt, Request, SamplingParams
 from mmserve.runner.loading import Model
 from mmserve.vision.positions import mrope_positions
 
-ANSWER_TOKENS = 20
-
 
 @dataclass(frozen=True)
 class Subject:
@@ -37,7 +35,7 @@ def request(name: str, prompt: Prompt, tokens: int, **sampling: Any) -> Request:
     return Request(name, prompt, replace(greedy, **sampling), tokens)
 
 
-def varied_requests(config: ModelConfig, context: int) -> list[Request]:
+def varied_requests(config: ModelConfig, context: int, answer_tokens: int) -> list[Request]:
     """The two with images, if the model takes any, come last and differ only in their pixels."""
     rng = np.random.default_rng(0)
 
@@ -61,7 +59,7 @@ def varied_requests(config: ModelConfig, context: int) -> list[Request]:
     if vision := config.vision:
         ending = text(6)
         for name in ("image", "other image"):
-            image = _random_image(config.family, vision, len(opening), rng)
+            image = random_image(config.family, vision, len(opening), (5, 7), rng)
             token_ids = opening + [vision.image_token_id] * image.num_tokens + ending
             positions = None
             if any(config.decoder.rope.axes):
@@ -69,16 +67,18 @@ def varied_requests(config: ModelConfig, context: int) -> list[Request]:
             sampling = {"temperature": 5.0, **among(HEAD_VOCABULARY)}
             cases[name] = Prompt(token_ids, (image,), positions), sampling
     return [
-        request(name, prompt, ANSWER_TOKENS, logprobs=True, top_logprobs=2, **sampling)
+        request(name, prompt, answer_tokens, logprobs=True, top_logprobs=2, **sampling)
         for name, (prompt, sampling) in cases.items()
     ]
 
 
-def _random_image(
-    family: str, vision: VisionConfig, offset: int, rng: np.random.Generator
+def random_image(
+    family: str, vision: VisionConfig, offset: int, size: tuple[int, int], rng: np.random.Generator
 ) -> ImageSpan:
-    side = vision.position_table_side  # SmolVLM's tiles have one size
-    grid = (side, side) if family == "idefics3" else (5 * vision.merge_size, 7 * vision.merge_size)
+    """`size` is the height and width in tokens."""
+    grid = size[0] * vision.merge_size, size[1] * vision.merge_size
+    if family == "idefics3":  # SmolVLM's tiles have one size
+        grid = vision.position_table_side, vision.position_table_side
     pixels = rng.integers(256, size=(grid[0] * grid[1], 3, vision.patch_size**2), dtype=np.uint8)
     digest = hashlib.sha256(pixels.tobytes()).digest()
     return ImageSpan(offset, len(pixels) // vision.merge_size**2, digest, pixels, grid)

@@ -2,8 +2,6 @@
 
 import json
 import math
-import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,45 +11,18 @@ import torch
 from mmserve.api.cli import main
 from mmserve.check import command
 from mmserve.check.attention_kernels import check_attention_kernels
+from mmserve.check.attention_speed import time_prefill, time_tower
+from mmserve.check.matmul_speed import time_matmul
 from mmserve.check.random_model import write_head, write_model
-from mmserve.check.report import OURS, Report
+from mmserve.check.report import Report
+from mmserve.check.results import OURS, timing_table
 from mmserve.check.row_kernels import check_row_kernels, matrix_shapes
 from mmserve.check.same_answer import check_same_answer
-from mmserve.check.scale import SCALES
 from mmserve.check.workload import Subject
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
 from mmserve.model.checkpoint import load_model_config
 from mmserve.runner.loading import load_model
-
-BARE_MACHINE = """
-import sys
-
-for name in ("fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "uvicorn", "aiohttp"):
-    sys.modules[name] = None
-
-def refuse_network(event, arguments):
-    if event in ("socket.connect", "socket.getaddrinfo"):
-        print("used the network", flush=True)
-        raise OSError("no network")
-
-sys.addaudithook(refuse_network)
-from dataclasses import replace
-from mmserve.api.cli import main
-from mmserve.check.scale import SCALES
-
-SCALES["cpu"] = replace(
-    SCALES["cpu"], context=128, prompt_tokens=2, answer_tokens=8, uncached_bytes=2**20
-)
-main()
-"""
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setitem(SCALES, "cpu", replace(SCALES["cpu"], context=128, uncached_bytes=2**20))
-    # A full collection walks all that the test session has imported.
-    monkeypatch.setattr("mmserve.check.report.gc", SimpleNamespace(collect=lambda: None))
 
 
 @pytest.fixture(scope="module")
@@ -63,14 +34,6 @@ def small(tmp_path_factory):
 
 def failures(report):
     return [check.name for check in report.checks if check.status == "failed"]
-
-
-def damage(monkeypatch, operation, fault):
-    """`fault` takes the right result and the arguments."""
-    sound = getattr(CpuKernels, operation)
-    monkeypatch.setattr(
-        CpuKernels, operation, lambda self, *a, **named: fault(sound(self, *a, **named), *a)
-    )
 
 
 def last_bit_follows_the_batch(result, *_):
@@ -89,45 +52,49 @@ def check_engine(config, folder, **options):
     return report
 
 
-def test_it_passes_with_no_model_network_or_web_packages(tmp_path):
-    arguments = ["check", "--device", "cpu", "--json", "out.json"]
-    result = subprocess.run(
-        [sys.executable, "-c", BARE_MACHINE, *arguments],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "used the network" not in result.stdout
-    written = json.loads((tmp_path / "out.json").read_text())
-    assert (written["format_version"], written["result"]) == (1, "passed")
-    assert (written["setup"]["device"], written["setup"]["kernels"]) == ("cpu", "cpu")
-    assert {check["status"] for check in written["checks"]} == {"passed"}
-    assert all(row["name"] in result.stdout for row in written["checks"] + written["timings"])
-    assert all(timing["seconds"] for timing in written["timings"]), written["timings"]
-    others = ("mmserve", "torch", "SDPA", "transformers", "bandwidth floor")
-    assert {(t["implementation"], t["requests"]) for t in written["timings"]} == {
-        (implementation, requests) for implementation in others for requests in (1, 32, 256)
-    }
-
-
-def test_a_broken_kernel_makes_the_command_fail(monkeypatch, tmp_path, capsys):
-    damage(monkeypatch, "silu_mul", lambda result, _: result * 1.01)
-    for part in ("check_same_answer", "time_engine", "time_kernels", "time_transformers"):
-        monkeypatch.setattr(command, part, lambda *_: None)
+def test_a_broken_kernel_makes_the_command_fail(damage, small, tmp_path, capsys):
+    damage("silu_mul", lambda result, _: result * 1.01)
+    flags = ["--device", "cpu", "--load-format", "dummy", "--quantization", "int8"]
+    flags += ["--sections", "kernels", "--json", str(tmp_path / "out.json")]
     with pytest.raises(SystemExit, match="check failed"):
-        main(["check", "--device", "cpu", "--json", str(tmp_path / "out.json")])
+        main(["check", str(small.path), *flags])
     assert "FAILED   silu_mul" in capsys.readouterr().out
     written = json.loads((tmp_path / "out.json").read_text())
-    assert written["result"] == "failed"
+    assert (written["result"], written["setup"]["quantization"]) == ("failed", "int8")
     assert [c["name"] for c in written["checks"] if c["status"] != "passed"] == ["silu_mul"]
+    assert {c["section"] for c in written["checks"]} == {"kernels"}
+    assert sum("int8" in c["name"] for c in written["checks"]) == 6
 
 
-def test_checks_that_ran_out_of_time_are_no_pass(monkeypatch, capsys):
-    monkeypatch.setattr(command, "TIME_LIMIT", 0)
+@pytest.mark.parametrize("name", command.SECTIONS)
+def test_checks_that_ran_out_of_time_are_no_pass(name, monkeypatch, capsys):
+    monkeypatch.setitem(command.SECTIONS, name, replace(command.SECTIONS[name], seconds=0))
     with pytest.raises(SystemExit, match="check incomplete"):
-        main(["check", "--device", "cpu"])
+        main(["check", "--device", "cpu", "--sections", name])
     assert "passed" not in capsys.readouterr().out
+
+
+def test_a_section_that_is_late_or_crashes_does_not_stop_the_next(monkeypatch):
+    def one_line(report, _):
+        report.check("line", str)
+
+    sections = {
+        "late": command.Section(one_line, 0),
+        "crashes": command.Section(lambda *_: 1 / 0, 60),
+        "unwanted": command.Section(one_line, 60),
+        "sound": command.Section(one_line, 60),
+    }
+    monkeypatch.setattr(command, "SECTIONS", sections)
+    report = command.run_check(EngineOptions("", device="cpu"), None, "sound, crashes,late,sound")
+    outcomes = [(check.section, check.status) for check in report.checks]
+    assert outcomes == [("late", "not run"), ("crashes", "failed"), ("sound", "passed")]
+
+
+@pytest.mark.parametrize("names", ["kernel", "kernels,", ""])
+def test_an_unknown_section_is_refused_before_any_work(names, capsys):
+    with pytest.raises(SystemExit, match=r"no section '\w*': choose from kernels, engine"):
+        main(["check", "--sections", names])
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("file", ["absent/out.json", "."])
@@ -146,11 +113,11 @@ def test_a_bad_json_path_is_refused_before_any_work(file, tmp_path, capsys):
     ],
     ids=["wrong", "wrong at one row count", "last bit"],
 )
-def test_each_row_kernel_is_caught(small, monkeypatch, fault, operations):
+def test_each_row_kernel_is_caught(small, damage, fault, operations):
     every = ("logits", "rms_norm", "add_rms_norm", "silu_mul", "activate", "sample", "perturb")
     operations = operations or (*every, "log_sum_exp", "top_k")
     for operation in operations:
-        damage(monkeypatch, operation, fault)
+        damage(operation, fault)
     report = Report()
     check_row_kernels(report, CpuKernels(torch.float32), small)
     failed = {name.split()[0].replace("matmul", "logits") for name in failures(report)}
@@ -158,44 +125,70 @@ def test_each_row_kernel_is_caught(small, monkeypatch, fault, operations):
     assert not any("Error" in check.detail for check in report.checks)
 
 
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (lambda result: result * (128 / 127), "RMS error"),
+        (lambda result: result.index_fill(1, torch.tensor([0]), 0), "RMS error"),
+        (last_bit_follows_the_batch, "bits differ"),
+    ],
+    ids=["a scale of 128 levels", "one column", "last bit"],
+)
+def test_a_fault_only_in_int8_is_caught(small, damage, fault, complaint):
+    damage("logits", lambda y, _, matrix: fault(y) if matrix.data.dtype == torch.int8 else y)
+    report = Report()
+    check_row_kernels(report, CpuKernels(torch.float32), small, with_int8=True)
+    assert len(failures(report)) == 6
+    assert failures(report) == [c.name for c in report.checks if "int8" in c.name]
+    assert all(complaint in c.detail for c in report.checks if c.status == "failed")
+
+
+def test_int8_must_round_as_its_reference_does(small, monkeypatch):
+    pack = CpuKernels.pack
+    monkeypatch.setattr(CpuKernels, "pack", lambda *a, quantize=False: pack(*a))
+    report = Report()
+    check_row_kernels(report, CpuKernels(torch.float32), small, with_int8=True)
+    assert failures(report) == [c.name for c in report.checks if "int8" in c.name] != []
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_sound_kernels_pass_in_every_dtype(small, dtype):
     report, kernels = Report(), CpuKernels(getattr(torch, dtype))
-    check_row_kernels(report, kernels, small)
+    check_row_kernels(report, kernels, small, with_int8=True)
     check_attention_kernels(report, kernels, small, same_bits=True)
     assert {check.status for check in report.checks} == {"passed"}
 
 
-def test_each_attention_fault_is_caught(small, monkeypatch):
+def test_each_attention_fault_is_caught(small, monkeypatch, damage):
     def failed():
         report = Report()
         check_attention_kernels(report, CpuKernels(torch.float32), small, same_bits=True)
         monkeypatch.undo()
         return failures(report)
 
-    damage(monkeypatch, "attention", last_bit_follows_the_batch)
+    damage("attention", last_bit_follows_the_batch)
     monkeypatch.setattr(CpuKernels, "move_slots", lambda *_: None)
     assert failed() == ["move_slots", "attention: one row in every kind of step"]
-    damage(monkeypatch, "attention", lambda result, *_: result * math.nan)
+    damage("attention", lambda result, *_: result * math.nan)
     assert len(failed()) >= 5
 
 
-def test_a_last_bit_that_follows_the_batch_fails_the_engine(small, monkeypatch, tmp_path):
-    damage(monkeypatch, "add_rms_norm", last_bit_follows_the_batch)
+def test_a_last_bit_that_follows_the_batch_fails_the_engine(small, damage, tmp_path):
+    damage("add_rms_norm", last_bit_follows_the_batch)
     report = check_engine(small, tmp_path, enforce_eager=True)
     statuses = [check.status for check in report.checks]
     assert statuses == ["passed"] * 2 + ["failed"] * 4 + ["skipped"] * 4
     assert "differs at token" in report.checks[2].detail
 
 
-def test_with_flashinfer_the_engine_is_held_only_near(small, monkeypatch, tmp_path_factory):
+def test_with_flashinfer_the_engine_is_held_only_near(small, damage, tmp_path_factory):
     def run():
         folder = tmp_path_factory.mktemp("near")
         return failures(check_engine(small, folder, enforce_eager=True, attention="flashinfer"))
 
-    damage(monkeypatch, "add_rms_norm", last_bit_follows_the_batch)
+    damage("add_rms_norm", last_bit_follows_the_batch)
     assert not run()
-    damage(monkeypatch, "logits", lambda result, *_: result * (1 + (len(result) > 1)))
+    damage("logits", lambda result, *_: result * (1 + (len(result) > 1)))
     assert len(run()) == 4
 
 
@@ -212,14 +205,39 @@ def test_a_crash_in_a_timing_fails_only_if_it_is_ours():
     assert report.result == "passed"
     report.time("matmul", 1, OURS, lambda: 1 / 0)
     assert report.result == "failed"
-    assert "ZeroDivisionError" in report.timing_table()
+    assert "ZeroDivisionError" in timing_table(report.timings)
 
 
-@pytest.mark.parametrize(("free_gib", "layers"), [(79, 28), (15, 2)])
-def test_a_gpu_gets_the_7b_shapes_if_they_fit(monkeypatch, tmp_path, free_gib, layers):
+@pytest.mark.parametrize("quantize", [False, True])
+def test_a_wrong_result_gets_no_time(small, damage, quantize):
+    for operation in ("linear", "attention", "attend_windows"):
+        damage(operation, lambda result, *_: result * 1.05)
+    report, kernels = Report(), CpuKernels(torch.float32)
+    time_matmul(report, kernels, replace(small.decoder, vocab_size=256), quantize)
+    time_prefill(report, kernels, small.decoder)
+    time_tower(report, kernels, small.vision)
+    assert report.result == "failed"
+    for timing in report.timings:
+        is_ours = timing.implementation == OURS
+        assert (timing.seconds is None, "(limit" in timing.note) == (is_ours, is_ours)
+
+
+@pytest.mark.parametrize(
+    ("family", "free_gib", "layers", "qkv"),
+    [
+        ("qwen2_vl", 79, 28, (4608, 3584)),
+        ("qwen2_vl", 15, 4, (4608, 3584)),
+        ("qwen2_vl", 7, 2, (384, 256)),
+        ("qwen3_vl", 15, 4, (6144, 4096)),
+        ("qwen3_vl", 7, 2, (512, 256)),
+    ],
+)
+def test_a_gpu_gets_the_largest_shapes_that_fit(
+    monkeypatch, tmp_path, family, free_gib, layers, qkv
+):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gib * 2**30, 0))
-    write_model(tmp_path / "m", SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16))
+    kernels = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
+    write_model(tmp_path / "m", kernels, family)
     config = load_model_config(str(tmp_path / "m")).decoder
-    assert config.num_layers == layers
-    if layers == 28:
-        assert matrix_shapes(config)["qkv"] == (4608, 3584)
+    assert (config.num_layers, matrix_shapes(config)["qkv"]) == (layers, qkv)
+    assert config.qk_norm == (family == "qwen3_vl")

@@ -1,0 +1,49 @@
+"""Makes a float32 torch model round as a 16-bit or int8 one does.
+
+How far that moves the model's logprobs is the error that the precision alone explains. It differs
+from model to model, so it is measured at run time.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmserve.check.reference import round_activations_to_int8, round_to_int8
+from mmserve.kernels.interface import Kernels
+
+_ROWS_AT_ONCE = 4096  # bounds the temporary copies of a large weight
+
+
+@torch.no_grad()
+def add_rounding(model: Any, kernels: Kernels, dtype: torch.dtype, int8: bool) -> None:
+    """Changes the model to round its residual stream, and linear layers' factors and results."""
+
+    def round_weight(weight: Tensor) -> Tensor:
+        weight = _round(weight, dtype)
+        return round_to_int8(weight) if int8 else weight
+
+    def round_input(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        x = _round(inputs[0], dtype)
+        return round_activations_to_int8(kernels, x) if int8 else x
+
+    def round_output(module: nn.Module, inputs: Any, output: Any) -> Any:
+        return _round(output, dtype) if isinstance(output, Tensor) else output
+
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            # A new tensor, since lm_head's weight may also be the embedding table.
+            parts = [round_weight(part) for part in module.weight.split(_ROWS_AT_ONCE)]
+            module.weight = nn.Parameter(torch.cat(parts))
+            module.register_forward_pre_hook(round_input)
+            if module is not model.get_output_embeddings():  # the engine's logits are float32
+                module.register_forward_hook(round_output)
+        elif isinstance(module, nn.ModuleList):
+            for layer in module:
+                layer.register_forward_hook(round_output)
+
+
+def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """To the precision of `dtype`, but with float32's range, so that nothing overflows."""
+    unit = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    return ((x.view(torch.int32) + unit // 2) & -unit).view(torch.float32)

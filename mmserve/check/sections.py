@@ -1,0 +1,77 @@
+"""Which models each section covers, and in what order."""
+
+from dataclasses import replace
+
+from mmserve.check.accuracy import compare_named_model, compare_seeded_model
+from mmserve.check.attention_kernels import check_attention_kernels
+from mmserve.check.attention_speed import time_decoding, time_flashinfer, time_prefill, time_tower
+from mmserve.check.context import Context
+from mmserve.check.engine_speed import time_engine, time_transformers
+from mmserve.check.matmul_speed import time_matmul
+from mmserve.check.report import Report, release_memory
+from mmserve.check.row_kernels import check_row_kernels
+from mmserve.check.same_answer import check_same_answer
+from mmserve.check.seeded_checkpoint import FAMILIES
+from mmserve.runner.loading import kernels_for
+
+_QUANTIZATIONS = ("none", "int8")
+
+
+def check_kernels(report: Report, context: Context) -> None:
+    options, kernels = context.options, context.kernels
+    for case in context.models:
+        with report.labelled(case.label):
+            check_row_kernels(report, kernels, case.config, context.covers_int8)
+            check_attention_kernels(report, kernels, case.config, options.attention == "auto")
+
+
+def check_engine(report: Report, context: Context) -> None:
+    main, *others = context.models
+    # Each line starts an engine, so int8 runs on the model with fewer layers.
+    runs = [(main, context.options.quantization)]
+    runs += [(case, quantization) for case in others for quantization in _QUANTIZATIONS]
+    for case, quantization in runs:
+        label = _label(case.label, quantization)
+        with report.labelled(label), report.guard("engine: loading the model"):
+            report.need_time()
+            check_same_answer(report, context.load(case, quantization=quantization))
+
+
+def check_against_transformers(report: Report, context: Context) -> None:
+    options, name = context.options, "logprobs against transformers"
+    if options.model:
+        with report.labelled(_label("", options.quantization)):
+            report.check(name, compare_named_model, report, context.models[0].config, options)
+    # The seeded models always run: a real one in int8 has so wide a limit that it can hide a fault.
+    for quantization in (options.quantization,) if options.model else _QUANTIZATIONS:
+        for family, title in FAMILIES.items():
+            folder = context.folder / f"seeded-{family}"
+            changed = replace(options, quantization=quantization)
+            with report.labelled(_label(title, quantization)):
+                report.check(name, compare_seeded_model, report, family, folder, changed)
+
+
+def measure_speed(report: Report, context: Context) -> None:
+    main, options = context.models[0], context.options
+    with report.guard("timing the engine"):
+        report.need_time()
+        # The model is freed after this call, so that what follows has the device to itself.
+        time_engine(report, context.load(main), context.bandwidth)
+    release_memory()
+    ours, decoder = kernels_for(replace(options, attention="auto")), main.config.decoder
+    time_decoding(report, ours, decoder)
+    time_prefill(report, ours, decoder)
+    for case in context.models:
+        if case.config.vision:
+            time_tower(report, ours, case.config.vision)
+    time_matmul(report, ours, decoder, quantize=False)
+    if context.covers_int8:
+        time_matmul(report, ours, decoder, quantize=True)
+    release_memory()
+    time_transformers(report, ours, main.config)
+    release_memory()
+    time_flashinfer(report, ours, decoder)
+
+
+def _label(model: str, quantization: str) -> str:
+    return model if quantization == "none" else f"{model} {quantization}".strip()

@@ -1,0 +1,137 @@
+"""The comparison with transformers: faults that change every answer alike must fail it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mmserve.check import accuracy, sections
+from mmserve.check.command import run_check
+from mmserve.check.report import Mismatch, Report
+from mmserve.check.seeded_checkpoint import FAMILIES
+from mmserve.config import EngineOptions
+from mmserve.kernels.cpu import CpuKernels
+from mmserve.model import checkpoint as checkpoint_module
+from mmserve.model.decoder import Decoder
+
+
+@pytest.fixture(scope="module")
+def compare(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seeded")
+
+    def run(family, **options):
+        options = EngineOptions("", device="cpu", **options)
+        return accuracy.compare_seeded_model(Report(), family, root / family, options)
+
+    return run
+
+
+def wrap(monkeypatch, owner, name, wrapper):
+    """`wrapper` takes the sound function, then its arguments."""
+    sound = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **named: wrapper(sound, *a, **named))
+
+
+def last_deepstack_level_dropped(monkeypatch):
+    def forward(sound, self, embeddings, cache, at, deepstack=(), taps=()):
+        return sound(self, embeddings, cache, at, deepstack[:-1], taps)
+
+    wrap(monkeypatch, Decoder, "forward", forward)
+
+
+def height_and_width_swapped(monkeypatch):
+    wrap(monkeypatch, accuracy, "mrope_positions", lambda sound, *a: sound(*a)[[0, 2, 1]])
+
+
+def mrope_not_interleaved(monkeypatch):
+    def config(sound, *arguments, interleaved):
+        return sound(*arguments, interleaved=False)
+
+    wrap(monkeypatch, checkpoint_module, "rope_config", config)
+
+
+def no_qk_norm(monkeypatch):
+    def config(sound, *arguments):
+        return replace(sound(*arguments), qk_norm=False)
+
+    wrap(monkeypatch, checkpoint_module, "_decoder_config", config)
+
+
+def tower_does_not_rotate(monkeypatch):
+    def attend(sound, self, qkv, rotation, *windows):
+        return sound(self, qkv, None, *windows)
+
+    wrap(monkeypatch, CpuKernels, "attend_windows", attend)
+
+
+def tower_ignores_windows(monkeypatch):
+    def attend(sound, self, qkv, rotation, starts, longest):
+        return sound(self, qkv, rotation, starts[[0, -1]], len(qkv))
+
+    wrap(monkeypatch, CpuKernels, "attend_windows", attend)
+
+
+def tower_gives_nan(monkeypatch):
+    wrap(monkeypatch, CpuKernels, "attend_windows", lambda sound, *a: sound(*a) * torch.nan)
+
+
+# bfloat16 is a GPU's default, and int8 has the widest limit.
+@pytest.mark.parametrize(
+    ("family", "fault", "options"),
+    [
+        ("qwen3_vl", last_deepstack_level_dropped, {"quantization": "int8"}),
+        ("qwen3_vl", mrope_not_interleaved, {"dtype": "bfloat16"}),
+        ("qwen3_vl", no_qk_norm, {"quantization": "int8"}),
+        ("qwen2_vl", height_and_width_swapped, {"dtype": "bfloat16"}),
+        ("qwen2_vl", tower_does_not_rotate, {"quantization": "int8"}),
+        ("qwen2_5_vl", tower_ignores_windows, {"quantization": "int8"}),
+        ("qwen2_vl", tower_gives_nan, {"dtype": "float32"}),
+    ],
+)
+def test_a_planted_fault_fails(compare, monkeypatch, family, fault, options):
+    fault(monkeypatch)
+    with pytest.raises(Mismatch, match="RMS error"):
+        compare(family, **options)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_vl", "bfloat16"), ("qwen2_vl", "float32")])
+def test_sound_code_passes_in_other_dtypes(compare, family, dtype):
+    assert "2 images" in compare(family, dtype=dtype)
+
+
+def test_float32_is_held_closer_than_16_bits(compare, damage):
+    damage("logits", lambda result, *_: result * 1.002)
+    assert compare("qwen2_vl", dtype="bfloat16")
+    with pytest.raises(Mismatch):
+        compare("qwen2_vl", dtype="float32")
+
+
+def named_model_line(monkeypatch, folder, **options):
+    """The seeded models must follow it."""
+    monkeypatch.setattr(sections, "compare_seeded_model", lambda _, family, *__: family)
+    options = EngineOptions(str(folder), device="cpu", **options)
+    named, *seeded = run_check(options, None, "transformers").checks
+    assert [check.detail for check in seeded] == list(FAMILIES)
+    return named
+
+
+@pytest.mark.parametrize(("family", "images"), [("idefics3", 2), ("qwen3", 0)])
+def test_a_named_model_is_compared_on_its_own_weights(checkpoint, monkeypatch, family, images):
+    check = named_model_line(monkeypatch, checkpoint(family))
+    assert check.status == "passed", check
+    assert check.detail.endswith(f"{images} images")
+
+
+def test_a_fault_fails_a_named_model(checkpoint, monkeypatch, damage):
+    damage("logits", lambda result, *_: result * 1.05)
+    check = named_model_line(monkeypatch, checkpoint("qwen3"))
+    assert check.status == "failed" and "RMS error" in check.detail
+
+
+@pytest.mark.parametrize(("load_format", "reason"), [("auto", "host memory"), ("dummy", "dummy")])
+def test_a_named_model_that_cannot_be_compared_is_skipped(
+    checkpoint, monkeypatch, load_format, reason
+):
+    monkeypatch.setattr(accuracy, "free_host_memory", lambda: 2**10)
+    check = named_model_line(monkeypatch, checkpoint("qwen3"), load_format=load_format)
+    assert check.status == "skipped" and reason in check.detail
