@@ -1,5 +1,6 @@
 """`python -m api check` in a copy of the sources, with no install, network or web packages."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -15,10 +16,12 @@ from mmserve.check import command
 ROOT = Path(__file__).parents[2]
 FORMAT_1 = json.loads((Path(__file__).parent / "data" / "format_1.json").read_text())
 
+# Both runs share a process, since importing torch takes longer than the first of them.
 BARE_MACHINE = """
-import importlib.util, os, runpy, sys
+import contextlib, importlib.util, io, os, runpy, shutil, sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 sys.meta_path[:] = [finder for finder in sys.meta_path if "__editable__" not in repr(finder)]
 sys.path[:] = [entry for entry in sys.path if "__editable__" not in entry]
@@ -41,51 +44,55 @@ SCALES["cpu"] = replace(
     SCALES["cpu"], rows=33, keys=256, context=64, compared_tokens=10, prompt_tokens=2,
     answer_tokens=8, uncached_bytes=2**18, timing_seconds=0.001,
 )
-{changes}
-runpy.run_module("api", run_name="__main__")
+built = sys.argv[1:]
+
+def run(*flags):
+    sys.argv[1:] = ["check", *flags]
+    runpy.run_module("api", run_name="__main__")
+
+if importlib.util.find_spec("triton"):
+    # The interpreter takes minutes over a whole section, so this runs one kernel's lines only.
+    check = report.Report.check
+    one = lambda self, name, *a: name == "rms_norm" and check(self, name, *a)
+    with mock.patch.object(report.Report, "check", one), contextlib.redirect_stdout(io.StringIO()):
+        run("--kernels", "triton", "--sections", "kernels", "--json", "triton.json")
+
+for file in built:
+    shutil.copy(file, "mmserve/kernels")
+importlib.invalidate_caches()
+sections._QUANTIZATIONS = ("int8",)  # halves the lines; test_check.py checks the full list
+run("--device", "cpu", "--json", "cpu.json")
 found = importlib.util.find_spec("datasets")
 assert not found or os.getcwd() not in str(found), "transformers would find our datasets/"
 """
 
-# The interpreter takes minutes over a whole section, so this runs one line only.
-ONE_LINE = """
-SCALES["cpu"] = replace(SCALES["cpu"], rows=3)
-check = report.Report.check
-report.Report.check = lambda self, name, *a: name == "rms_norm" and check(self, name, *a)
-"""
 
-
-def copy_checkout(folder, *without):
-    ignored = shutil.ignore_patterns("__pycache__", "api", *without)
+@pytest.fixture(scope="module")
+def bare_run(tmp_path_factory):
+    """The checkout's folder, and what the run on the CPU kernels printed."""
+    folder = tmp_path_factory.mktemp("bare")
+    ignored = shutil.ignore_patterns("__pycache__", "api", "*.so")
     for name in ("mmserve", "api", "datasets"):
         shutil.copytree(ROOT / name, folder / name, ignore=ignored)
-    return folder
-
-
-def run_check(checkout, *flags, changes="", **variables):
-    env = os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""} | variables
-    script = BARE_MACHINE.format(changes=changes)
-    arguments = [sys.executable, "-c", script, "check", "--json", "out.json", *flags]
-    result = subprocess.run(arguments, cwd=checkout, env=env, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    arguments = [sys.executable, "-c", BARE_MACHINE, *ROOT.glob("mmserve/kernels/*.so")]
+    result = subprocess.run(arguments, cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "used the network" not in result.stdout
-    return result.stdout, json.loads((checkout / "out.json").read_text())
+    return folder, result.stdout
 
 
-def test_the_triton_kernels_need_no_build(tmp_path):
-    pytest.importorskip("triton")
-    _, written = run_check(
-        copy_checkout(tmp_path, "*.so"),
-        *("--kernels", "triton", "--sections", "kernels"),
-        changes=ONE_LINE,
-        TRITON_INTERPRET="1",
-    )
+def test_the_triton_kernels_need_no_build(bare_run):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs triton")
+    written = json.loads((bare_run[0] / "triton.json").read_text())
     assert written["setup"]["kernels"] == "triton"
     assert [check["status"] for check in written["checks"]] == ["passed"] * 2
 
 
-def test_every_section_passes_on_the_cpu_kernels(tmp_path, capsys):
-    printed, written = run_check(copy_checkout(tmp_path), "--device", "cpu")
+def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
+    folder, printed = bare_run
+    written = json.loads((folder / "cpu.json").read_text())
     assert (written["format_version"], written["result"]) == (1, "passed")
     assert (written["setup"]["device"], written["setup"]["kernels"]) == ("cpu", "cpu")
     assert {check["status"] for check in written["checks"]} == {"passed"}
@@ -104,12 +111,10 @@ def test_every_section_passes_on_the_cpu_kernels(tmp_path, capsys):
     assert {
         "matmul down, 256 x 512, int8",
         "rotate_and_store [Qwen3-VL]",
-        "engine: a head's trees, overlap [Qwen3-VL]",
         "engine: a head's trees, overlap [Qwen3-VL int8]",
         *(
-            f"logprobs against transformers [{family}{quantization}]"
+            f"logprobs against transformers [{family} int8]"
             for family in ("Qwen2-VL", "Qwen2.5-VL", "Qwen3-VL")
-            for quantization in ("", " int8")
         ),
     } <= set(names)
     assert {
@@ -119,5 +124,5 @@ def test_every_section_passes_on_the_cpu_kernels(tmp_path, capsys):
         "tower attention, 2 x 80, 256 patches",
         "tower attention, 2 x 72, 256 patches in windows of 64",
     } <= {timing["name"] for timing in written["timings"]}
-    main(["check", "--show", str(tmp_path / "out.json")])
+    main(["check", "--show", str(folder / "cpu.json")])
     assert capsys.readouterr().out == printed

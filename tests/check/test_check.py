@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mmserve.api.cli import main
-from mmserve.check import command
+from mmserve.check import command, sections
 from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.attention_speed import time_prefill, time_tower
 from mmserve.check.matmul_speed import time_matmul
@@ -66,6 +66,22 @@ def test_a_broken_kernel_makes_the_command_fail(damage, small, tmp_path, capsys)
     assert sum("int8" in c["name"] for c in written["checks"]) == 6
 
 
+def test_the_default_run_covers_each_family_with_and_without_int8(monkeypatch):
+    def engine(report, subject):
+        report.check("", lambda: f"{subject.model.config.family} {subject.options.quantization}")
+
+    def seeded(report, family, folder, options):
+        return f"{family} {options.quantization}"
+
+    monkeypatch.setattr(sections, "check_same_answer", engine)
+    monkeypatch.setattr(sections, "compare_seeded_model", seeded)
+    report = command.run_check(EngineOptions("", device="cpu"), None, "engine,transformers")
+    details = [check.detail for check in report.checks]
+    assert details[:3] == ["qwen2_vl none", "qwen3_vl none", "qwen3_vl int8"]
+    families = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+    assert details[3:] == [f"{name} {each}" for each in ("none", "int8") for name in families]
+
+
 @pytest.mark.parametrize("name", command.SECTIONS)
 def test_checks_that_ran_out_of_time_are_no_pass(name, monkeypatch, capsys):
     monkeypatch.setitem(command.SECTIONS, name, replace(command.SECTIONS[name], seconds=0))
@@ -78,13 +94,13 @@ def test_a_section_that_is_late_or_crashes_does_not_stop_the_next(monkeypatch):
     def one_line(report, _):
         report.check("line", str)
 
-    sections = {
+    table = {
         "late": command.Section(one_line, 0),
         "crashes": command.Section(lambda *_: 1 / 0, 60),
         "unwanted": command.Section(one_line, 60),
         "sound": command.Section(one_line, 60),
     }
-    monkeypatch.setattr(command, "SECTIONS", sections)
+    monkeypatch.setattr(command, "SECTIONS", table)
     report = command.run_check(EngineOptions("", device="cpu"), None, "sound, crashes,late,sound")
     outcomes = [(check.section, check.status) for check in report.checks]
     assert outcomes == [("late", "not run"), ("crashes", "failed"), ("sound", "passed")]
