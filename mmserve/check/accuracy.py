@@ -15,6 +15,7 @@ from mmserve.check.report import Mismatch, Report, Skip, release_memory
 from mmserve.check.rounding import add_rounding
 from mmserve.check.seeded_checkpoint import write_seeded_checkpoint
 from mmserve.check.transformers_model import answer_logprobs, load_transformers_model
+from mmserve.check.tuning import keep_reference_tiles
 from mmserve.check.workload import Subject, random_image, request
 from mmserve.config import PAGE_SIZE, EngineOptions, ModelConfig
 from mmserve.model.checkpoint import load_model_config
@@ -55,12 +56,14 @@ def compare_seeded_model(report: Report, family: str, folder: Path, options: Eng
     if not folder.exists():
         write_seeded_checkpoint(family, folder)
     options = replace(options, model=str(folder), load_format="auto")
-    return _compare(report, load_model_config(str(folder)), options)
+    return _compare(report, load_model_config(str(folder)), options, is_toy=True)
 
 
-def _compare(report: Report, config: ModelConfig, options: EngineOptions) -> str:
+def _compare(
+    report: Report, config: ModelConfig, options: EngineOptions, is_toy: bool = False
+) -> str:
     prompt = _prompt(config)
-    tokens = _engine_answer(report, config, options, prompt)
+    tokens = _engine_answer(report, config, options, prompt, is_toy)
     release_memory()
     # Both sides are read at the engine's likeliest tokens, and at the one that it chose.
     pairs = [[(token.id, token.logprob), *token.top_logprobs] for token in tokens]
@@ -105,11 +108,14 @@ def _prompt(config: ModelConfig) -> Prompt:
 
 
 def _engine_answer(
-    report: Report, config: ModelConfig, options: EngineOptions, prompt: Prompt
+    report: Report, config: ModelConfig, options: EngineOptions, prompt: Prompt, is_toy: bool
 ) -> list[Token]:
     release_memory()
     options, length = replace(options, draft="none"), len(prompt.token_ids) + _ANSWER_TOKENS
-    engine = Subject(load_model(config, options), options).engine(
+    model = load_model(config, options)
+    if is_toy:
+        keep_reference_tiles(model.kernels)
+    engine = Subject(model, options).engine(
         max_num_seqs=1,
         max_model_len=length,
         max_total_tokens=length + 2 * PAGE_SIZE,

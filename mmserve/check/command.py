@@ -24,6 +24,7 @@ class Section:
 SECTIONS = {
     "kernels": Section(sections.check_kernels, 480),
     "engine": Section(sections.check_engine, 480),
+    "memory": Section(sections.check_memory_plan, 480),
     "transformers": Section(sections.check_against_transformers, 480),
     "speed": Section(sections.measure_speed, 420),
 }

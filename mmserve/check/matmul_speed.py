@@ -13,6 +13,7 @@ from mmserve.check.results import OURS
 from mmserve.check.row_kernels import matrix_shapes, random_weight
 from mmserve.check.scale import LOADS, SCALES
 from mmserve.check.stopwatch import num_copies, seconds_each
+from mmserve.check.tuning import tune_launched
 from mmserve.config import DecoderConfig
 from mmserve.kernels.interface import Kernels
 
@@ -24,20 +25,25 @@ _CHECKED = 128  # rows and columns of a timed result
 def time_matmul(report: Report, kernels: Kernels, config: DecoderConfig, quantize: bool) -> None:
     library = "cuBLAS" if kernels.device.type == "cuda" else "torch"
     for matrix, shape in matrix_shapes(config).items():
-        for rows in sorted({*LOADS, *SCALES[kernels.device.type].matmul_rows}):
-            if matrix == "lm_head" and rows > _MOST_LM_HEAD_ROWS:
-                break
+        sizes = sorted({*LOADS, *SCALES[kernels.device.type].matmul_rows})
+        sizes = [rows for rows in sizes if matrix != "lm_head" or rows <= _MOST_LM_HEAD_ROWS]
+        for rows in sizes:
             name, requests = f"matmul {matrix}" + (", int8" if quantize else ""), rows
             if rows not in LOADS:  # a decoding request has one row, and a prefill has many
                 name, requests = f"{name}, {rows} rows", 1
-            report.time(name, requests, OURS, _ours, kernels, shape, rows, quantize)
+            report.time(name, requests, OURS, _ours, kernels, shape, rows, sizes[-1], quantize)
             report.time(name, requests, library, _library, kernels, shape, rows)
 
 
-def _ours(kernels: Kernels, shape: tuple[int, int], rows: int, quantize: bool) -> float:
+def _ours(
+    kernels: Kernels, shape: tuple[int, int], rows: int, most_rows: int, quantize: bool
+) -> float:
     weight, x = random_weight(kernels, *shape), normal(kernels, rows, shape[1])
     count = num_copies(kernels.device, weight.nbytes)
     matrices = [kernels.pack(weight, None, quantize) for _ in range(count)]
+
+    kernels.linear(x, matrices[0])
+    tune_launched(kernels, most_rows)
 
     # A time counts only for the right result.
     some_rows, columns = (

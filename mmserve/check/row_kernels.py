@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve.check import noise, reference
+from mmserve.check import reference
 from mmserve.check.compare import (
     coarser,
     product_precision,
@@ -16,18 +15,16 @@ from mmserve.check.compare import (
     require_independent_rows,
     require_same_bits,
 )
-from mmserve.check.pool import int32, normal
+from mmserve.check.pool import normal
 from mmserve.check.reference import float64
-from mmserve.check.report import Mismatch, Report
-from mmserve.check.scale import LOADS, SCALES
+from mmserve.check.report import Report
+from mmserve.check.sampling_kernels import check_sampling_kernels
+from mmserve.check.scale import SCALES
 from mmserve.config import DecoderConfig, ModelConfig
-from mmserve.kernels.interface import Filters, Kernels, Matrix, Noise
+from mmserve.kernels.interface import Kernels, Matrix, SumsInParts
 
 _EPS = 1e-2  # large enough to matter
 _REFERENCE_ROWS, _REFERENCE_COLUMNS = 130, 512  # float64 on the host is slow
-# temperature, top_k, top_p and min_p
-_SAMPLING = [(0.0, 0, 1.0, 0.0), (0.7, 0, 1.0, 0.0), (2.0, 20, 1.0, 0.0), (1.5, 0, 0.3, 0.0)]
-_SAMPLING += [(2.0, 0, 1.0, 0.4), (3.0, 30, 0.6, 0.1)]
 
 
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
@@ -60,6 +57,11 @@ def check_row_kernels(
         report.check(line, _matmul, kernels, *shape)
         if with_int8:
             report.check(f"{line}, int8", _int8_matmul, kernels, *shape)
+    report.check("linear_silu_mul", _linear_silu_mul, kernels, *shapes["gate_up"])
+    report.check("add_linear", _add_linear, kernels, *shapes.get("tower down", shapes["output"]))
+    if isinstance(kernels, SumsInParts):
+        report.check("add_parts of partial_sums", _sums_in_parts, kernels, *shapes["down"])
+    report.check("layer_norm", _layer_norm, kernels, vision.hidden_size if vision else hidden)
     report.check("rms_norm", _rms_norm, kernels, hidden)
     report.check("add_rms_norm", _add_rms_norm, kernels, hidden)
     report.check("silu_mul", _activation, kernels, kernels.silu_mul, reference.silu_mul, 2 * inner)
@@ -67,8 +69,7 @@ def check_row_kernels(
     for name, expected in reference.ACTIVATIONS.items():
         operation = partial(kernels.activate, activation=name)
         report.check(f"activate {name}", _activation, kernels, operation, expected, width)
-    for test in (_sample, _perturb, _log_sum_exp, _top_k):
-        report.check(test.__name__.lstrip("_"), test, kernels, config.decoder.vocab_size)
+    check_sampling_kernels(report, kernels, config.decoder.vocab_size)
 
 
 def _inputs(kernels: Kernels, width: int) -> Tensor:
@@ -113,6 +114,44 @@ def _matmul_bits(kernels: Kernels, matrix: Matrix, x: Tensor) -> str:
     return sameness
 
 
+def _linear_silu_mul(kernels: Kernels, out_features: int, in_features: int) -> str:
+    matrix = kernels.pack(random_weight(kernels, out_features, in_features))
+    x = _inputs(kernels, in_features)
+    head = x[:_REFERENCE_ROWS]
+    expected = reference.silu_mul(kernels.linear(head, matrix))
+    closeness = require_close(kernels.linear_silu_mul(head, matrix), expected)
+    sameness = require_independent_rows(partial(kernels.linear_silu_mul, matrix=matrix), x)
+    return f"{closeness}; {sameness}"
+
+
+def _add_linear(kernels: Kernels, out_features: int, in_features: int) -> str:
+    matrix = kernels.pack(random_weight(kernels, out_features, in_features))
+    residual, x = _inputs(kernels, out_features), _inputs(kernels, in_features)
+    sameness = require_independent_rows(partial(kernels.add_linear, matrix=matrix), residual, x)
+    expected = float64(residual) + float64(kernels.linear(x, matrix))
+    return f"{require_close(kernels.add_linear(residual, x, matrix), expected)}; {sameness}"
+
+
+def _sums_in_parts(kernels: Kernels, out_features: int, in_features: int) -> str:
+    """As if each part were on a rank of its own."""
+    assert isinstance(kernels, SumsInParts)
+    weight, x = random_weight(kernels, out_features, in_features), _inputs(kernels, in_features)
+    length = kernels.part_length(in_features)
+    shares = zip(x.split(length, dim=1), weight.split(length, dim=1), strict=True)
+    parts = [kernels.partial_sums(own.contiguous(), kernels.pack(w), length) for own, w in shares]
+    whole = kernels.linear(x, kernels.pack(weight))
+    require_same_bits(kernels.add_parts(torch.cat(parts), None), whole, "from the whole layer's")
+    return f"{len(parts)} parts give the whole layer's bits"
+
+
+def _layer_norm(kernels: Kernels, width: int) -> str:
+    x = _inputs(kernels, width) + 2
+    weight, bias = (normal(kernels, width, dtype=torch.float32) for _ in range(2))
+    operation = partial(kernels.layer_norm, weight=weight, bias=bias, eps=_EPS)
+    closeness = require_close(operation(x), reference.layer_norm(x, weight, bias, _EPS))
+    return f"{closeness}; {require_independent_rows(operation, x)}"
+
+
 def _rms_norm(kernels: Kernels, width: int) -> str:
     x, weight = _inputs(kernels, width), normal(kernels, width, dtype=torch.float32)
     x[1] *= 1e3  # the squares overflow float16
@@ -144,65 +183,3 @@ def _activation(
     head = x[:_REFERENCE_ROWS]
     closeness = require_close(operation(head.clone()), expected(float64(head)))
     return f"{closeness}; {require_independent_rows(operation, x)}"
-
-
-def _logits(kernels: Kernels, vocab: int) -> Tensor:
-    rows = min(SCALES[kernels.device.type].rows, max(LOADS) + 4)
-    return normal(kernels, rows, vocab, dtype=torch.float32) * 2
-
-
-def _sampling_columns(kernels: Kernels, rows: int) -> list[Tensor]:
-    """The tensors of `Noise`, then those of `Filters`."""
-    settings = torch.tensor(_SAMPLING)[torch.arange(rows) % len(_SAMPLING)]
-    temperatures, top_k, top_p, min_p = settings.T.contiguous()
-    streams, steps = torch.randint(-(2**62), 2**62, (rows,)), torch.arange(rows).int()
-    columns = temperatures, streams, steps, top_k.int(), top_p, min_p
-    return [column.to(kernels.device, copy=True) for column in columns]
-
-
-def _sample(kernels: Kernels, vocab: int) -> str:
-    def sample(logits: Tensor, *columns: Tensor) -> Tensor:
-        return kernels.sample(logits, Noise(*columns[:3]), Filters(*columns[3:]))
-
-    logits = _logits(kernels, vocab)
-    logits[:, 1::3] = -torch.inf
-    columns, count = _sampling_columns(kernels, len(logits)), 4 * len(_SAMPLING)
-    tokens, settings = sample(logits, *columns).tolist(), [column.tolist() for column in columns]
-    for row in range(count):
-        expected = noise.sample(float64(logits[row]).numpy(), *(each[row] for each in settings))
-        if tokens[row] != expected:
-            raise Mismatch(f"row {row} gave token {tokens[row]}, not {expected}")
-    return f"{count} tokens agree; {require_independent_rows(sample, logits, *columns)}"
-
-
-def _perturb(kernels: Kernels, vocab: int) -> str:
-    def perturb(logits: Tensor, *columns: Tensor) -> Tensor:
-        return kernels.perturb(logits, Noise(*columns), on_device)
-
-    token_ids = torch.randperm(vocab)[:32000]  # as many as a draft head has
-    logits, on_device = _logits(kernels, len(token_ids)), int32(kernels, token_ids)
-    columns = _sampling_columns(kernels, len(logits))[:3]
-    expected = float64(logits).numpy()
-    for row, temperature, stream, step in zip(
-        expected, *(column.tolist() for column in columns), strict=True
-    ):
-        if temperature:
-            np.add(row / temperature, noise.gumbel(stream, step, token_ids.numpy()), out=row)
-    closeness = require_close(perturb(logits, *columns), torch.from_numpy(expected))
-    return f"{closeness}; {require_independent_rows(perturb, logits, *columns)}"
-
-
-def _log_sum_exp(kernels: Kernels, vocab: int) -> str:
-    logits = _logits(kernels, vocab)
-    logits[1] += 500
-    closeness = require_close(kernels.log_sum_exp(logits)[:16], float64(logits[:16]).logsumexp(-1))
-    return f"{closeness}; {require_independent_rows(kernels.log_sum_exp, logits)}"
-
-
-def _top_k(kernels: Kernels, vocab: int) -> str:
-    logits, k = _logits(kernels, vocab), 8
-    logits[1] = logits[1].round()  # many ties
-    expected = float64(logits[:16]).sort(dim=-1, descending=True, stable=True).indices[:, :k]
-    if not torch.equal(kernels.top_k(logits, k)[:16].cpu(), expected):
-        raise Mismatch("the ids are not those of a stable sort")
-    return f"as a stable sort; {require_independent_rows(lambda x: kernels.top_k(x, k), logits)}"

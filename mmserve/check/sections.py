@@ -5,13 +5,15 @@ from dataclasses import replace
 from mmserve.check.accuracy import compare_named_model, compare_seeded_model
 from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.attention_speed import time_decoding, time_flashinfer, time_prefill, time_tower
-from mmserve.check.context import Context
+from mmserve.check.context import Context, ModelCase
 from mmserve.check.engine_speed import time_engine, time_transformers
 from mmserve.check.matmul_speed import time_matmul
-from mmserve.check.report import Report, release_memory
+from mmserve.check.memory import check_memory
+from mmserve.check.report import Report, Skip, release_memory
 from mmserve.check.row_kernels import check_row_kernels
 from mmserve.check.same_answer import check_same_answer
 from mmserve.check.seeded_checkpoint import FAMILIES
+from mmserve.check.tuning import tune_for_model
 from mmserve.runner.loading import kernels_for
 
 _QUANTIZATIONS = ("none", "int8")
@@ -21,6 +23,7 @@ def check_kernels(report: Report, context: Context) -> None:
     options, kernels = context.options, context.kernels
     for case in context.models:
         with report.labelled(case.label):
+            report.check("tuner", tune_for_model, kernels, case.config, case.options)
             check_row_kernels(report, kernels, case.config, context.covers_int8)
             check_attention_kernels(report, kernels, case.config, options.attention == "auto")
 
@@ -35,6 +38,20 @@ def check_engine(report: Report, context: Context) -> None:
         with report.labelled(label), report.guard("engine: loading the model"):
             report.need_time()
             check_same_answer(report, context.load(case, quantization=quantization))
+
+
+def check_memory_plan(report: Report, context: Context) -> None:
+    def check(case: ModelCase, with_head: bool) -> str:
+        if context.kernels.device.type != "cuda":
+            raise Skip("needs a GPU")
+        subject = context.load(case) if with_head else context.load(case, draft="ngram")
+        return check_memory(report, subject, with_head)
+
+    main, *others = context.models
+    for case, with_head in [(main, False), (main, True), *((case, False) for case in others)]:
+        with report.labelled(case.label):
+            drafts = "a head's trees" if with_head else "n-gram drafts"
+            report.check(f"memory: the largest step, with {drafts}", check, case, with_head)
 
 
 def check_against_transformers(report: Report, context: Context) -> None:
@@ -59,6 +76,10 @@ def measure_speed(report: Report, context: Context) -> None:
         time_engine(report, context.load(main), context.bandwidth)
     release_memory()
     ours, decoder = kernels_for(replace(options, attention="auto")), main.config.decoder
+    for case in context.models if ours.device.type == "cuda" else ():
+        with report.guard("tuning"):
+            report.need_time()
+            tune_for_model(ours, case.config, case.options)
     time_decoding(report, ours, decoder)
     time_prefill(report, ours, decoder)
     for case in context.models:

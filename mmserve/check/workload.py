@@ -22,12 +22,16 @@ class Subject:
     model: Model
     options: EngineOptions
 
+    def loaded(self, with_head: bool) -> Model:
+        return self.model if with_head else replace(self.model, head=None)
+
+    def settings(self, with_head: bool, **changes: Any) -> EngineOptions:
+        return replace(self.options, **changes if with_head else {"draft": "none"} | changes)
+
     def engine(self, with_head: bool = False, **changes: Any) -> Engine:
         release_memory()
-        model, options = self.model, self.options
-        if not with_head:
-            model, options = replace(model, head=None), replace(options, draft="none")
-        return Engine(model, replace(options, **changes), [b"."] * model.config.decoder.vocab_size)
+        token_bytes = [b"."] * self.model.config.decoder.vocab_size
+        return Engine(self.loaded(with_head), self.settings(with_head, **changes), token_bytes)
 
 
 def request(name: str, prompt: Prompt, tokens: int, **sampling: Any) -> Request:
@@ -60,16 +64,23 @@ def varied_requests(config: ModelConfig, context: int, answer_tokens: int) -> li
         ending = text(6)
         for name in ("image", "other image"):
             image = random_image(config.family, vision, len(opening), (5, 7), rng)
-            token_ids = opening + [vision.image_token_id] * image.num_tokens + ending
-            positions = None
-            if any(config.decoder.rope.axes):
-                positions = mrope_positions(len(token_ids), [image], vision.merge_size)
             sampling = {"temperature": 5.0, **among(HEAD_VOCABULARY)}
-            cases[name] = Prompt(token_ids, (image,), positions), sampling
+            cases[name] = image_prompt(config, opening, image, ending), sampling
     return [
         request(name, prompt, answer_tokens, logprobs=True, top_logprobs=2, **sampling)
         for name, (prompt, sampling) in cases.items()
     ]
+
+
+def image_prompt(
+    config: ModelConfig, before: list[int], image: ImageSpan, after: list[int]
+) -> Prompt:
+    assert config.vision
+    token_ids = before + [config.vision.image_token_id] * image.num_tokens + after
+    positions = None
+    if any(config.decoder.rope.axes):
+        positions = mrope_positions(len(token_ids), [image], config.vision.merge_size)
+    return Prompt(token_ids, (image,), positions)
 
 
 def random_image(

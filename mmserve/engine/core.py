@@ -51,7 +51,7 @@ class Engine:
         self._eos_token_ids, self._token_bytes = model.config.eos_token_ids, token_bytes
         self._model, self._tell_ranks = model, tell_ranks
         budget = budget_for(model, options)
-        self._shapes, self.overlap = budget.shape_policy(options), budget.overlap
+        self.shape_policy, self.overlap = budget.shape_policy(options), budget.overlap
         self.runner, self.info, self.memory_plan = start_runner(model, options, budget)
         self.scheduler = Scheduler(
             Limits(
@@ -138,7 +138,7 @@ class Engine:
         """With overlap, the last step is read and reported while the decoder runs this one."""
         started: float | None = time.perf_counter()
         load = sum([sequence.is_decoding for sequence in self.scheduler.running])
-        choice = self._shapes.choose(load)
+        choice = self.shape_policy.choose(load)
         shape = drafted_shape(self._model, choice)
         room = DraftRoom(shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.taps))
         plan = self.scheduler.schedule(room)
@@ -191,7 +191,7 @@ class Engine:
             is_typical = gain == 1 or any(outcomes.num_drafts)
             if group.launched and is_typical and len(live) == len(group.sequences):
                 seconds = now - max(group.launched, self._last_read)
-                self._shapes.observe(group.shape, seconds, outcomes.paths(len(live)))
+                self.shape_policy.observe(group.shape, seconds, outcomes.paths(len(live)))
             self._last_read = now
             for place, sequence in live:
                 self._append(sequence, outcomes, place)

@@ -95,7 +95,9 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
     written = json.loads((folder / "cpu.json").read_text())
     assert (written["format_version"], written["result"]) == (1, "passed")
     assert (written["setup"]["device"], written["setup"]["kernels"]) == ("cpu", "cpu")
-    assert {check["status"] for check in written["checks"]} == {"passed"}
+    for check in written["checks"]:
+        needs_gpu = check["name"].startswith(("tuner", "memory"))
+        assert check["status"] == ("skipped" if needs_gpu else "passed"), check
     assert all(row["name"] in printed for row in written["checks"] + written["timings"])
     assert all(timing["seconds"] for timing in written["timings"]), written["timings"]
     others = ("mmserve", "torch", "SDPA", "transformers", "bandwidth floor")

@@ -61,7 +61,8 @@ def test_a_broken_kernel_makes_the_command_fail(damage, small, tmp_path, capsys)
     assert "FAILED   silu_mul" in capsys.readouterr().out
     written = json.loads((tmp_path / "out.json").read_text())
     assert (written["result"], written["setup"]["quantization"]) == ("failed", "int8")
-    assert [c["name"] for c in written["checks"] if c["status"] != "passed"] == ["silu_mul"]
+    others = {c["name"]: c["status"] for c in written["checks"] if c["status"] != "passed"}
+    assert others == {"tuner": "skipped", "silu_mul": "failed"}
     assert {c["section"] for c in written["checks"]} == {"kernels"}
     assert sum("int8" in c["name"] for c in written["checks"]) == 6
 
@@ -131,6 +132,7 @@ def test_a_bad_json_path_is_refused_before_any_work(file, tmp_path, capsys):
 )
 def test_each_row_kernel_is_caught(small, damage, fault, operations):
     every = ("logits", "rms_norm", "add_rms_norm", "silu_mul", "activate", "sample", "perturb")
+    every += ("linear_silu_mul", "add_linear", "layer_norm", "apply_penalties", "apply_bitmask")
     operations = operations or (*every, "log_sum_exp", "top_k")
     for operation in operations:
         damage(operation, fault)

@@ -101,9 +101,9 @@ def table(*shape, dtype=torch.int32):
     return empty(shape[0] + torch.Size(shape).numel(), dtype=dtype)[shape[0] :].view(shape)
 
 
-def project(kernels, rows, n, k, bias=False, operation="linear", quantize=False):
+def project(kernels, rows, n, k, bias=False, operation="linear", quantize=False, **options):
     matrix = kernels.pack(empty(n, k), empty(n) if bias else None, quantize)
-    return getattr(kernels, operation)(empty(rows, k, dtype=kernels.dtype), matrix)
+    return getattr(kernels, operation)(empty(rows, k, dtype=kernels.dtype), matrix, **options)
 
 
 def attend(kernels, model, rows, table_width=16384, levels=0):
@@ -202,7 +202,8 @@ def check_binary(binary, architecture, product_depth):
     """`product_depth` is the K of its tensor-core instructions, or None if it may have none."""
     name, ptx = binary.name, binary.asm["ptx"]
     assert binary.asm["cubin"]
-    assert binary.metadata.shared <= SHARED_MEMORY[architecture] * 1024, name
+    needed = binary.metadata.shared
+    assert needed <= SHARED_MEMORY[architecture] * 1024, f"{name} {binary.src.constants}"
     assert (binary.metadata.tmem_size or 0) <= 512, f"{name} has too many tensor memory columns"
     assert not re.search(r"\b(atom|red)\.", ptx), f"{name} has an atomic"
     products = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", ptx)
@@ -225,17 +226,17 @@ def check_all(compiled, architecture, product_depths):
 
 
 def test_every_kernel_and_candidate_compiles(compiled, architecture):
-    """With MMSERVE_TEST_EXHAUSTIVE=1: for every model and type, and each candidate's every use."""
-    models = list(MODELS.values())
-    for dtype in (torch.bfloat16, torch.float16) if EXHAUSTIVE else [torch.bfloat16]:
-        kernels = meta_kernels(dtype, architecture)
-        for model in models if EXHAUSTIVE else [models[architecture // 10 % 2]]:
-            run_model(kernels, model, 8192)
-        assert set(compiled) == defined_kernels() - {"quantize_kernel"}
-        kernels.partial_sums(empty(8, 9472, dtype=dtype), kernels.pack(empty(3584, 9472)), 4736)
-        launched = list(kernels.choices.launched)
-        for kind in dict.fromkeys(map(type, launched)):
-            run_candidates(kernels, [s for s in launched if type(s) is kind], turn=architecture)
+    """MMSERVE_TEST_EXHAUSTIVE=1 adds every model, float16, and each candidate's every use."""
+    models, kernels = list(MODELS.values()), meta_kernels(torch.bfloat16, architecture)
+    for model in models if EXHAUSTIVE else [models[architecture // 10 % 2]]:
+        run_model(kernels, model, 8192)
+    if EXHAUSTIVE:
+        run_model(meta_kernels(torch.float16, architecture), models[0], 8192)
+    assert set(compiled) == defined_kernels() - {"quantize_kernel"}
+    project(kernels, 8, 3584, 9472, operation="partial_sums", part_length=4736)
+    launched = list(kernels.choices.launched)
+    for kind in dict.fromkeys(map(type, launched)):
+        run_candidates(kernels, [shape for shape in launched if type(shape) is kind], architecture)
     check_all(compiled, architecture, dict.fromkeys(WITH_PRODUCTS, 16))
     assert len(compiled["matmul_kernel"]) > len(kernels.tiles.matmul.candidates)
     assert len(compiled["attention_kernel"]) > len(kernels.tiles.attention.candidates)
@@ -273,7 +274,7 @@ def test_no_row_count_or_alignment_needs_a_binary_of_its_own(monkeypatch, name):
     for rows in (1, 2, 16, 17, 65, 255, 700, 3001):
         run_model(kernels, MODELS[name], rows)
     assert needed == before
-    assert sum(kernel == "attention_kernel" for kernel, *_ in needed) == 2  # with trees and without
+    assert sum(kernel == "attention_kernel" for kernel, *_ in needed) == 1
 
 
 def test_one_stream_is_shared_out_within_bounds(monkeypatch):

@@ -29,6 +29,7 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.num_launches, self.staged, self._in_stage = 0, [], False
+        self._results = {}
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         result = operation(*arguments, **keywords or {})
@@ -56,7 +57,7 @@ class Watch(TorchDispatchMode):
     def run(self, key, stage):
         self._in_stage = True
         try:
-            return stage()
+            return self._results.setdefault(key, stage())  # a graph's results stay in place
         finally:
             self._in_stage = False
 

@@ -1,12 +1,12 @@
 """Stand-ins for a card, so that the engine takes the GPU's path with no GPU."""
 
+import json
 import random
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from mmserve.config import GIB, EngineOptions
 from mmserve.engine.admission import admit
@@ -23,6 +23,7 @@ from support.heads import head_settings, head_shapes, vocabulary_maps, write_hea
 META = torch.device("meta")
 VOCAB_SIZE = 151936
 TOKEN_BYTES = tuple(bytes([byte]) for byte in range(33, 127)) + (b"",) * (VOCAB_SIZE - 94)
+ANY_TEXT = json.dumps({"type": "regex", "pattern": "[!-~]*"})
 
 
 @dataclass
@@ -81,7 +82,13 @@ def write_meta_head(config, folder, layout):
 
 
 def tensors_in(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """Not torch's tree_leaves, which would take most of a test's time."""
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = tuple(values.values())
+    is_nested = isinstance(values, tuple | list)
+    return [tensor for value in values for tensor in tensors_in(value)] if is_nested else []
 
 
 class MadeUpValues(TorchDispatchMode):
@@ -117,7 +124,7 @@ class MetaEngine:
         self.model = build_model(config, options, ALONE, kernels, MetaWeights())
         pretend_gpu(monkeypatch, cache_folder, PretendCard(gib * GIB, 16 * GIB), recorder=recorder)
         self.engine = Engine(self.model, options, list(TOKEN_BYTES))
-        self._grammar, self._count = compiled_grammar(TOKEN_BYTES, "root ::= [!-~]*"), 0
+        self._grammar, self._count = compiled_grammar(TOKEN_BYTES, ANY_TEXT), 0
 
     def add(self, tokens=1, grids=(), grammar=False, **params):
         """A prompt of `tokens` text tokens of its own, and an image for each grid of tokens."""

@@ -14,6 +14,7 @@ import triton
 _SHARED_MEMORY = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _USUAL_SHARED_MEMORY = 99  # sm_86, sm_89 and sm_120
 _STEP_BYTES = 128
+_TMA_BYTES = 16 * 1024  # of shared memory beside the stages, for barriers and the results
 
 
 def cdiv(a: int, b: int) -> int:
@@ -136,7 +137,7 @@ def _matmul_candidates(capability: int) -> tuple[Tile, ...]:
     def fits(tile: Tile) -> bool:
         buffers = tile.stages - (capability not in (90, 100, 103))  # one stage is in registers
         needed = buffers * tile.steps * (tile.rows + tile.columns) * _STEP_BYTES
-        return needed <= shared_memory(capability)
+        return needed + tile.tma * _TMA_BYTES <= shared_memory(capability)
 
     return tuple(filter(fits, tiles))
 

@@ -118,8 +118,10 @@ class _Attention(Workload):
             paths=paths if self.shape.has_trees else paths[:, :0],
             max_query_len=size,
         )
-        self._kernels.plan_attention(batch, self._cache, self.shape.heads, replayed=False)
-        return partial(self._kernels.attention, self._q[: count * size], self._cache, 0, batch)
+        # Named by class, or FlashInfer's back end would run its own kernel for every tile.
+        kernels, q = self._kernels, self._q[: count * size]
+        TritonKernels.plan_attention(kernels, batch, self._cache, self.shape.heads, replayed=False)
+        return partial(TritonKernels.attention, kernels, q, self._cache, 0, batch)
 
 
 class _Windows(Workload):

@@ -1,0 +1,130 @@
+"""Starts at default flags, ramps up to the largest step, and holds the GPU to the memory plan."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mmserve.check.report import Mismatch, Report
+from mmserve.check.workload import Subject, image_prompt, random_image, request
+from mmserve.config import GIB, MIB
+from mmserve.engine.budgets import budget_for
+from mmserve.engine.core import Engine
+from mmserve.engine.largest_step import LargestStep, largest_step
+from mmserve.request import Prompt, Request
+from mmserve.runner.loading import Model
+from mmserve.spec.shapes import ShapePolicy
+from mmserve.spec.tree import Shape
+
+_ANSWER_TOKENS = 24
+_LATE_KERNEL_BYTES = 64 * MIB  # kept from torch, for its kernels that CUDA has yet to load
+
+
+def check_memory(report: Report, subject: Subject, with_head: bool) -> str:
+    changes = {} if with_head else {"draft": "ngram"}
+    engine, options = subject.engine(with_head, **changes), subject.settings(with_head, **changes)
+    model, plan, info = subject.loaded(with_head), engine.memory_plan, engine.info
+    assert plan
+    context = min(info.max_model_len, info.max_total_tokens)
+    largest = largest_step(model, options, budget_for(model, options), context)
+    engine.shape_policy = _LargestShape(engine.shape_policy)
+    planned = sum(size for name, size in plan.parts.items() if name not in ("reserve", "unused"))
+    most, rng = options.max_num_seqs - 1, np.random.default_rng(0)
+    loads = sorted({min(load, most) for load in (1, 8, largest.decode_batches[0][0], most)})
+    with _held_to(planned) as peak, _compilations() as compiled:
+        for load in loads:
+            streams = [_needy(Prompt([i]), rng, largest, _ANSWER_TOKENS) for i in range(load)]
+            prompts = [_needy(_largest_prompt(model, largest, rng), rng, largest, 2) for _ in "ab"]
+            _run(report, engine, streams, prompts)
+    verdict = f"peak {peak.bytes / GIB:.2f} GiB (plan {planned / GIB:.2f})"
+    if peak.bytes > planned:
+        raise Mismatch(verdict)
+    if compiled:
+        raise Mismatch(f"compiled after start-up: {', '.join(sorted(set(compiled)))}")
+    return (
+        f"{verdict} with up to {most} streams and a {largest.image_tokens}-token image; "
+        f"{info.max_total_tokens} tokens of KV; nothing compiled after start-up"
+    )
+
+
+class _LargestShape:
+    def __init__(self, policy: ShapePolicy) -> None:
+        self._policy, self.max_slots = policy, policy.max_slots
+
+    def choose(self, load: int) -> Shape:
+        return self.shapes(max(load, 1))[-1]
+
+    def shapes(self, load: int) -> list[Shape]:
+        return self._policy.shapes(load)
+
+    def observe(self, shape: Shape, seconds: float, paths: list[list[int]]) -> None:
+        pass
+
+
+def _needy(prompt: Prompt, rng: np.random.Generator, largest: LargestStep, tokens: int) -> Request:
+    needs = {"presence_penalty": 0.5, "logprobs": True, "top_logprobs": largest.top_logprobs}
+    return request(rng.bytes(8).hex(), prompt, tokens, temperature=1.0, top_p=0.9, **needs)
+
+
+def _largest_prompt(model: Model, largest: LargestStep, rng: np.random.Generator) -> Prompt:
+    """The largest image, and text to fill at least one step."""
+    config, room = model.config, largest.context - 3
+    image_tokens = min(largest.image_tokens, room)
+    length = max(1, min(largest.prefill_tokens, room) - image_tokens)
+    text = rng.integers(config.decoder.vocab_size, size=length).tolist()
+    if not config.vision:
+        return Prompt(text)
+    rows = math.isqrt(image_tokens)
+    image = random_image(config.family, config.vision, length, (rows, image_tokens // rows), rng)
+    return image_prompt(config, text, image, [])
+
+
+def _run(report: Report, engine: Engine, streams: list[Request], prompts: list[Request]) -> None:
+    """The prompts arrive once the streams decode."""
+    for requests, steps in ((streams, 3), (prompts, math.inf)):
+        for each in requests:
+            engine.add(each)
+        while steps and not engine.is_idle:
+            report.need_time()
+            steps -= 1
+            if problems := [delta.problem for delta in engine.step() if delta.problem]:
+                raise Mismatch(f"with {len(streams)} streams, {problems[0]}")
+
+
+@dataclass
+class _Peak:
+    bytes: int = 0
+
+
+@contextmanager
+def _held_to(planned: int) -> Iterator[_Peak]:
+    """torch keeps freed memory for as long as the card has more, so it is told the plan's limit."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    peak, outside_torch = _Peak(), _bytes_outside_torch()
+    torch.cuda.set_per_process_memory_fraction(
+        (planned - outside_torch - _LATE_KERNEL_BYTES) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        yield peak
+        peak.bytes = torch.cuda.max_memory_reserved() + _bytes_outside_torch()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def _bytes_outside_torch() -> int:
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+@contextmanager
+def _compilations() -> Iterator[list[str]]:
+    from triton import knobs
+
+    names: list[str] = []
+    with knobs.runtime.scope():
+        knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: names.append(fn.name)
+        yield names

@@ -1,0 +1,49 @@
+"""Runs the tuner, so that the checks and timings see the tiles that a server would use."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from mmserve.check.report import Skip
+from mmserve.config import EngineOptions, ModelConfig
+from mmserve.engine import card
+from mmserve.engine.budgets import choose_budget
+from mmserve.kernels.interface import Kernels
+from mmserve.model.ranks import ALONE
+
+# Triton is imported only where there is a GPU, since other machines may lack it.
+if TYPE_CHECKING:
+    from mmserve.kernels.triton.backend import TritonKernels
+
+
+def tune_for_model(kernels: Kernels, config: ModelConfig, options: EngineOptions) -> str:
+    if not (gpu := card.find_card(kernels.device)):
+        raise Skip("needs a GPU")
+    from mmserve.engine.dry_run import DryRun
+    from mmserve.kernels.triton.tuner import tune
+
+    budget = choose_budget(options, gpu.total_bytes)
+    shapes = DryRun(config, options, budget, ALONE, kernels.dtype).kernel_shapes
+    return str(tune(cast("TritonKernels", kernels), shapes, gpu.name, gpu.time, quiet=True))
+
+
+def tune_launched(kernels: Kernels, largest: int) -> None:
+    """Tune each shape that has been launched and is not yet tuned, for sizes up to `largest`."""
+    if gpu := card.find_card(kernels.device):
+        from mmserve.kernels.triton.tuner import tune
+
+        kernels = cast("TritonKernels", kernels)
+        shapes = dict.fromkeys(kernels.choices.launched, largest)
+        tune(kernels, shapes, gpu.name, gpu.time, quiet=True)
+
+
+def keep_reference_tiles(kernels: Kernels) -> None:
+    """For a toy model, whose shapes are not worth minutes of compiling candidates."""
+    if card.find_card(kernels.device):
+        kernels = cast("TritonKernels", kernels)
+        tiles = kernels.tiles
+        kernels.tiles = replace(
+            tiles,
+            matmul=replace(tiles.matmul, candidates=()),
+            attention=replace(tiles.attention, candidates=()),
+            window=replace(tiles.window, candidates=()),
+        )
