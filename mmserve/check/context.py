@@ -62,7 +62,7 @@ class Context:
         head = self.folder / f"{case.config.family}-head"
         if not head.exists():
             write_head(head, case.config.decoder)
-        options = replace(case.options, **{"draft": str(head)} | changes)
+        options = replace(replace(case.options, draft=str(head)), **changes)
         try:
             return Subject(load_model(case.config, options), options)
         except torch.OutOfMemoryError as error:

@@ -12,7 +12,7 @@ _USUAL_CPU_POOL = 4 * GIB  # the prefix cache fills any pool in time, so take no
 
 def page_bytes(model: Model) -> int:
     config, head = model.config.decoder, model.head
-    values = config.num_layers * model.decoder.num_kv_heads * config.head_dim
+    values: int = config.num_layers * model.decoder.num_kv_heads * config.head_dim
     values += head.num_kv_heads * head.config.layer.head_dim if head else 0
     itemsize: int = model.kernels.cache_dtype.itemsize
     return PAGE_SIZE * 2 * values * itemsize

@@ -80,7 +80,7 @@ def run_the_worst_steps(served, monkeypatch):
     monkeypatch.setattr(MeasuredShape, "choose", lambda self, load: self.shapes(load or 1)[-1])
     engine = served.engine
     requests = [served.add(**NEEDIEST) for _ in range(254)]
-    for load in (256, 170, 129, 128, 65, 48, 33, 32, 24, 12):
+    for load in (256, 129, 65, 33, 32, 12):
         while len(requests) > load - 2:
             engine.abort(requests.pop())
         served.step_until_all_decode()

@@ -45,11 +45,11 @@ def test_interpreted_on_the_gpus_path(checkpoint, tmp_path, monkeypatch):
     speed_up_interpreter()
     folder, pixels = checkpoint("qwen2_vl"), {"min_pixels": 784, "max_pixels": 3136}
     plain = Harness(folder, **TRITON)
-    chats = [user_turn(photo(name, (56, 56)), "the cat") for name in ("astronaut", "cat")]
+    first, second = ([user_turn(photo(name, (56, 56)), "the cat")] for name in ("astronaut", "cat"))
     requests = [
-        plain.request(chat, pixels, max_tokens=6, logprobs=False, top_logprobs=0) for chat in chats
+        plain.request(first, pixels, max_tokens=6, logprobs=False, top_logprobs=0),
+        plain.request(second, pixels, max_tokens=3, presence_penalty=1),
     ]
-    requests[1] = plain.request(chats[1], pixels, max_tokens=3, presence_penalty=1)
     expected = plain.run(*requests)
 
     small = {"MATMUL_ROWS": (16,), "QUERY_LENGTHS": (2,), "SEQUENCES": 1, "CONTEXT": 20}

@@ -91,6 +91,41 @@ def tensors_in(values):
     return [tensor for value in values for tensor in tensors_in(value)] if is_nested else []
 
 
+_RESULTS = {}
+
+
+def _signature(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return (
+        tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+    )
+
+
+def _run_on_meta(operation, arguments, keywords):
+    """torch works out most meta results in slow Python, so each one's layout is remembered."""
+    if operation.is_view or not (arguments and getattr(arguments[0], "is_meta", False)):
+        return operation(*arguments, **keywords)
+    key = operation, _signature(arguments), _signature(tuple(keywords.items()))
+    if key in _RESULTS:
+        layout = _RESULTS[key]
+        return (
+            torch.empty_strided(*layout[:2], dtype=layout[2], device=META)
+            if layout
+            else arguments[0]
+        )
+    result = operation(*arguments, **keywords)
+    if result is arguments[0]:
+        _RESULTS[key] = None
+    elif (
+        torch.is_tensor(result)
+        and result.is_meta
+        and not torch._C._is_alias_of(result, arguments[0])
+    ):
+        _RESULTS[key] = _signature(result)
+    return result
+
+
 class MadeUpValues(TorchDispatchMode):
     """Answers the host's reads of meta tensors: every draft is a chain, and none is accepted."""
 
@@ -104,7 +139,7 @@ class MadeUpValues(TorchDispatchMode):
                 shape, dtype = arguments[0].shape, arguments[0].dtype
                 chain = (torch.arange(shape[-1]) - 1).clamp(min=0).expand(shape)
                 return (torch.ones(shape) if len(shape) == 1 else chain).to(dtype)
-        result = operation(*arguments, **keywords)
+        result = _run_on_meta(operation, arguments, keywords)
         self.note(operation, (arguments, keywords), result)
         return result
 

@@ -14,7 +14,7 @@ import triton
 _SHARED_MEMORY = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _USUAL_SHARED_MEMORY = 99  # sm_86, sm_89 and sm_120
 _STEP_BYTES = 128
-_TMA_BYTES = 16 * 1024  # of shared memory beside the stages, for barriers and the results
+_TMA_BYTES = 16 * 1024  # of shared memory beside the stages, for barriers and alignment
 
 
 def cdiv(a: int, b: int) -> int:
@@ -135,9 +135,12 @@ def _matmul_candidates(capability: int) -> tuple[Tile, ...]:
     ]
 
     def fits(tile: Tile) -> bool:
-        buffers = tile.stages - (capability not in (90, 100, 103))  # one stage is in registers
+        keeps_a_stage_in_registers = capability not in (90, 100, 103) and not tile.persistent
+        buffers = tile.stages - keeps_a_stage_in_registers
         needed = buffers * tile.steps * (tile.rows + tile.columns) * _STEP_BYTES
-        return needed + tile.tma * _TMA_BYTES <= shared_memory(capability)
+        # A persistent program stores one tile's results while it loads the next one's inputs.
+        needed += 2 * tile.rows * tile.columns if tile.persistent else tile.tma * _TMA_BYTES
+        return needed <= shared_memory(capability)
 
     return tuple(filter(fits, tiles))
 
