@@ -17,8 +17,11 @@ serve: install
 	$(if $(ONE_TILE),@echo 'Using one tile for each picture. For full detail: make serve ONE_TILE=')
 	$(BIN)/mmserve serve $(MODEL) $(ONE_TILE) $(ARGS)
 
+# The tests start many processes, which should share their bytecode. Left to reorder the files,
+# xdist would run those with a few long tests last, on one core.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

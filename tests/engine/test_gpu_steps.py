@@ -138,7 +138,6 @@ def test_after_ready_the_plan_holds_and_nothing_new_is_compiled_or_recorded(
     parts = served.engine.memory_plan.parts
     used = sum(allocator.peaks.values()) - parts["weights"] - parts["kv_pool"]
     planned = sum(parts[name] for name in ("tables", "encoder_cache", "graphs", "largest_step"))
-    print(drafter, used / MIB, planned / MIB, {k: v // MIB for k, v in parts.items()})
     assert 0.8 * planned < used <= planned
 
 

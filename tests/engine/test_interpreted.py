@@ -85,6 +85,5 @@ def test_the_engine_answers_through_triton(trained_head):
     env = os.environ | {"TRITON_INTERPRET": "1", "OPENBLAS_CORETYPE": "Nehalem"}
     command = [sys.executable, "-P", "-m", "pytest", "-q", __file__, "-k", "not through_triton"]
     env["TRAINED_HEAD"] = str(trained_head)
-    result = subprocess.run([*command, "--durations=5"], env=env, capture_output=True, text=True)
-    print(result.stdout)
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0 and "4 passed" in result.stdout, result.stdout + result.stderr

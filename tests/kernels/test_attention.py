@@ -38,6 +38,9 @@ def reference_rotation(x, cos_sin, norm_weight):
 
 
 def prefill(pool, sequence, length, layer=1):
+    if (kernels := pool.kernels).name == "triton" and kernels.device.type == "cpu":
+        # The GPU's rotary tile has tests of its own, and is slow to interpret.
+        kernels.tiles = replace(kernels.tiles, rotary=replace(kernels.tiles.rotary, rows=512))
     qkv = normal(pool.kernels, length, pool.width)
     return qkv, pool.store(sequence, range(length), qkv, layer)
 

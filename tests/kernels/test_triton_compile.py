@@ -56,7 +56,7 @@ TENSOR_CORE = {
     100: r"tcgen05\.mma\.|" + WARP_PRODUCT,
 }
 EXHAUSTIVE = os.environ.get("MMSERVE_TEST_EXHAUSTIVE") == "1"
-WITH_PRODUCTS = {"matmul_kernel", "attention_kernel", "window_attention_kernel"}
+WITH_PRODUCTS = ("matmul_kernel", "attention_kernel", "window_attention_kernel")
 
 
 @pytest.fixture(params=[80, 89, 90, 100, 120], ids="sm_{}".format)
@@ -176,16 +176,19 @@ def run_model(kernels, model, rows):
         run_tower(kernels, model, rows)
 
 
-def run_candidates(kernels, shapes, turn=0):
+def run_candidates(kernels, shapes, only_largest=False):
     """Launch each candidate as the tuner does: for one shape that it suits, or for all of them."""
     from mmserve.kernels.triton.workloads import workload_for
 
     workloads = [workload_for(kernels, shape, 8192) for shape in shapes]
-    for number, tile in enumerate(workloads[0].candidates):
+    candidates = workloads[0].candidates
+    if only_largest:
+        candidates = [max(candidates, key=lambda tile: tile.stages * (tile.rows + tile.columns))]
+    for number, tile in enumerate(candidates):
         sizes = [[size for size in w.sizes if w.suits(tile, size)] for w in workloads]
         suited = [(workload, own[0]) for workload, own in zip(workloads, sizes, strict=True) if own]
         assert suited, f"{tile} is never tried"
-        for workload, size in suited if EXHAUSTIVE else [suited[(turn + number) % len(suited)]]:
+        for workload, size in suited if EXHAUSTIVE else [suited[number % len(suited)]]:
             kernels.choices.tuned = {workload.shape: [(size, tile)]}
             workload.prepare(size)()
     kernels.choices.tuned = {}
@@ -226,7 +229,10 @@ def check_all(compiled, architecture, product_depths):
 
 
 def test_every_kernel_and_candidate_compiles(compiled, architecture):
-    """MMSERVE_TEST_EXHAUSTIVE=1 adds every model, float16, and each candidate's every use."""
+    """Outside sm_90, only the candidates that come nearest to the limit of shared memory.
+
+    MMSERVE_TEST_EXHAUSTIVE=1 adds every model, float16, and each candidate's every use.
+    """
     models, kernels = list(MODELS.values()), meta_kernels(torch.bfloat16, architecture)
     for model in models if EXHAUSTIVE else [models[architecture // 10 % 2]]:
         run_model(kernels, model, 8192)
@@ -234,12 +240,14 @@ def test_every_kernel_and_candidate_compiles(compiled, architecture):
         run_model(meta_kernels(torch.float16, architecture), models[0], 8192)
     assert set(compiled) == defined_kernels() - {"quantize_kernel"}
     project(kernels, 8, 3584, 9472, operation="partial_sums", part_length=4736)
-    launched = list(kernels.choices.launched)
+    launched, only_largest = list(kernels.choices.launched), architecture != 90 and not EXHAUSTIVE
+    references = {name: len(compiled[name]) for name in WITH_PRODUCTS}
     for kind in dict.fromkeys(map(type, launched)):
-        run_candidates(kernels, [shape for shape in launched if type(shape) is kind], architecture)
+        run_candidates(kernels, [shape for shape in launched if type(shape) is kind], only_largest)
     check_all(compiled, architecture, dict.fromkeys(WITH_PRODUCTS, 16))
-    assert len(compiled["matmul_kernel"]) > len(kernels.tiles.matmul.candidates)
-    assert len(compiled["attention_kernel"]) > len(kernels.tiles.attention.candidates)
+    tiles = kernels.tiles
+    for name, own in zip(WITH_PRODUCTS, (tiles.matmul, tiles.attention, tiles.window), strict=True):
+        assert len(compiled[name]) >= references[name] + (only_largest or len(own.candidates))
 
 
 def test_int8_multiplies_on_the_tensor_cores(compiled, architecture):
@@ -261,7 +269,7 @@ def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture,
     kernels.attend_windows(empty(8, 3, 16, 80, dtype=dtype), None, table(2), 8)
     if EXHAUSTIVE:
         run_model(kernels, model, 8192)
-    assert set(compiled) > WITH_PRODUCTS
+    assert set(compiled) > set(WITH_PRODUCTS)
     check_all(compiled, architecture, {})
 
 

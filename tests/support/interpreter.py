@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter two chores that take most of its time and change no result."""
+"""Spares Triton's interpreter the chores that take most of its time and change no result."""
 
 import functools
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 @functools.cache
 def speed_up_interpreter():
+    from triton import language
     from triton.runtime import interpreter
 
     # It checks each integer operation for overflow, and outside debug mode drops the answer.
@@ -22,3 +23,38 @@ def speed_up_interpreter():
         return patch_and_call(function, *arguments, **options)
 
     interpreter.InterpretedFunction.__call__ = call
+
+    # It builds a table of NumPy's types, and each value's shape, anew for every operation.
+    interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
+    _remember_fields(language.block_type, lambda element, shape: (element.name, *map(int, shape)))
+    make_tensor = _remember_fields(language.tensor, lambda handle, kind: kind.name)
+
+    def with_own_handle(tensor, handle, kind):
+        make_tensor(tensor, None, kind)
+        tensor.handle = handle
+
+    language.tensor.__init__ = with_own_handle
+
+
+def _by_name(function):
+    results = {}
+
+    def remembered(kind):
+        if kind.name not in results:
+            results[kind.name] = function(kind)
+        return results[kind.name]
+
+    return remembered
+
+
+def _remember_fields(cls, key_of):
+    initialise, fields = cls.__init__, {}
+
+    def remembered(instance, *arguments):
+        if (key := key_of(*arguments)) not in fields:
+            initialise(instance, *arguments)
+            fields[key] = vars(instance).copy()
+        vars(instance).update(fields[key])
+
+    cls.__init__ = remembered
+    return remembered

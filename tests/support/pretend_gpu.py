@@ -22,7 +22,8 @@ from support.heads import head_settings, head_shapes, vocabulary_maps, write_hea
 
 META = torch.device("meta")
 VOCAB_SIZE = 151936
-TOKEN_BYTES = tuple(bytes([byte]) for byte in range(33, 127)) + (b"",) * (VOCAB_SIZE - 94)
+# The grammar allows the first 94. Empty tokens would be special ones, which make a mask slow.
+TOKEN_BYTES = (*(bytes([byte]) for byte in range(33, 127)), *[b" "] * (VOCAB_SIZE - 95), b"")
 ANY_TEXT = json.dumps({"type": "regex", "pattern": "[!-~]*"})
 
 

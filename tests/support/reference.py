@@ -22,6 +22,7 @@ class Reference:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             auto = transformers.AutoModelForCausalLM
         self.model = auto.from_pretrained(name, dtype=torch.float32).eval()
+        self._latest = None, None
 
     def inputs(self, messages, **processor_kwargs):
         """The model's keyword arguments, for a batch of one."""
@@ -60,8 +61,13 @@ class Reference:
             return forced
 
         inputs = self.inputs(messages, **processor_kwargs)
-        self._generate(inputs, len(continuation_ids), eos_token_id=None, logits_processor=[force])
-        return torch.stack(logits).log_softmax(-1)
+        # Tests often hold several engines to the same answer.
+        question = continuation_ids, {name: x.numpy().tobytes() for name, x in inputs.items()}
+        if question != self._latest[0]:
+            options = {"eos_token_id": None, "logits_processor": [force]}
+            self._generate(inputs, len(continuation_ids), **options)
+            self._latest = question, torch.stack(logits).log_softmax(-1)
+        return self._latest[1]
 
     def greedy(self, messages, max_tokens, **processor_kwargs):
         """The answer's ids, with its end-of-sequence token if it reached one."""
