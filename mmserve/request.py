@@ -99,7 +99,7 @@ def _check_range(name: str, value: float, kind: type, low: float, high: float) -
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """One encoder call, and the run of prompt tokens that it fills.
+    """What the tower encodes as a whole, and the run of prompt tokens that it fills.
 
     That is a whole image for Qwen, and one tile of an image for SmolVLM.
     """
