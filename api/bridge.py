@@ -1,29 +1,17 @@
 """Joins the engine's blocking, threaded front end to the event loop."""
 
 import asyncio
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal, TypeVar
 
 from mmserve.engine.frontend import Frontend
 from mmserve.request import Delta, EngineError, Event, Failure, Request
 
 from .errors import ApiError, as_api_error, shutting_down
 from .metrics import ChoiceTimer, Metrics
-
-Result = TypeVar("Result")
-
-# Each kind of blocking work has its own threads, so that a quick job never waits for a slow kind.
-Lane = Literal["text", "upload", "image", "grammar"]
-
-# An image thread holds a whole decoded image and takes a core from the engine.
-_HALF_THE_CORES = min(8, max(1, (os.cpu_count() or 1) // 2))
-_THREADS: dict[Lane, int] = {"text": 2, "upload": 1, "image": _HALF_THE_CORES, "grammar": 8}
 
 
 class Generation:
@@ -101,25 +89,15 @@ class Bridge:
         self._frontend = frontend
         self._metrics = metrics
         self._max_unread = max_unread
-        self._pools = {lane: ThreadPoolExecutor(count, lane) for lane, count in _THREADS.items()}
         self._generations: set[Generation] = set()
         self._inbox: deque[tuple[Generation, Event]] = deque()
         self._delivery_is_due = False
         self._closed = False
 
-    async def prepare(self, job: Callable[[], Result], lane: Lane) -> Result:
-        """Runs a blocking job off the event loop. Cancelling drops a job that has not begun."""
-
-        def run() -> Result:
-            self._check_open()
-            return job()
-
-        return await asyncio.get_running_loop().run_in_executor(self._pools[lane], run)
-
     @contextmanager
     def generate(self, requests: Sequence[Request], arrival: float) -> Iterator[Generation]:
         """Submits the requests, and aborts what is left of them however the block ends."""
-        self._check_open()
+        self.check_open()
         generation = Generation(
             requests, self._metrics, arrival, self._max_unread, self._frontend.abort
         )
@@ -140,7 +118,7 @@ class Bridge:
         for generation in self._generations:
             generation.fail(shutting_down())
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise shutting_down()
 

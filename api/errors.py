@@ -28,7 +28,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(400, str(error), error.param)
+        return ApiError(400, str(error), error.param, error.code)
     if isinstance(error, EngineError):
         return ApiError(500, str(error), code="engine_error")
     return ApiError(500, "the server failed; its log has the cause")

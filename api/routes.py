@@ -14,10 +14,11 @@ from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
 from mmserve.request import EngineError, Request, RequestError
 
-from .bridge import Bridge, Result
+from .bridge import Bridge
 from .errors import ApiError, as_api_error
 from .formats import AnswerFormat, ChatFormat, CompletionFormat, Json
 from .gate import read_body
+from .lanes import Lanes, Result
 from .media.fetch import fetch_images
 from .metrics import Metrics
 from .options import ServerOptions
@@ -69,6 +70,7 @@ class Routes:
         self._options = options
         self._frontend = frontend
         self._bridge = bridge
+        self._lanes = Lanes(bridge.check_open)
         self._metrics = metrics
         self._model_card: Json = {
             "id": frontend.model_name,
@@ -99,13 +101,14 @@ class Routes:
             raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
         if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
             raise RequestError(f"logprobs takes at most {most} (--max-top-logprobs)", "logprobs")
-        build_one = partial(
-            self._frontend.build_text,
-            params=body.sampling_params(),
+        job = partial(
+            self._frontend.build_texts,
+            body.prompt,
+            body.sampling_params(),
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
         )
-        pending = await self._prepare(http, lambda: list(map(build_one, body.prompt)), [])
+        pending = await self._prepare(http, job, [])
         return self._answer(await self._constrain(http, pending), CompletionFormat, body, arrival)
 
     async def tokenize(self, http: HttpRequest) -> Response:
@@ -147,7 +150,7 @@ class Routes:
     async def _read_body(self, http: HttpRequest, schema: type[AnyBody]) -> AnyBody:
         raw = await read_body(http, self._options)
         job = partial(parse_body, raw, schema, self._options.max_body_values)
-        body = await self._bridge.prepare(job, "upload" if len(raw) > LARGE_BODY_BYTES else "text")
+        body = await self._lanes.prepare(job, "upload" if len(raw) > LARGE_BODY_BYTES else "text")
         self._check_model(body.model)
         return body
 
@@ -158,17 +161,15 @@ class Routes:
 
         async def fetch_and_run() -> Result:
             await fetch_images(messages, self._options, self._engine_options.max_images)
-            return await self._bridge.prepare(job, "image" if has_media(messages) else "text")
+            return await self._lanes.prepare(job, "image" if has_media(messages) else "text")
 
         return await unless_hung_up(http.receive, fetch_and_run())
 
     async def _constrain(self, http: HttpRequest, pending: list[PendingRequest]) -> list[Request]:
-        def job() -> list[Request]:
-            return list(map(self._frontend.constrain, pending))
-
-        if not any(one.needs_grammar for one in pending):
+        job = partial(self._frontend.constrain_all, pending)
+        if not pending[0].needs_grammar:
             return job()
-        return await unless_hung_up(http.receive, self._bridge.prepare(job, "grammar"))
+        return await unless_hung_up(http.receive, self._lanes.prepare(job, "grammar"))
 
     def _check_model(self, name: str | None) -> None:
         served = self._frontend.model_name

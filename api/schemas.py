@@ -11,8 +11,10 @@ DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions only
 # Options of OpenAI's and other servers that would change the answer, so ignoring them would
 # mislead. Each comes with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),  # this and the next only where a route has no such field
+    "tools": ([],),  # this and the next three only where a route has no such field
     "tool_choice": ("none", "auto"),
+    "continue_final_message": (False,),
+    "reasoning_effort": ("none",),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "guided_choice": (),
@@ -29,21 +31,17 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
     "echo": (False,),
-    "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "modalities": (["text"],),
     "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
     "return_token_ids": (False,),
     "return_token_strs": (False,),
     "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
     "suffix": ("",),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
@@ -114,6 +112,8 @@ class SamplingFields(BaseModel):
     min_tokens: Integer | None = None
     stop: Annotated[list[str], BeforeValidator(_string_to_list)] | None = None
     stop_token_ids: list[TokenId] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -141,7 +141,9 @@ class PromptFields(BaseModel):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 

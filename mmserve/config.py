@@ -66,6 +66,9 @@ class EngineOptions:
         None, "image processor options as JSON, such as max_pixels or do_image_splitting"
     )
     chat_template: str | None = option(None, "a Jinja file, or a family's name such as qwen2-vl")
+    allowed_special_tokens: str | None = option(
+        None, "special tokens that messages may hold, such as <|box_start|>,<|box_end|>"
+    )
     enable_prefix_caching: bool = option(True, "reuse the KV of earlier prompts and answers")
     load_format: str = option("auto", "dummy uses seeded random weights", ("auto", "dummy"))
     draft: str = option(
@@ -187,4 +190,4 @@ class ModelConfig:
     decoder: DecoderConfig
     vision: VisionConfig | None
     eos_token_ids: frozenset[int]
-    default_sampling: dict[str, Any]  # the model's temperature, top_p and top_k, where it has them
+    default_sampling: dict[str, Any]  # its temperature, top_p, top_k and repetition_penalty

@@ -1,6 +1,7 @@
 """What goes into the engine and what comes out, as plain data."""
 
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,15 +17,38 @@ ReplyFinishReason = FinishReason | Literal["tool_calls"]
 
 
 class RequestError(ValueError):
-    """The request is at fault; `param` names the field."""
+    """The request is at fault; `param` names the field, and `code` is OpenAI's, if it has one."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
 
 
 class EngineError(RuntimeError):
     """The engine failed, through no fault of the request."""
+
+
+class Cancelled(Exception):
+    """The client hung up while its request was being prepared."""
+
+
+def context_exceeded(context: int, problem: str, param: str) -> RequestError:
+    """Agents look for this code and these words before they trim their history."""
+    message = f"This model's maximum context length is {context} tokens, but {problem}"
+    return RequestError(message, param, "context_length_exceeded")
+
+
+_excerpts = reprlib.Repr()
+_excerpts.maxstring = _excerpts.maxother = 80
+_excerpts.maxlevel = 2
+
+
+def excerpt(value: object) -> str:
+    """The repr of a client's value for an error message, short whatever the value's size."""
+    if isinstance(value, str) and len(value) > 64:
+        return f"{value[:64]!r}..."
+    return _excerpts.repr(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +60,8 @@ class SamplingParams:
     min_tokens: int = 0
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
     # The model's own values apply only when none of these three is set.
     temperature: float | None = None
@@ -94,7 +120,7 @@ def _check_range(name: str, value: float, kind: type, low: float, high: float) -
     if not (isinstance(value, (int, kind)) and low <= value <= high):
         noun = "an integer" if kind is int else "a number"
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} must be {noun} {bounds}, not {value!r}", name)
+        raise RequestError(f"{name} must be {noun} {bounds}, not {excerpt(value)}", name)
 
 
 @dataclass(frozen=True)

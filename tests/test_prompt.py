@@ -239,7 +239,7 @@ def test_work_stops_once_the_prompt_cannot_fit(builder):
     builder = builder("qwen2_vl")
     length = len(builder.chat([user_turn(CAT, CAT)]).token_ids)
     assert len(builder.chat([user_turn(CAT, CAT)], max_tokens=length).token_ids) == length
-    with pytest.raises(RequestError, match=f"room for {length} tokens"):
+    with pytest.raises(RequestError, match=f"maximum context length is {length} tokens"):
         builder.chat([user_turn(CAT, CAT, b"never decoded")], max_tokens=length)
     with pytest.raises(RequestError, match="characters"):
         builder.chat([user_turn("cat " * 10000)], max_tokens=100)

@@ -1,7 +1,8 @@
 """The engine as the HTTP server and `LLM` see it: prepare a request, then submit it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit, check_limits, check_token_ids
@@ -9,6 +10,9 @@ from mmserve.engine.client import EngineClient
 from mmserve.request import Prompt, Request, RequestError, SamplingParams, Thinking, Tools
 from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.sampling.grammar.constraint import constrain, needs_grammar
+
+if TYPE_CHECKING:
+    from mmserve.prompt.work import Work
 
 _TOKENIZE_CONTEXTS = 4  # a client that is trimming a prompt needs to count one that is too long
 
@@ -67,7 +71,8 @@ class Frontend(EngineClient):
     def prepare_text(
         self, prompt: str | list[int], params: SamplingParams, **options: Any
     ) -> Request:
-        return self.constrain(self.build_text(prompt, params, **options))
+        (pending,) = self.build_texts([prompt], params, **options)
+        return self.constrain(pending)
 
     def build_chat(
         self,
@@ -77,11 +82,10 @@ class Frontend(EngineClient):
         tools: list[dict[str, Any]] | None = None,
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
-        mm_processor_kwargs: dict[str, Any] | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        add_generation_prompt: bool = True,
         cache_salt: str = "",
+        **prompt_options: Any,
     ) -> PendingRequest:
+        """`prompt_options` are the keywords of `PromptBuilder.chat`."""
         check_limits(params, self._options)
         functions, callable_tools = self._prompts.read_tools(
             tools, tool_choice, parallel_tool_calls
@@ -89,10 +93,9 @@ class Frontend(EngineClient):
         prompt = self._prompts.chat(
             messages,
             functions=functions,
-            mm_processor_kwargs=mm_processor_kwargs,
-            chat_template_kwargs=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
             max_tokens=min(self.info.max_model_len, self.info.max_total_tokens),
+            cache_salt=cache_salt,
+            **prompt_options,
         )
         try:
             request = admit(prompt, params, self._model, self.info, cache_salt)
@@ -101,31 +104,52 @@ class Frontend(EngineClient):
             raise
         return PendingRequest(request, params, callable_tools, self._prompts.thinking(prompt))
 
-    def build_text(
+    def build_texts(
         self,
-        prompt: str | list[int],
+        prompts: Sequence[str | list[int]],
         params: SamplingParams,
         *,
         add_special_tokens: bool = True,
         cache_salt: str = "",
-    ) -> PendingRequest:
+        work: "Work | None" = None,
+    ) -> list[PendingRequest]:
         check_limits(params, self._options)
-        if isinstance(prompt, str):
-            tokens = self._prompts.text(prompt, add_special_tokens, self._most_to_tokenize)
-        else:
-            tokens = Prompt(list(prompt))
-        return PendingRequest(admit(tokens, params, self._model, self.info, cache_salt), params)
+        capacity = min(self.info.max_model_len, self.info.max_total_tokens)
+        tokenized = (
+            self._prompts.text(prompt, add_special_tokens, capacity, work)
+            if isinstance(prompt, str)
+            else Prompt(list(prompt))
+            for prompt in prompts
+        )
+        return [
+            PendingRequest(admit(tokens, params, self._model, self.info, cache_salt), params)
+            for tokens in tokenized
+        ]
 
-    def constrain(self, pending: PendingRequest) -> Request:
+    def constrain(self, pending: PendingRequest, work: "Work | None" = None) -> Request:
         """Checks and compiles the grammar. It takes no time unless `pending.needs_grammar`."""
         constraint = constrain(pending.asked, pending.tools, self._options)
         source = constraint.source(pending.thinking)
-        grammar = self._grammars.compile(source, constraint.param) if source else None
+        cancelled = work.cancelled if work else None
+        grammar = self._grammars.compile(source, constraint.param, cancelled) if source else None
         reply_format = constraint.reply_format(pending.thinking)
         return replace(pending.request, grammar=grammar, reply_format=reply_format)
 
-    def tokenize(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
-        return self._prompts.text(prompt, add_special_tokens, self._most_to_tokenize).token_ids
+    def constrain_all(
+        self, pending: list[PendingRequest], work: "Work | None" = None
+    ) -> list[Request]:
+        """For the prompts of one request, which share its grammar."""
+        first = self.constrain(pending[0], work)
+        return [
+            replace(one.request, grammar=first.grammar, reply_format=first.reply_format)
+            for one in pending
+        ]
+
+    def tokenize(
+        self, prompt: str, add_special_tokens: bool = True, work: "Work | None" = None
+    ) -> list[int]:
+        most = self._most_to_tokenize
+        return self._prompts.text(prompt, add_special_tokens, most, work).token_ids
 
     def tokenize_chat(
         self,
@@ -134,7 +158,6 @@ class Frontend(EngineClient):
         tools: object = None,
         tool_choice: object = None,
         parallel_tool_calls: bool = True,
-        cache_salt: str = "",
         **prompt_options: Any,
     ) -> list[int]:
         """Takes the options of `build_chat`, including those that do not change a prompt."""

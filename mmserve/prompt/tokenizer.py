@@ -77,6 +77,9 @@ class Tokenizer:
         is_known = 0 <= token_id < self.size
         return (self._backend.id_to_token(token_id) or "") if is_known else ""
 
+    def special_token_bytes(self) -> dict[int, bytes]:
+        return {i: token.content.encode() for i, token in self._special_tokens.items()}
+
     def token_bytes(self, vocab_size: int) -> list[bytes]:
         decoder = self._backend.decoder
         is_byte_level = decoder is not None and decoder.decode(["a", "Ġ"]) == "a "

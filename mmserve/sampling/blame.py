@@ -11,6 +11,6 @@ def blame(subject: str, param: str | None = None) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"{subject} {error}", param) from error
+        raise RequestError(f"{subject} {error}", param, error.code) from error
     except RecursionError:
         raise RequestError(f"{subject} is nested too deep", param) from None

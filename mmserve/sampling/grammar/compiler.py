@@ -34,7 +34,7 @@ class GrammarCompiler:
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
 
-    def compile(self, source: str, param: str) -> Grammar:
+    def compile(self, source: str, param: str, cancelled: threading.Event | None = None) -> Grammar:
         """Requests that bring the same source at the same time share one compilation."""
         key, mine = hashlib.sha256(source.encode()).digest(), Future[Grammar]()
         with self._cache_lock:
