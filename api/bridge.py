@@ -13,6 +13,8 @@ from mmserve.request import Delta, EngineError, Event, Failure, Request
 from .errors import ApiError, as_api_error, shutting_down
 from .metrics import ChoiceTimer, Metrics
 
+_DELTAS_PER_READ = 256  # a backlog is worked off in pieces, between other clients' turns
+
 
 class Generation:
     """The answer to one HTTP request, as it arrives: `n` choices for each prompt."""
@@ -27,50 +29,59 @@ class Generation:
     ) -> None:
         self._abort = abort
         self._max_unread = max_unread
-        self._reader_is_waiting = True
+        self._metrics, self._arrival = metrics, arrival
         n = requests[0].params.n
-        self._first_choice = {request.id: i * n for i, request in enumerate(requests)}
-        self._timers = [
-            ChoiceTimer(metrics, arrival, len(request.prompt.token_ids))
-            for request in requests
-            for _ in range(n)
-        ]
-        self.num_open_choices = len(self._timers)
-        self._unread: list[tuple[int, Delta]] = []
+        self._prompts = {
+            request.id: (i * n, len(request.prompt.token_ids)) for i, request in enumerate(requests)
+        }
+        self._timers: dict[int, ChoiceTimer] = {}  # of the choices that have begun and not ended
+        self.num_open_choices = len(requests) * n
+        self._unread: deque[tuple[int, Delta]] = deque()
+        # A reader that is not in `read` is stuck in a send. Any other is only behind a busy loop.
+        self._is_reading = True
+        self._num_while_stuck = 0
         self._error: ApiError | None = None
         self._has_news = asyncio.Event()
 
     async def read(self) -> list[tuple[int, Delta]]:
-        """The deltas since the last call, each with its choice's index. Empty at the end."""
+        """The next deltas, each with its choice's index. Empty at the end."""
+        self._is_reading = True
+        if self._unread:
+            await asyncio.sleep(0)
         while not self._unread and self.num_open_choices:
             if self._error:
                 raise self._error
             self._has_news.clear()
-            self._reader_is_waiting = True
             await self._has_news.wait()
-        self._reader_is_waiting = False
-        unread, self._unread = self._unread, []
-        return unread
+        self._is_reading = False
+        deltas = [self._unread.popleft() for _ in range(min(len(self._unread), _DELTAS_PER_READ))]
+        self._num_while_stuck = min(self._num_while_stuck, len(self._unread))
+        return deltas
 
     def add(self, event: Event, now: float) -> None:
         if isinstance(event, Failure):
             self.fail(as_api_error(EngineError(event.message)))
             return
-        choice = self._first_choice[event.request_id] + event.index
-        self._timers[choice].observe(event, now)
         # An aborted choice is no answer: its client has left, or is about to read an error.
         if event.finish_reason == "abort":
+            self._metrics.finished["abort"].inc(event.num_choices)
             self.fail(as_api_error(event.error))
             return
+        first_choice, prompt_length = self._prompts[event.request_id]
+        choice = first_choice + event.index
+        if choice not in self._timers:
+            self._timers[choice] = ChoiceTimer(self._metrics, self._arrival, prompt_length)
+        timer = self._timers.pop(choice) if event.finish_reason else self._timers[choice]
+        timer.observe(event, now)
         if self._error:
             return
-        # A reader that is not waiting is stuck in a send. Any other is only behind a busy loop.
-        if len(self._unread) >= self._max_unread and not self._reader_is_waiting:
+        self._num_while_stuck += not self._is_reading
+        if self._num_while_stuck > self._max_unread:
             message = f"the client fell {self._max_unread} chunks behind (--max-unread-chunks)"
             self.fail(ApiError(408, message))
             self.abort()
             return
-        self.num_open_choices -= event.finish_reason is not None
+        self.num_open_choices -= event.num_finished
         self._unread.append((choice, event))
         self._has_news.set()
 
@@ -80,7 +91,7 @@ class Generation:
 
     def abort(self) -> None:
         if self.num_open_choices:
-            for request_id in self._first_choice:
+            for request_id in self._prompts:
                 self._abort(request_id)
 
 
@@ -104,8 +115,7 @@ class Bridge:
         on_event = partial(self._post, asyncio.get_running_loop(), generation)
         self._generations.add(generation)
         try:
-            for request in requests:
-                self._frontend.submit(request, on_event)
+            self._frontend.submit(requests, on_event)
             yield generation
         finally:
             self._generations.remove(generation)

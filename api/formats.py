@@ -1,16 +1,21 @@
-"""Turns the engine's deltas into OpenAI's objects. Plain dicts, since this runs for each token."""
+"""Turns the engine's deltas into OpenAI's objects. Plain dicts, since this runs for each token.
+
+A list that can be long is a generator, so that it can be written out in pieces.
+"""
 
 import codecs
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mmserve.engine.frontend import Frontend
 from mmserve.engine.reply import ReplyParser
-from mmserve.request import Delta, ReplyPiece, Request, Token, ToolCallPiece, Usage
+from mmserve.request import Delta, ReplyPiece, Request, Token, ToolCallPiece
+
+from .collected import CollectedChoice
 
 Json = dict[str, Any]
 
@@ -36,14 +41,15 @@ class AnswerFormat(ABC):
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         self._completion_tokens = 0
         self._cached_tokens = 0
-        self._finished: list[Usage] = []
+        self._steps = self._accepted_drafts = self._rejected_drafts = 0
+        self._collected: dict[int, CollectedChoice] = defaultdict(CollectedChoice)
         self._text_decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: _Utf8Decoder("replace")
         )
 
     def chunk(self, index: int, delta: Delta, with_tokens: bool) -> Json:
         self._count(delta)
-        choice = self._choice(index, delta, self._chunk_content(index, delta))
+        choice = self._choice(index, delta.tokens, self._chunk_content(index, delta))
         if with_tokens:
             choice["tokens"] = self._token_texts(index, delta)
         return {**self._head, "choices": [choice]}
@@ -60,19 +66,21 @@ class AnswerFormat(ABC):
     def usage_chunk(self) -> Json:
         return {**self._head, "choices": [], "usage": self.usage()}
 
-    def whole(self, deltas: Sequence[tuple[int, Delta]]) -> Json:
-        by_choice: defaultdict[int, list[Delta]] = defaultdict(list)
-        for index, delta in deltas:
-            self._count(delta)
-            by_choice[index].append(delta)
-        choices = []
-        for index, own in sorted(by_choice.items()):
-            text = "".join(delta.text for delta in own)
-            tokens = [token for delta in own for token in delta.tokens]
-            joined = replace(own[-1], text=text, tokens=tokens)
-            choices.append(self._choice(index, joined, self._whole_content(index, joined)))
+    def collect(self, index: int, delta: Delta) -> None:
+        self._count(delta)
+        self._collected[index].add(delta, self._wants_logprobs)
+
+    def whole(self) -> Json:
+        """All that was collected."""
+        choices = (self._whole_choice(index) for index in sorted(self._collected))
         head = self._head | {"object": self.whole_object}
         return {**head, "choices": choices, "usage": self.usage()}
+
+    def _whole_choice(self, index: int) -> Json:
+        collected = self._collected.pop(index)
+        assert collected.last
+        joined = replace(collected.last, text=collected.text)
+        return self._choice(index, collected, self._whole_content(index, joined))
 
     def usage(self, *, with_details: bool = True) -> Json:
         usage: Json = {
@@ -83,22 +91,24 @@ class AnswerFormat(ABC):
         if with_details:
             usage["prompt_tokens_details"] = {"cached_tokens": self._cached_tokens}
             usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": sum(u.accepted_draft_tokens for u in self._finished),
-                "rejected_prediction_tokens": sum(u.rejected_draft_tokens for u in self._finished),
+                "accepted_prediction_tokens": self._accepted_drafts,
+                "rejected_prediction_tokens": self._rejected_drafts,
             }
             # SGLang's name. Scripts divide completion_tokens by it to get tokens per step.
-            usage["completion_tokens_wo_jump_forward"] = sum(u.steps for u in self._finished)
+            usage["completion_tokens_wo_jump_forward"] = self._steps
         return usage
 
     def _count(self, delta: Delta) -> None:
         self._completion_tokens += len(delta.tokens)
         if delta.usage:
-            self._finished.append(delta.usage)
+            self._steps += delta.usage.steps
+            self._accepted_drafts += delta.usage.accepted_draft_tokens
+            self._rejected_drafts += delta.usage.rejected_draft_tokens
             if delta.index == 0:  # a prompt counts once, however many choices share it
                 self._cached_tokens += delta.usage.cached_tokens
 
-    def _choice(self, index: int, delta: Delta, content: Json) -> Json:
-        logprobs = self._logprobs(index, delta.tokens) if self._wants_logprobs else None
+    def _choice(self, index: int, tokens: Iterable[Token], content: Json) -> Json:
+        logprobs = self._logprobs(index, tokens) if self._wants_logprobs else None
         return {"index": index, **content, "logprobs": logprobs}
 
     @abstractmethod
@@ -108,7 +118,7 @@ class AnswerFormat(ABC):
     def _whole_content(self, index: int, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, index: int, tokens: list[Token]) -> Json: ...
+    def _logprobs(self, index: int, tokens: Iterable[Token]) -> Json: ...
 
 
 class ChatFormat(AnswerFormat):
@@ -141,12 +151,12 @@ class ChatFormat(AnswerFormat):
             message["tool_calls"] = [_call(call) for call in piece.tool_calls]
         return {"message": message, "finish_reason": piece.finish_reason}
 
-    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
-        content = []
-        for token in tokens:
-            top = [_entry(self._token_bytes(i), logprob) for i, logprob in token.top_logprobs]
-            content.append(_entry(token.data, token.logprob) | {"top_logprobs": top})
-        return {"content": content}
+    def _logprobs(self, index: int, tokens: Iterable[Token]) -> Json:
+        return {"content": (self._token_logprobs(token) for token in tokens)}
+
+    def _token_logprobs(self, token: Token) -> Json:
+        top = [_entry(self._token_bytes(i), logprob) for i, logprob in token.top_logprobs]
+        return _entry(token.data, token.logprob) | {"top_logprobs": top}
 
 
 class CompletionFormat(AnswerFormat):
@@ -166,12 +176,12 @@ class CompletionFormat(AnswerFormat):
 
     _whole_content = _chunk_content
 
-    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+    def _logprobs(self, index: int, tokens: Iterable[Token]) -> Json:
         return {
-            "tokens": [_spell(token.data) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._top_logprobs(token) for token in tokens],
-            "text_offset": [self._advance_offset(index, token.data) for token in tokens],
+            "tokens": (_spell(token.data) for token in tokens),
+            "token_logprobs": (token.logprob for token in tokens),
+            "top_logprobs": (self._top_logprobs(token) for token in tokens),
+            "text_offset": (self._advance_offset(index, token.data) for token in tokens),
         }
 
     def _top_logprobs(self, token: Token) -> Json:

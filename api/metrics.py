@@ -92,7 +92,7 @@ class Metrics:
 
 
 class ChoiceTimer:
-    """Feeds the histograms from the deltas of one choice."""
+    """Feeds the histograms from the deltas of one choice, unless it is aborted."""
 
     def __init__(self, metrics: Metrics, arrival: float, num_prompt_tokens: int) -> None:
         self._metrics = metrics
@@ -105,9 +105,6 @@ class ChoiceTimer:
         metrics = self._metrics
         if delta.finish_reason:
             metrics.finished[delta.finish_reason].inc()
-        if delta.finish_reason == "abort":
-            return  # its times are the client's doing
-
         if self._first_token_time is None:
             self._first_token_time = now
             metrics.time_to_first_token.observe(now - self._arrival)

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from contextlib import AbstractContextManager, suppress
+from types import GeneratorType
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -18,8 +19,12 @@ from .schemas import GenerationBody
 Result = TypeVar("Result")
 
 # ASCII only, because some clients split lines at U+2028, U+2029 and U+0085.
-_to_json = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"), check_circular=False).encode
+_to_json = json.JSONEncoder(
+    ensure_ascii=True, separators=(",", ":"), check_circular=False, default=list
+).encode
 
+_PIECE_BYTES = 2**17  # of a large answer, written between other clients' turns
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -60,17 +65,24 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect), self._generate as generation:
-            if self._stream:
-                await unless_hung_up(receive, self._send_stream(generation, send))
-            else:
-                whole = await unless_hung_up(receive, self._collect(generation))
-                await JsonResponse(whole)(scope, receive, send)
+            respond = self._send_stream if self._stream else self._send_whole
+            await unless_hung_up(receive, respond(generation, send))
 
-    async def _collect(self, generation: Generation) -> Json:
-        deltas = []
+    async def _send_whole(self, generation: Generation, send: Send) -> None:
         while unread := await generation.read():
-            deltas += unread
-        return self._answer.whole(deltas)
+            for index, delta in unread:
+                self._answer.collect(index, delta)
+        fragments = _json_fragments(self._answer.whole())
+        piece, has_more = _take_piece(fragments)
+        length = [] if has_more else [(b"content-length", b"%d" % len(piece))]
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": length + _JSON_HEADERS}
+        )
+        while has_more:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)
+            piece, has_more = _take_piece(fragments)
+        await send({"type": "http.response.body", "body": piece})
 
     async def _send_stream(self, generation: Generation, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -94,6 +106,35 @@ class AnswerResponse(Response):
         elif self._options.include_usage:
             chunk["usage"] = None
         return chunk
+
+
+def _json_fragments(value: Any) -> Iterator[str]:
+    """JSON text, in which a generator's items are made only as they are written."""
+    if isinstance(value, GeneratorType):
+        yield "["
+        for count, item in enumerate(value):
+            yield "," if count else ""
+            yield from _json_fragments(item)
+        yield "]"
+    elif isinstance(value, dict) and not {dict, GeneratorType}.isdisjoint(
+        map(type, value.values())
+    ):
+        for count, (key, item) in enumerate(value.items()):
+            yield f"{',' if count else '{'}{_to_json(key)}:"
+            yield from _json_fragments(item)
+        yield "}"
+    else:
+        yield _to_json(value)
+
+
+def _take_piece(fragments: Iterator[str]) -> tuple[bytes, bool]:
+    """The next piece, and whether more may follow."""
+    piece = bytearray()
+    for fragment in fragments:
+        piece += fragment.encode()
+        if len(piece) >= _PIECE_BYTES:
+            return bytes(piece), True
+    return bytes(piece), False
 
 
 def _event(payload: Json) -> bytes:

@@ -48,7 +48,7 @@ class EngineOptions:
         ("auto", "float32", "bfloat16", "float16"),
     )
     tensor_parallel_size: int = option(1, "processes, each with a share of the model", short="tp")
-    rank_timeout: float = option(60.0, "seconds after which a silent rank counts as frozen")
+    rank_timeout: float = option(60.0, "seconds after which a silent engine or rank is frozen")
     quantization: str = option("none", "int8 rounds the weights at load", ("none", "int8"))
     enforce_eager: bool = option(False, "launch each kernel by itself, without CUDA graphs")
     max_model_len: int | None = option(

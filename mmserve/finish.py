@@ -1,16 +1,18 @@
 """The only place that ends an answer. It also owns the text, since stop strings hold text back."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from mmserve.request import (
     FinishReason,
     ReplyFinishReason,
-    Request,
     RequestError,
     SamplingParams,
     Token,
+    context_exceeded,
 )
 
 # After a token, a grammar allows more text, is matched and allows no more, or cannot be matched.
@@ -25,21 +27,19 @@ def token_limit(params: SamplingParams, prompt_tokens: int, context: int, pool: 
     }
     asked = {name: limit for name, limit in limits.items() if limit is not None}
     capacity = min(context, pool)
-    bound = f"the context of {context}" if context <= pool else f"the KV pool of {pool}"
+    note = "" if context <= pool else f" (the KV pool is smaller than the context of {context})"
     limit = capacity - prompt_tokens
     if limit < 1:
-        raise RequestError(
-            f"the prompt's {prompt_tokens} tokens leave no room for an answer in {bound} tokens",
-            "prompt",
-        )
+        problem = f"the prompt's {prompt_tokens} tokens leave no room for an answer{note}"
+        raise context_exceeded(capacity, problem, "prompt")
     if asked:
         name = min(asked, key=asked.__getitem__)
         if asked[name] > limit:
-            raise RequestError(
+            problem = (
                 f"the prompt's {prompt_tokens} tokens and {name} of {asked[name]} make "
-                f"{prompt_tokens + asked[name]}, more than {bound} tokens",
-                name,
+                f"{prompt_tokens + asked[name]}{note}"
             )
+            raise context_exceeded(capacity, problem, name)
         limit = asked[name]
     if params.min_tokens > limit:
         raise RequestError(
@@ -55,6 +55,56 @@ def reply_finish_reason(
     return "tool_calls" if reason == "stop" and 0 < calls_begun == calls_ended else reason
 
 
+class StopCriteria:
+    """What ends a request's answers and what text they show. All its choices share one."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        eos_token_ids: Collection[int],
+        token_bytes: Sequence[bytes],
+        special_tokens: Mapping[int, bytes],
+    ) -> None:
+        """`token_bytes` is empty for a special token, whose name is in `special_tokens`."""
+        self.min_tokens, self.shows_stop = params.min_tokens, params.include_stop_str_in_output
+        strings = {stop.encode(errors="surrogatepass") for stop in params.stop_strings}
+        self.strings = tuple(sorted(strings))
+        self._token_bytes, self._shown_names = token_bytes, special_tokens
+        named: Mapping[int, bytes] = {}
+        if params.skip_special_tokens:
+            # A skipped token never reaches the text, so a stop string that names one stops by id.
+            named = {i: name for i, name in special_tokens.items() if strings and name in strings}
+            self._shown_names = named
+        eos_ids = () if params.ignore_eos else eos_token_ids
+        self.token_ids = frozenset((*params.stop_token_ids, *eos_ids, *named))
+
+    def text_of(self, token_id: int) -> bytes:
+        return self._token_bytes[token_id] or self._shown_names.get(token_id, b"")
+
+    def find(self, data: bytes, num_old: int) -> int | None:
+        """Where to cut `data`, if a stop string ends after its first `num_old` bytes."""
+        spans = [
+            (end - len(stop), end)
+            for end in range(num_old + 1, len(data) + 1)
+            if data.endswith(self.strings, 0, end)
+            for stop in self.strings
+            if data.endswith(stop, 0, end)
+        ]
+        if not spans:
+            return None
+        start, end = min(spans)
+        return end if self.shows_stop else start
+
+    def possible_start(self, data: bytes, earliest: int) -> int:
+        """Where the longest tail that could still grow into a stop string starts."""
+        for start in range(earliest, len(data)) if self.strings else ():
+            tail = data[start:]
+            after = bisect_right(self.strings, tail)  # if any string extends the tail, this does
+            if after < len(self.strings) and self.strings[after].startswith(tail):
+                return start
+        return len(data)
+
+
 class Finisher:
     """One choice's finish criteria: a pure state machine, fed one token at a time.
 
@@ -62,18 +112,15 @@ class Finisher:
     logprobs. A character leaves with the token that ends it.
     """
 
-    def __init__(
-        self, request: Request, eos_token_ids: Collection[int], token_bytes: Sequence[bytes]
-    ) -> None:
-        params = request.params
+    def __init__(self, stops: StopCriteria, max_tokens: int) -> None:
         self.reason: FinishReason | None = None
         self.problem = ""  # why it was aborted, unless its caller asked for that
         self.num_tokens = 0
-        self._max_tokens, self._min_tokens = request.max_tokens, params.min_tokens
-        self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)}
-        self._stops = [stop.encode(errors="surrogatepass") for stop in params.stop_strings]
-        self._token_bytes = token_bytes
-        self._held: list[Token] = []
+        self.stop_ids = stops.token_ids
+        self._stops, self._max_tokens = stops, max_tokens
+        self._held: deque[Token] = deque()
+        self._held_data = b""
+        self._num_certain = 0  # of the held bytes; none is searched again, which keeps this linear
         self._released: list[Token] = []
         self._partial = b""  # the start of a character, in tokens that were taken
 
@@ -83,26 +130,27 @@ class Finisher:
 
     def banned(self, ahead: int = 0) -> Collection[int]:
         """What must not be picked next, or `ahead` places later, so that `min_tokens` holds."""
-        return self.stop_ids if self.num_tokens + ahead < self._min_tokens else ()
+        return self.stop_ids if self.num_tokens + ahead < self._stops.min_tokens else ()
 
     def feed(self, token: Token, grammar: GrammarState = "open") -> None:
         """Count one token. Tokens after the end change nothing."""
         if self.reason:
             return
-        may_stop = self.num_tokens >= self._min_tokens
+        stops = self._stops
+        may_stop = self.num_tokens >= stops.min_tokens
         is_stop_id = may_stop and token.id in self.stop_ids
-        new = b"" if is_stop_id else self._token_bytes[token.id]
+        new = b"" if is_stop_id and not stops.shows_stop else stops.text_of(token.id)
         self.num_tokens += 1
-        may_end = is_stop_id or self._stops or grammar != "open"
+        may_end = is_stop_id or stops.strings or grammar != "open"
         if not (may_end or self._held) and self.num_tokens < self._max_tokens and new.isascii():
             self._released.append(token.with_data(new))  # as below, but most tokens come this way
             return
         self._held.append(token.with_data(new))
-        data = _join(self._held)
+        data = self._held_data = self._held_data + new
         if is_stop_id:
             self._finish("stop", data)
-        elif may_stop and (start := self._find_stop(data, len(new))) is not None:
-            self._finish("stop", data[:start])
+        elif may_stop and (cut := stops.find(data, len(data) - len(new))) is not None:
+            self._finish("stop", data[:cut])
         elif grammar == "finished":  # whatever min_tokens and ignore_eos say: nothing can follow
             self._finish("stop", data)
         elif grammar == "stuck" or not self.remaining:
@@ -111,12 +159,13 @@ class Finisher:
             # This follows the clock, so it must be an error and never pass for an answer.
             self.abort("the grammar is too slow to follow: make it less ambiguous")
         else:
-            self._release(data[: self._possible_stop_start(data)])
+            self._num_certain = stops.possible_start(data, self._num_certain)
+            self._release()
 
     def abort(self, problem: str = "") -> None:
         if not self.reason:
             self.problem = problem
-            self._finish("abort", _join(self._held))
+            self._finish("abort", self._held_data)
 
     def take(self) -> tuple[str, list[Token]]:
         """The text and tokens released since the last call."""
@@ -126,29 +175,13 @@ class Finisher:
         self._partial = data[used:]
         return text, tokens
 
-    def _find_stop(self, data: bytes, num_new: int) -> int | None:
-        """Where the first stop string that ends in the new bytes starts."""
-        old = len(data) - num_new
-        starts = (data.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops)
-        return min((start for start in starts if start >= 0), default=None)
-
-    def _possible_stop_start(self, data: bytes) -> int:
-        """Where the longest tail that could still grow into a stop string starts."""
-        earliest = len(data)
-        for stop in self._stops:
-            start = data.find(stop[0], max(0, len(data) - len(stop) + 1), earliest)
-            while start >= 0 and not stop.startswith(data[start:]):
-                start = data.find(stop[0], start + 1, earliest)
-            if start >= 0:
-                earliest = start
-        return earliest
-
-    def _release(self, certain: bytes) -> None:
-        """Release the tokens that lie within the whole characters of `certain`."""
-        room = _whole_characters(certain)
-        while self._held and len(self._held[0].data) <= room:
-            room -= len(self._held[0].data)
-            self._released.append(self._held.pop(0))
+    def _release(self) -> None:
+        """Release the tokens that lie within the whole characters that are certain."""
+        room, used = _whole_characters(self._held_data[: self._num_certain]), 0
+        while self._held and used + len(self._held[0].data) <= room:
+            used += len(self._held[0].data)
+            self._released.append(self._held.popleft())
+        self._held_data, self._num_certain = self._held_data[used:], self._num_certain - used
 
     def _finish(self, reason: FinishReason, shown: bytes) -> None:
         self.reason = reason
@@ -156,7 +189,7 @@ class Finisher:
         for token in self._held:
             self._released.append(token.with_data(token.data[:room]))
             room = max(0, room - len(token.data))
-        self._held = []
+        self._held.clear()
 
 
 def _join(tokens: list[Token]) -> bytes:

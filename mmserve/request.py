@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -51,6 +51,10 @@ def excerpt(value: object) -> str:
     return _excerpts.repr(value)
 
 
+class Unset(float):
+    """A default that gives way to the model's own value."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. The names are OpenAI's and vLLM's."""
@@ -70,11 +74,11 @@ class SamplingParams:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = Unset(1.0)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     n: int = 1
-    logprobs: bool = False
+    logprobs: bool | int = False  # a number is vLLM's way to ask for that many top_logprobs
     top_logprobs: int = 0
     response_format: dict[str, Any] | None = None  # of the type text, json_object or json_schema
     structured_outputs: dict[str, Any] | None = None  # json, json_object, regex, choice or grammar
@@ -84,12 +88,11 @@ class SamplingParams:
             value, may_be_unset = getattr(self, name), getattr(SamplingParams, name) is None
             if value is not None or not may_be_unset:
                 _check_range(name, value, kind, low, high)
-        for token_id in self.stop_token_ids:
-            _check_range("stop_token_ids", token_id, int, 0, math.inf)
-        for token_id, bias in self.logit_bias.items():
-            _check_range("logit_bias", token_id, int, 0, math.inf)
-            _check_range("logit_bias", bias, float, -100, 100)
-        if self.top_logprobs and not self.logprobs:
+        _check_ranges("stop_token_ids", self.stop_token_ids, int, 0, math.inf)
+        _check_ranges("logit_bias", self.logit_bias, int, 0, math.inf)
+        _check_ranges("logit_bias", self.logit_bias.values(), float, -100, 100)
+        _check_range("logprobs", self.logprobs or 0, int, 0, math.inf)
+        if self.top_logprobs and not self.wants_logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop_strings):
             raise RequestError(f"each stop string needs 1 to {MAX_STOP_LENGTH} characters", "stop")
@@ -97,6 +100,14 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not False and self.logprobs is not None
+
+    @property
+    def num_top_logprobs(self) -> int:
+        return self.top_logprobs or (0 if self.logprobs is True else int(self.logprobs or 0))
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -123,6 +134,13 @@ def _check_range(name: str, value: float, kind: type, low: float, high: float) -
         raise RequestError(f"{name} must be {noun} {bounds}, not {excerpt(value)}", name)
 
 
+def _check_ranges(name: str, values: Iterable[float], kind: type, low: float, high: float) -> None:
+    kinds = (int, kind)
+    for value in values:  # there may be millions, so only a bad one costs a call
+        if not (isinstance(value, kinds) and low <= value <= high):
+            _check_range(name, value, kind, low, high)
+
+
 @dataclass(frozen=True)
 class ImageSpan:
     """What the tower encodes as a whole, and the run of prompt tokens that it fills.
@@ -147,7 +165,7 @@ class ImageSpan:
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: list[int]
+    token_ids: Sequence[int]  # a list, which admission packs into an array
     images: tuple[ImageSpan, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
 
@@ -205,7 +223,7 @@ class ReplyFormat:
 
 @dataclass(frozen=True)
 class Request:
-    """A checked request. Its params have a seed, and no unset temperature, top_p or top_k."""
+    """One checked prompt. Its params have a seed, and nothing that is left to the model."""
 
     id: str
     prompt: Prompt
@@ -214,6 +232,7 @@ class Request:
     cache_salt: str = ""
     grammar: Grammar | None = None
     reply_format: ReplyFormat = ReplyFormat()
+    client_id: str = ""  # the prompts of one HTTP request or call of `LLM` take turns as one
 
     # The engine reads these for every choice, most of them in every step.
     @cached_property
@@ -228,11 +247,6 @@ class Request:
         return not (
             self.has_penalties or p.logit_bias or p.min_tokens or p.logprobs or self.grammar
         )
-
-    @cached_property
-    def bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        bias = self.params.logit_bias
-        return np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
 
 
 # Token and Delta are made for each stream in each step. Frozen, they would take thrice as long.
@@ -259,6 +273,7 @@ class Usage:
 
 
 OUT_OF_MEMORY = "the GPU ran out of memory while it ran this request"
+NAN_LOGITS = "the model's logits are not numbers: check its weights and --dtype"
 
 
 @dataclass(slots=True)
@@ -271,12 +286,17 @@ class Delta:
     tokens: list[Token]
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-    problem: str = ""  # with "abort": OUT_OF_MEMORY, or how the request itself is at fault
+    problem: str = ""  # with "abort": OUT_OF_MEMORY, NAN_LOGITS, or the request's own fault
+    num_choices: int = 1  # one abort ends all the choices from `index` on that never started
+
+    @property
+    def num_finished(self) -> int:
+        return self.num_choices if self.finish_reason else 0
 
     @property
     def error(self) -> Exception:
         """What to tell a caller who still waits for an aborted choice."""
-        if self.problem in ("", OUT_OF_MEMORY):
+        if self.problem in ("", OUT_OF_MEMORY, NAN_LOGITS):
             return EngineError(self.problem or "the request was aborted")
         return RequestError(self.problem)
 

@@ -2,24 +2,28 @@
 
 import codecs
 import itertools
+from bisect import bisect_right
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmserve.finish import Finisher, token_limit
-from mmserve.request import Prompt, Request, RequestError, SamplingParams, Token
+from mmserve import finish
+from mmserve.finish import Finisher, StopCriteria, token_limit
+from mmserve.request import RequestError, SamplingParams, Token
 
 EOS, OTHER_EOS = 0, 1
 # Few letters, so that stop strings overlap and nearly match; é is C3 A9, and 😀 F0 9F 98 80.
 PIECES = [b"", b"<end>", b"", b"a", b"b", b"ab", b"ba", b"aab", b"\xc3\xa9", b"\xc3", b"\xa9"]
 PIECES += [b"a\xc3", b"\xa9b", b"\xf0\x9f", b"\x98", b"\x80", b"\x98\x80\xc3", b"\xff"]
+SPECIAL = {EOS: b"<eos>", 2: b"ba"}  # the names of the tokens that have no bytes
 repeatable = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 
 
 def finisher_for(pieces=PIECES, max_tokens=1000, **params):
-    request = Request("id", Prompt([0]), SamplingParams(**params), max_tokens)
-    return Finisher(request, {EOS, OTHER_EOS}, pieces)
+    special = SPECIAL if pieces is PIECES else {}
+    stops = StopCriteria(SamplingParams(**params), {EOS, OTHER_EOS}, pieces, special)
+    return Finisher(stops, max_tokens)
 
 
 def stream(pieces, **params):
@@ -36,18 +40,22 @@ def decode(data):
     return codecs.getincrementaldecoder("utf-8")("replace").decode(data)
 
 
-def oracle(token_ids, max_tokens, min_tokens, stop, stop_token_ids, ignore_eos):
-    data = b""
+def oracle(token_ids, max_tokens, min_tokens, stop, stop_token_ids, ignore_eos, **shown):
+    skips, shows_stop = shown["skip_special_tokens"], shown["include_stop_str_in_output"]
+    data, stop = b"", [string.encode() for string in stop]
     for count, token_id in enumerate(token_ids, 1):
+        is_named = skips and SPECIAL.get(token_id) in stop
+        new = (
+            PIECES[token_id] if skips and not is_named else SPECIAL.get(token_id, PIECES[token_id])
+        )
         is_stop_id = token_id in stop_token_ids or (token_id in (EOS, OTHER_EOS) and not ignore_eos)
-        if is_stop_id and count > min_tokens:
-            return decode(data), count, "stop"
-        old, data = len(data), data + PIECES[token_id]
+        if (is_stop_id or is_named) and count > min_tokens:
+            return decode(data + new * shows_stop), count, "stop"
+        old, data = len(data), data + new
         for start in range(len(data) if count > min_tokens else 0):
-            if any(
-                data.startswith(s, start) and start + len(s) > old for s in map(str.encode, stop)
-            ):
-                return decode(data[:start]), count, "stop"
+            ends = [start + len(s) for s in stop if data.startswith(s, start)]
+            if ends := [end for end in ends if end > old]:
+                return decode(data[: min(ends) if shows_stop else start]), count, "stop"
         if count == max_tokens:
             return decode(data), count, "length"
     return decode(data), len(token_ids), "abort"
@@ -60,6 +68,8 @@ criteria = st.fixed_dictionaries(
         "stop": st.lists(st.text("abé", min_size=1, max_size=4) | st.just("😀"), max_size=3),
         "stop_token_ids": st.lists(st.integers(2, len(PIECES) - 1), max_size=1),
         "ignore_eos": st.booleans(),
+        "skip_special_tokens": st.booleans(),
+        "include_stop_str_in_output": st.booleans(),
     }
 )
 tokens = st.integers(2, 8) | st.integers(2, len(PIECES) - 1) | st.integers(0, 8)
@@ -119,6 +129,33 @@ def test_a_stop_string_across_tokens_is_cut_out_of_the_first():
     assert (finisher.reason, finisher.num_tokens) == ("stop", 4)
 
 
+@pytest.mark.parametrize(
+    ("params", "text", "count"),
+    [
+        ({}, "ab", 4),
+        ({"skip_special_tokens": False}, "abab", 4),
+        ({"skip_special_tokens": False, "include_stop_str_in_output": True}, "abab<eos>", 4),
+        ({"stop": "ba"}, "a", 2),
+        ({"stop": "ba", "include_stop_str_in_output": True}, "aba", 2),
+        ({"stop": "ab", "skip_special_tokens": False}, "", 2),
+    ],
+)
+def test_special_tokens_are_shown_and_stop_as_asked(params, text, count):
+    finisher = finisher_for(**params)
+    for token_id in (3, 2, 4, EOS):
+        finisher.feed(Token(token_id))
+    assert (finisher.take()[0], finisher.num_tokens, finisher.reason) == (text, count, "stop")
+
+
+def test_held_text_is_not_searched_again_for_each_token(monkeypatch):
+    searches = []
+    monkeypatch.setattr(finish, "bisect_right", lambda *a: searches.append(1) or bisect_right(*a))
+    stop = ["a" * 1023 + "b", *(f"a{number}" * 300 for number in range(63))]
+    texts, finisher = stream([b"a"] * 3000, stop=stop, max_tokens=4000)
+    assert ("".join(texts), finisher.reason) == ("a" * (3000 - 1023), None)
+    assert 3000 <= len(searches) <= 2 * 3000
+
+
 def test_a_near_miss_is_flushed():
     assert stream([b"E", b"N", b"d"], stop="END")[0] == ["", "", "ENd"]
     assert stream([b"E", b"N"], stop="END", max_tokens=2)[0] == ["", "EN"]
@@ -165,10 +202,10 @@ def test_token_limit(params, prompt, context, pool, limit):
 @pytest.mark.parametrize(
     ("params", "prompt", "pool", "param", "message"),
     [
-        ({}, 100, 500, "prompt", "100 tokens .* context of 100"),
-        ({}, 96, 96, "prompt", "96 tokens .* pool of 96"),
-        ({"max_tokens": 11}, 90, 500, "max_tokens", "90 tokens .* 11 make 101.* context of 100"),
-        ({"max_completion_tokens": 7}, 90, 96, "max_completion_tokens", "97.* pool of 96"),
+        ({}, 100, 500, "prompt", "maximum context length is 100 tokens.* 100 tokens"),
+        ({}, 96, 96, "prompt", "maximum context length is 96 tokens.* 96 tokens .* KV pool"),
+        ({"max_tokens": 11}, 90, 500, "max_tokens", "is 100 tokens.* 90 tokens .* 11 make 101"),
+        ({"max_completion_tokens": 7}, 90, 96, "max_completion_tokens", "96 tokens.* 97.* KV pool"),
         ({"max_tokens": 4, "min_tokens": 5}, 90, 500, "min_tokens", "5 .* limit of 4"),
         ({"min_tokens": 11}, 90, 500, "min_tokens", "11 .* limit of 10"),
     ],
@@ -177,3 +214,4 @@ def test_what_could_never_fit_is_refused_with_its_numbers(params, prompt, pool, 
     with pytest.raises(RequestError, match=message) as caught:
         token_limit(SamplingParams(**params), prompt, 100, pool)
     assert caught.value.param == param
+    assert caught.value.code == (None if param == "min_tokens" else "context_length_exceeded")

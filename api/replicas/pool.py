@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import logging
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -70,8 +70,9 @@ class _Pool(EngineClient):
         self.pid = smallest.engine_pid
         return smallest.info
 
-    def submit(self, request: Request, on_event: Callable[[Event], None]) -> None:
-        self._loop.call_soon_threadsafe(self._begin, request, on_event)
+    def submit(self, requests: Sequence[Request], on_event: Callable[[Event], None]) -> None:
+        for request in requests:
+            self._loop.call_soon_threadsafe(self._begin, request, on_event)
 
     def abort(self, request_id: str) -> None:
         self._loop.call_soon_threadsafe(self._cancel, request_id)

@@ -70,14 +70,14 @@ class Replica:
         inbox = _Inbox()
         self._num_streams += 1
         try:
-            self._engine.submit(request, inbox.post)
+            self._engine.submit([request], inbox.post)
             num_open_choices = request.params.n
             while num_open_choices:
                 batch = await inbox.take()
                 deltas = [event for event in batch if isinstance(event, Delta)]
                 if len(deltas) < len(batch):
                     return  # the engine died, and the front end takes an early end for that
-                num_open_choices -= sum(delta.finish_reason is not None for delta in deltas)
+                num_open_choices -= sum(delta.num_finished for delta in deltas)
                 yield deltas
                 if num_open_choices:
                     await asyncio.sleep(self._num_streams / MESSAGES_PER_SECOND)

@@ -5,6 +5,7 @@ tool calls, its offsets and its usage never learn of the second run.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -65,7 +66,8 @@ class ResumableRequest:
     def __init__(self, request: Request, on_event: Callable[[Event], None]) -> None:
         self._request = request
         self._on_event = on_event
-        self._choices = [_Choice() for _ in range(request.params.n)]
+        self._choices: dict[int, _Choice] = defaultdict(_Choice)  # those that have begun
+        self._num_open = request.params.n
 
     async def answer(self, run: Run) -> None:
         try:
@@ -74,7 +76,7 @@ class ResumableRequest:
                     return await self._follow(run)
                 except ReplicaLost:
                     logger.warning("A request lost its replica")
-                    for choice in self._choices:
+                    for choice in self._choices.values():
                         choice.rewind()
             self._fail(f"{MAX_RUNS} replicas died while they ran this request")
         except RequestError as error:
@@ -87,22 +89,28 @@ class ResumableRequest:
 
     def abort(self, problem: str = "") -> None:
         """Ends the choices that are still open."""
-        for index, choice in enumerate(self._choices):
-            if not choice.has_ended:
-                choice.has_ended = True
-                self._on_event(Delta(self._request.id, index, "", [], "abort", problem=problem))
+        if not self._num_open:
+            return
+        self._num_open, unbegun = 0, max(self._choices, default=-1) + 1
+        counts = {index: 1 for index in range(unbegun) if not self._choices[index].has_ended}
+        if unbegun < self._request.params.n:
+            counts[unbegun] = self._request.params.n - unbegun
+        for index, count in counts.items():
+            self._on_event(Delta(self._request.id, index, "", [], "abort", None, problem, count))
 
     async def _follow(self, run: Run) -> None:
         async with aclosing(run(self._request)) as batches:
             async for deltas in batches:
                 for delta in deltas:
+                    if delta.finish_reason == "abort":  # which is an error for the whole request
+                        return self.abort(delta.problem)
                     if news := self._choices[delta.index].news_in(delta):
+                        self._num_open -= news.num_finished
                         self._on_event(replace(news, request_id=self._request.id))
-                if all(choice.has_ended for choice in self._choices):
-                    return
+                if not self._num_open:
+                    return None
         raise ReplicaLost
 
     def _fail(self, message: str) -> None:
-        for choice in self._choices:
-            choice.has_ended = True
+        self._num_open = 0
         self._on_event(Failure(self._request.id, message))

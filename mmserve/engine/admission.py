@@ -1,14 +1,25 @@
 """Checks a request against the model and the engine, so that nothing admitted can fail for it."""
 
+import hashlib
 import secrets
 import uuid
+from array import array
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from mmserve.config import EngineOptions, ModelConfig
 from mmserve.finish import token_limit
-from mmserve.request import EngineInfo, Prompt, Request, RequestError, SamplingParams
+from mmserve.request import (
+    EngineInfo,
+    Prompt,
+    Request,
+    RequestError,
+    SamplingParams,
+    Unset,
+    excerpt,
+)
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
@@ -18,7 +29,7 @@ def check_limits(params: SamplingParams, options: EngineOptions) -> None:
     for name, asked, option in (
         ("n", params.n, "max_n"),
         ("stop", len(params.stop_strings), "max_stop_strings"),
-        ("top_logprobs", params.top_logprobs, "max_top_logprobs"),
+        ("top_logprobs", params.num_top_logprobs, "max_top_logprobs"),
     ):
         if asked > (most := getattr(options, option)):
             raise RequestError(f"{name} takes at most {most} ({option}), not {asked}", name)
@@ -31,41 +42,81 @@ def admit(
     info: EngineInfo,
     cache_salt: str = "",
 ) -> Request:
+    return admit_all([prompt], params, model, info, cache_salt)[0]
+
+
+def admit_all(
+    prompts: Iterable[Prompt],
+    params: SamplingParams,
+    model: ModelConfig,
+    info: EngineInfo,
+    cache_salt: str = "",
+) -> list[Request]:
+    """One client's prompts. They share one copy of the stops, the biases and the salt."""
     if not isinstance(cache_salt, str):
         raise RequestError("cache_salt must be a string", "cache_salt")
-    if not prompt.token_ids:
-        raise RequestError("the prompt is empty", "prompt")
-    limit = token_limit(params, len(prompt.token_ids), info.max_model_len, info.max_total_tokens)
+    if cache_salt:  # hashed here, since it may be megabytes long
+        cache_salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
+    params, client_id, requests = _resolve(params, model), uuid.uuid4().hex, []
+    for prompt in prompts:
+        if not (length := len(prompt.token_ids)):
+            raise RequestError("the prompt is empty", "prompt")
+        limit = token_limit(params, length, info.max_model_len, info.max_total_tokens)
+        check_token_ids("prompt", prompt.token_ids, model.decoder.vocab_size)
+        packed = replace(prompt, token_ids=array("i", prompt.token_ids))  # a ninth of a list's size
+        requests.append(
+            Request(
+                uuid.uuid4().hex, packed, _seeded(params), limit, cache_salt, client_id=client_id
+            )
+        )
+    return requests
+
+
+def _resolve(params: SamplingParams, model: ModelConfig) -> SamplingParams:
+    """Check the params against the vocabulary, and fill in the model's defaults."""
     vocab_size = model.decoder.vocab_size
-    if params.top_logprobs > vocab_size:
+    if params.num_top_logprobs > vocab_size:
         raise RequestError(
             f"top_logprobs is above the {vocab_size} tokens there are", "top_logprobs"
         )
-    check_token_ids("prompt", prompt.token_ids, vocab_size)
+    stop_token_ids = tuple(map(int, set(params.stop_token_ids)))
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
-    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    check_token_ids("stop_token_ids", stop_token_ids, vocab_size)
 
     asked = {name: getattr(params, name) for name in _NEUTRAL_SAMPLING}
     asked = {name: value for name, value in asked.items() if value is not None}
     sampling: dict[str, Any] = _NEUTRAL_SAMPLING | (asked or model.default_sampling)
-    params = replace(
+    penalty = params.repetition_penalty
+    if isinstance(penalty, Unset):
+        penalty = model.default_sampling.get("repetition_penalty", 1.0)
+    sampling["repetition_penalty"] = penalty
+    return replace(
         params,
         **sampling,
-        seed=secrets.randbits(63) if params.seed is None else params.seed,
+        logprobs=params.wants_logprobs,
+        top_logprobs=params.num_top_logprobs,
         # Copies, in plain containers: the caller may change its own while these are queued.
         stop=tuple(params.stop_strings),
-        stop_token_ids=tuple(map(int, params.stop_token_ids)),
+        stop_token_ids=stop_token_ids,
         logit_bias=dict(params.logit_bias),
         # The engine gets these as a compiled grammar.
         response_format=None,
         structured_outputs=None,
     )
-    return Request(uuid.uuid4().hex, prompt, params, limit, cache_salt)
+
+
+def _seeded(params: SamplingParams) -> SamplingParams:
+    if params.seed is None:
+        # Not `replace`, which would check every stop id and bias again for each prompt.
+        params = copy(params)
+        object.__setattr__(params, "seed", secrets.randbits(63))
+    return params
 
 
 def check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
     for token_id in token_ids:
         if not (isinstance(token_id, int) and 0 <= token_id < vocab_size):
             raise RequestError(
-                f"{name} has the token id {token_id!r}; ids run from 0 to {vocab_size - 1}", name
+                f"{name} has the token id {excerpt(token_id)}; ids run from 0 to {vocab_size - 1}",
+                name,
             )

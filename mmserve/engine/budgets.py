@@ -6,8 +6,10 @@ from typing import Any
 
 from mmserve.config import GIB, EngineOptions
 from mmserve.engine import card
+from mmserve.request import ImageSpan
 from mmserve.runner.graphs import CudaRecorder, Recorder
 from mmserve.runner.loading import Model
+from mmserve.scheduler.encoder_cache import EncoderLimits
 from mmserve.spec.shapes import ShapePolicy, shape_policy
 
 
@@ -18,6 +20,7 @@ class Budget:
     cheap_rows: int  # that cost little more than one, since reading the weights takes longer
     draft_rows: int = 1024  # of all the streams' trees; each has a row of logits
     encoder_cache_tokens: int = 16384
+    slice_flops: float | None = None  # a step's most for an image; without it none is sliced
     overlap: bool = False  # launch a step before the last is read; a CPU would gain nothing
     recorder: Callable[[], Recorder] | None = None
     graph_tokens: int = 0  # a pass with prefills has a graph up to here; a longer one hides Python
@@ -25,13 +28,25 @@ class Budget:
     def shape_policy(self, options: EngineOptions) -> ShapePolicy:
         return shape_policy(options, self.cheap_rows, min(self.tokens, self.draft_rows))
 
+    def encoder_limits(self, model: Model) -> EncoderLimits:
+        per_step = self.patches * model.ranks.size
+        if not (model.tower and self.slice_flops):
+            return EncoderLimits(per_step, self.encoder_cache_tokens)
+        flops = model.tower.flops
+        per_patch = min(self.slice_flops, flops(self.patches)) / self.patches
+
+        def work_of(image: ImageSpan) -> int:
+            return max(image.num_patches, round(flops(image.num_patches) / per_patch))
+
+        return EncoderLimits(per_step, self.encoder_cache_tokens, self.patches, work_of)
+
     def stream_rows(self, options: EngineOptions) -> int:
         """Streams whose trees would have more rows than this take turns."""
         return min(self.tokens, max(self.draft_rows, options.max_num_seqs))
 
 
 BUDGETS = {
-    "cpu": Budget(tokens=512, patches=1024, cheap_rows=8),
+    "cpu": Budget(tokens=512, patches=1024, cheap_rows=8, slice_flops=256e9),
     "cuda": Budget(8192, 32768, 16, overlap=True, recorder=CudaRecorder, graph_tokens=1024),
 }
 # For cards below each size. They are slower too, so a smaller step still keeps them busy.

@@ -2,23 +2,27 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
+from mmserve.engine.messages import Abort, Flush, Heartbeat, Submit, Update
 from mmserve.request import EngineError, EngineInfo, EngineStats, Event, Failure, Request
 
 logger = logging.getLogger("mmserve")
+
+_WATCH_SECONDS = 0.5
 
 
 @dataclass
@@ -44,13 +48,15 @@ class EngineClient:
         self.stats = EngineStats()
         self.alive = True
         self._closing = False
-        self._patience: float | None = None
+        self._patience = math.inf  # until the first heartbeat
+        self._silent_seconds = 0.0
         self._lock = threading.Lock()
         self._listeners: dict[str, _Listener] = {}
         self._flushes: deque[threading.Event] = deque()
         self._death_callbacks: list[Callable[[], None]] = []
         self._outbox: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._write, name="mmserve-writer", daemon=True).start()
+        threading.Thread(target=self._watch, name="mmserve-watchdog", daemon=True).start()
 
     def send(self, message: object) -> None:
         self._outbox.put(message)
@@ -67,12 +73,13 @@ class EngineClient:
         threading.Thread(target=self._read, name="mmserve-reader", daemon=True).start()
         return reply
 
-    def submit(self, request: Request, on_event: Callable[[Event], None]) -> None:
-        """Never blocks. `on_event` is called from another thread."""
+    def submit(self, requests: Sequence[Request], on_event: Callable[[Event], None]) -> None:
+        """Takes prompts with the same params. Never blocks; `on_event` runs on another thread."""
         with self._lock:
             self._check_alive()
-            self._listeners[request.id] = _Listener(on_event, request.params.n)
-        self.send(request)
+            for request in requests:
+                self._listeners[request.id] = _Listener(on_event, request.params.n)
+        self.send(Submit(tuple(requests)))
 
     def abort(self, request_id: str) -> None:
         if request_id in self._listeners:
@@ -108,12 +115,25 @@ class EngineClient:
                 os.killpg(self.pid, signal.SIGKILL)
 
     def _receive(self) -> Any:
-        while self._patience is None or self._connection.poll(self._patience):
-            if not isinstance(message := self._connection.recv(), Heartbeat):
+        while True:
+            message = self._connection.recv()
+            self._silent_seconds = 0.0
+            if not isinstance(message, Heartbeat):
                 return message
             self._patience = message.patience
-        logger.error("the engine's ranks have been silent for %g s", self._patience)
-        raise TimeoutError
+
+    def _watch(self) -> None:
+        """Counts its own ticks, so a pause of the whole machine is not held against the engine."""
+        while self._silent_seconds <= self._patience:
+            time.sleep(_WATCH_SECONDS)
+            self._silent_seconds += _WATCH_SECONDS
+            if not self.alive:
+                return
+        logger.error("the engine has been silent for %g s (--rank-timeout)", self._patience)
+        self._kill()
+        # A process that is stuck in a driver outlives the kill, and would keep the reader waiting.
+        with socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)
 
     def _check_alive(self) -> None:
         if not self.alive:
@@ -140,7 +160,7 @@ class EngineClient:
         self.stats = update.stats
         for delta in update.deltas:
             listener = self._listeners[delta.request_id]
-            listener.open_choices -= delta.finish_reason is not None
+            listener.open_choices -= delta.num_finished
             if not listener.open_choices:
                 del self._listeners[delta.request_id]
             _notify(listener, delta)

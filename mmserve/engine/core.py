@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,16 +13,18 @@ from mmserve.config import EngineOptions
 from mmserve.engine.budgets import budget_for
 from mmserve.engine.largest_step import drafted_shape
 from mmserve.engine.sizing import start_runner
-from mmserve.finish import Finisher
+from mmserve.finish import StopCriteria
 from mmserve.kernels.transfer import Download
-from mmserve.request import OUT_OF_MEMORY, Delta, EngineStats, Request, Usage
+from mmserve.request import NAN_LOGITS, OUT_OF_MEMORY, Delta, EngineStats, Request, Usage
+from mmserve.runner.choosing import NO_TOKEN
 from mmserve.runner.loading import Model
 from mmserve.runner.orders import Orders, orders_for
 from mmserve.runner.outcomes import Outcomes
 from mmserve.sampling.grammar.compiler import grammar_vocabulary
 from mmserve.sampling.grammar.loader import MatcherLoader
-from mmserve.scheduler.scheduler import Chunk, DraftRoom, Limits, Plan, Scheduler
-from mmserve.scheduler.sequence import Sequence
+from mmserve.scheduler.plan import Chunk, DraftRoom, Limits, Plan
+from mmserve.scheduler.scheduler import Scheduler
+from mmserve.scheduler.sequence import Choices, Sequence, SharedParams
 from mmserve.spec.tree import NO_DRAFT, Shape
 
 logger = logging.getLogger("mmserve")
@@ -46,8 +48,10 @@ class Engine:
         model: Model,
         options: EngineOptions,
         token_bytes: list[bytes],
+        special_tokens: Mapping[int, bytes] | None = None,
         tell_ranks: Callable[[Orders], None] | None = None,
     ) -> None:
+        self._special_tokens = special_tokens or {}
         self._eos_token_ids, self._token_bytes = model.config.eos_token_ids, token_bytes
         self._model, self._tell_ranks = model, tell_ranks
         budget = budget_for(model, options)
@@ -58,18 +62,19 @@ class Engine:
                 num_pages=self.runner.tables.dummy_page,
                 max_num_seqs=options.max_num_seqs,
                 tokens_per_step=budget.tokens,
-                patches_per_step=budget.patches * model.ranks.size,
-                encoder_cache_tokens=budget.encoder_cache_tokens,
+                encoder=budget.encoder_limits(model),
                 prefix_caching=options.enable_prefix_caching,
                 stream_rows=budget.stream_rows(options),
             )
         )
         self.on_finish: Callable[[Sequence], None] | None = None  # while it still has its pages
+        self.on_encode: Callable[[], None] | None = None  # before a step with images runs
         self._in_flight: list[_InFlight] = []
         self._last_read = 0.0
-        self._open: dict[str, list[Sequence]] = {}
+        self._open: dict[str, Choices] = {}
+        self._num_open_choices = 0
         self._matchers = MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
-        self._loading: dict[str, Future[list[Any]]] = {}  # open requests that are not yet queued
+        self._loading: dict[Future[Any], list[Choices]] = {}  # not queued until their grammar is
         self._counters = EngineStats()
 
     @property
@@ -82,29 +87,40 @@ class Engine:
         return replace(
             self._counters,
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting) + sum(len(self._open[i]) for i in self._loading),
+            num_waiting=self._num_open_choices - len(scheduler.running),
             kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_pages,
             num_preemptions=scheduler.num_preemptions,
         )
 
-    def add(self, request: Request) -> None:
-        self._open[request.id] = [
-            Sequence(request, index, Finisher(request, self._eos_token_ids, self._token_bytes))
-            for index in range(request.params.n)
-        ]
-        if request.grammar:
-            self._loading[request.id] = self._matchers.load(request.grammar, request.params.n)
+    def add(self, *requests: Request) -> None:
+        """Several requests must have the same grammar and params, apart from their seeds."""
+        params, grammar = requests[0].params, requests[0].grammar
+        stops = StopCriteria(params, self._eos_token_ids, self._token_bytes, self._special_tokens)
+        shared = SharedParams(params, stops)
+        prompts = [Choices(request, shared) for request in requests]
+        self._open |= {choices.request.id: choices for choices in prompts}
+        self._num_open_choices += len(requests) * params.n
+        if grammar:
+            self._loading[self._matchers.load(grammar)] = prompts
         else:
-            self.scheduler.waiting += self._open[request.id]
+            for choices in prompts:
+                self.scheduler.add(choices)
 
     def abort(self, request_id: str, problem: str = "") -> list[Delta]:
-        sequences = list(self._open.get(request_id, ()))
-        if loading := self._loading.pop(request_id, None):
-            loading.cancel()
-            self.scheduler.waiting += sequences  # to leave as any others do
-        for sequence in sequences:
+        if not (choices := self._open.get(request_id)):
+            return []
+        deltas = []
+        for sequence in list(choices.open):
             sequence.finisher.abort(problem)
-        return [self._report(sequence) for sequence in sequences]
+            deltas.append(self._report(sequence))
+        if count := choices.num_unmade:
+            self._num_open_choices -= count
+            del self._open[request_id]
+            first, usage = choices.num_made, Usage(0, 0, 0, 0, 0)
+            deltas.append(Delta(request_id, first, "", [], "abort", usage, problem, count))
+        if digests := self.scheduler.abandon_images():
+            self.runner.forward(self._issue(Orders(digests_to_drop=digests)))
+        return deltas
 
     def flush_cache(self) -> None:
         self.scheduler.pool.forget_keys()
@@ -115,23 +131,29 @@ class Engine:
     def step(self) -> list[Delta]:
         if not self._loading:
             return self._run_step()
-        if len(self._loading) == len(self._open):
-            wait(self._loading.values(), _LOADING_WAIT_SECONDS, FIRST_COMPLETED)
+        scheduler = self.scheduler
+        if not (scheduler.running or scheduler.waiting):
+            wait(self._loading, _LOADING_WAIT_SECONDS, FIRST_COMPLETED)
         deltas = self._queue_loaded()
-        return deltas + self._run_step() if len(self._open) > len(self._loading) else deltas
+        return deltas + self._run_step() if scheduler.running or scheduler.waiting else deltas
 
     def _queue_loaded(self) -> list[Delta]:
         """Queue each request whose grammar is ready, and end any whose grammar failed to load."""
         deltas = []
-        for request_id, loading in [item for item in self._loading.items() if item[1].done()]:
-            if error := loading.exception():
-                logger.error("a grammar failed to load: %s", type(error).__name__)
-                deltas += self.abort(request_id)
+        for loading, prompts in list(self._loading.items()):
+            prompts = [one for one in prompts if self._open.get(one.request.id) is one]
+            if prompts and not loading.done():
                 continue
-            del self._loading[request_id]
-            for sequence, matcher in zip(self._open[request_id], loading.result(), strict=True):
-                sequence.matcher = matcher
-                self.scheduler.waiting.append(sequence)
+            del self._loading[loading]
+            if not prompts:
+                loading.cancel()
+            elif error := loading.exception():
+                logger.error("a grammar failed to load: %s", type(error).__name__)
+                deltas += [delta for one in prompts for delta in self.abort(one.request.id)]
+            else:
+                prompts[0].shared.new_matcher = loading.result()
+                for choices in prompts:
+                    self.scheduler.add(choices)
         return deltas
 
     def _run_step(self) -> list[Delta]:
@@ -142,9 +164,11 @@ class Engine:
         shape = drafted_shape(self._model, choice)
         room = DraftRoom(shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.taps))
         plan = self.scheduler.schedule(room)
-        if plan.chunks or len(plan.streams) < load:
+        if plan.chunks or plan.encoder.work_done or len(plan.streams) < load:
             started = None
-        self._counters.num_steps += bool(plan.chunks or plan.streams)
+        self._counters.num_steps += bool(plan.chunks or plan.streams or plan.encoder.work_done)
+        if plan.admitted and plan.encoder.work_done and self.on_encode:
+            self.on_encode()
         deltas: list[Delta] = []
         sampling: list[Sequence] = []
         try:
@@ -197,6 +221,8 @@ class Engine:
                 self._append(sequence, outcomes, place)
                 self.scheduler.commit(sequence, gain)
                 deltas.append(self._report(sequence))
+        if count := len({delta.request_id for delta in deltas if delta.problem == NAN_LOGITS}):
+            logger.error("The logits of %d requests are NaN or infinite", count)
         return deltas
 
     def _append(self, sequence: Sequence, outcomes: Outcomes, place: int) -> None:
@@ -206,6 +232,9 @@ class Engine:
             counters.cached_tokens += sequence.num_cached_tokens or 0
         accepted = -1
         for token in outcomes.tokens(place, sequence):
+            if token.id == NO_TOKEN:
+                finisher.abort(NAN_LOGITS)
+                return
             sequence.append(token)
             accepted += 1
             if finisher.reason:
@@ -227,8 +256,9 @@ class Engine:
         if self.on_finish:
             self.on_finish(sequence)
         self.scheduler.remove(sequence)
-        self._open[request_id].remove(sequence)
-        if not self._open[request_id]:
+        self._num_open_choices -= 1
+        sequence.choices.open.remove(sequence)
+        if not (sequence.choices.open or sequence.choices.num_unmade):
             del self._open[request_id]
         accepted = finisher.num_tokens - sequence.num_steps
         usage = Usage(

@@ -14,7 +14,8 @@ from typing import NoReturn
 from mmserve.config import ConfigError
 from mmserve.engine.budgets import budget_for
 from mmserve.engine.sizing import start_runner
-from mmserve.engine.team import Team, give_up
+from mmserve.engine.team import Team
+from mmserve.engine.watchdog import give_up
 from mmserve.model.checkpoint import load_model_config
 from mmserve.model.ranks import Ranks
 from mmserve.runner.loading import load_model

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mmserve.config import EngineOptions
-from mmserve.engine.admission import admit, check_limits, check_token_ids
+from mmserve.engine.admission import admit, admit_all, check_limits, check_token_ids
 from mmserve.engine.client import EngineClient
 from mmserve.request import Prompt, Request, RequestError, SamplingParams, Thinking, Tools
 from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
@@ -50,7 +50,7 @@ class Frontend(EngineClient):
 
             self._prompts = PromptBuilder.from_options(self._model, options)
             self._token_bytes = self._prompts.token_bytes()
-            self.send(self._token_bytes)
+            self.send((self._token_bytes, self._prompts.special_token_bytes()))
             self.info = self.wait_until_ready()
         except BaseException:
             super().close()
@@ -121,10 +121,8 @@ class Frontend(EngineClient):
             else Prompt(list(prompt))
             for prompt in prompts
         )
-        return [
-            PendingRequest(admit(tokens, params, self._model, self.info, cache_salt), params)
-            for tokens in tokenized
-        ]
+        requests = admit_all(tokenized, params, self._model, self.info, cache_salt)
+        return [PendingRequest(request, params) for request in requests]
 
     def constrain(self, pending: PendingRequest, work: "Work | None" = None) -> Request:
         """Checks and compiles the grammar. It takes no time unless `pending.needs_grammar`."""
@@ -149,7 +147,7 @@ class Frontend(EngineClient):
         self, prompt: str, add_special_tokens: bool = True, work: "Work | None" = None
     ) -> list[int]:
         most = self._most_to_tokenize
-        return self._prompts.text(prompt, add_special_tokens, most, work).token_ids
+        return list(self._prompts.text(prompt, add_special_tokens, most, work).token_ids)
 
     def tokenize_chat(
         self,
@@ -162,9 +160,10 @@ class Frontend(EngineClient):
     ) -> list[int]:
         """Takes the options of `build_chat`, including those that do not change a prompt."""
         functions, _ = self._prompts.read_tools(tools)
-        return self._prompts.chat(
+        prompt = self._prompts.chat(
             messages, functions=functions, max_tokens=self._most_to_tokenize, **prompt_options
-        ).token_ids
+        )
+        return list(prompt.token_ids)
 
     def detokenize(self, token_ids: list[int]) -> str:
         """Special tokens are shown by name."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -129,7 +129,7 @@ class LLM:
 
     def _collect(self, requests: list[Request]) -> list[RequestOutput]:
         results = {
-            r.id: RequestOutput(r.prompt.token_ids, [Completion(i) for i in range(r.params.n)])
+            r.id: RequestOutput([*r.prompt.token_ids], [Completion(i) for i in range(r.params.n)])
             for r in requests
         }
         parsers = {(r.id, i): ReplyParser(r) for r in requests for i in range(r.params.n)}
@@ -145,7 +145,7 @@ class LLM:
         open_choices = sum(request.params.n for request in requests)
         try:
             for request in requests:
-                self._frontend.submit(request, events.put)
+                self._frontend.submit([replace(request, client_id=requests[0].id)], events.put)
             while open_choices:
                 event = events.get()
                 if isinstance(event, Failure):

@@ -1,8 +1,8 @@
 """What crosses the private socket pair between the front end and the engine's process.
 
-To the engine: (EngineOptions, ModelConfig), the token bytes, then any of Request, Abort and Flush.
-Back: EngineInfo or a ConfigError, then Updates, with Heartbeats anywhere among them.
-Closing the socket stops the engine.
+To the engine: (EngineOptions, ModelConfig), (token bytes, special tokens), then any of Submit,
+Abort and Flush. Back: EngineInfo or a ConfigError, then Updates, with Heartbeats anywhere among
+them. Closing the socket stops the engine.
 """
 
 from dataclasses import dataclass
@@ -10,9 +10,19 @@ from itertools import islice, starmap
 from operator import attrgetter
 from typing import Any
 
-from mmserve.request import Delta, EngineStats, Token
+from mmserve.request import Delta, EngineStats, Request, Token
 
 _TOKEN_FIELDS = attrgetter("id", "logprob", "top_logprobs", "data", "drafted")
+_DELTA_FIELDS = attrgetter(
+    "request_id", "index", "text", "finish_reason", "usage", "problem", "num_choices"
+)
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Prompts with the same params. In one message, what they share is pickled once."""
+
+    requests: tuple[Request, ...]
 
 
 @dataclass(frozen=True)
@@ -27,8 +37,6 @@ class Flush:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Only an engine of several ranks sends these."""
-
     patience: float  # seconds of silence after which it is frozen
 
 
@@ -40,10 +48,7 @@ class Update:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As plain tuples, which pickle several times faster than the classes."""
-        deltas = [
-            (d.request_id, d.index, d.text, d.finish_reason, d.usage, d.problem, len(d.tokens))
-            for d in self.deltas
-        ]
+        deltas = [(*_DELTA_FIELDS(delta), len(delta.tokens)) for delta in self.deltas]
         tokens = [_TOKEN_FIELDS(token) for delta in self.deltas for token in delta.tokens]
         return _rebuild_update, (self.stats, deltas, tokens, self.num_flushes)
 

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
@@ -16,7 +15,8 @@ import torch
 from mmserve.config import ConfigError
 from mmserve.engine.core import Engine
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
-from mmserve.engine.team import give_up, lead
+from mmserve.engine.team import lead
+from mmserve.engine.watchdog import Watchdog, give_up
 from mmserve.runner.loading import load_model
 
 
@@ -34,26 +34,29 @@ def main() -> None:
         with sending:
             connection.send(message)
 
-    team = None
+    watchdog = Watchdog(lambda: send(Heartbeat(options.rank_timeout)))
     try:
         if options.tensor_parallel_size == 1:
-            engine = Engine(load_model(config, options), options, token_bytes=inbox.get())
+            engine = Engine(load_model(config, options), options, *inbox.get())
+            watchdog.start()
         else:
             team = lead(options, config)
-            ranks = team.start(options, lambda: send(Heartbeat(options.rank_timeout)))
-            model = load_model(config, options, ranks)
+            model = load_model(config, options, team.start(options, watchdog.beat))
             team.report_weights(model)
-            engine = Engine(model, options, inbox.get(), team.tell)
+            token_bytes, special_tokens = inbox.get()
+            engine = Engine(model, options, token_bytes, special_tokens, team.tell)
     except ConfigError as error:
         send(error)
         os._exit(0)
+    engine.on_encode = lambda: send(Update(engine.stats, []))  # its request counts as running
     calm_collector()
+    send(Heartbeat(options.rank_timeout))
     send(engine.info)
     while True:
         if engine.is_idle or not inbox.empty():
             send(_handle_messages(engine, inbox))
         if not engine.is_idle:
-            with team.step() if team else nullcontext():
+            with watchdog.step():
                 deltas = engine.step()
             send(Update(engine.stats, deltas))
 
@@ -84,7 +87,7 @@ def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
             engine.flush_cache()
             num_flushes += 1
         else:
-            engine.add(message)
+            engine.add(*message.requests)
     return Update(engine.stats, deltas, num_flushes)
 
 

@@ -1,6 +1,5 @@
 """Starts and connects the ranks of one engine, and ends this one if another dies or freezes."""
 
-import math
 import os
 import shutil
 import subprocess
@@ -8,11 +7,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import distributed
@@ -20,15 +18,14 @@ from torch import distributed
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.engine import wire
 from mmserve.engine.torchrun import torchrun_place
+from mmserve.engine.watchdog import BEAT_SECONDS, STEP_TIMEOUT, give_up, say
 from mmserve.kernels import resolve_device
 from mmserve.model.ranks import Ranks
 from mmserve.runner.loading import Model
 from mmserve.runner.orders import Orders
 
-_BEAT_SECONDS = 0.5
 _FOREVER = timedelta(days=3650)  # a rank waits this long for orders; the heartbeat sees a failure
 _JOIN_TIMEOUT = timedelta(minutes=10)
-_STEP_TIMEOUT = timedelta(minutes=15)  # also covers ranks that load their weights at other speeds
 
 
 class Team:
@@ -36,8 +33,7 @@ class Team:
 
     def __init__(self, ranks: Ranks, rendezvous: Path | None) -> None:
         self.ranks, self._rendezvous = ranks, rendezvous
-        self._deadline = math.inf
-        _say(f"rank {ranks.rank} pid {os.getpid()}")
+        say(f"rank {ranks.rank} pid {os.getpid()}")
         if rendezvous or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.size):
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -74,34 +70,26 @@ class Team:
             torch.cuda.set_device(self._local_rank)
             # Or NCCL's monitor would go on reading the rendezvous file after it is removed.
             os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-        group = distributed.new_group(timeout=_STEP_TIMEOUT, backend="nccl" if on_gpu else "gloo")
+        # The time-out also covers ranks that load their weights at other speeds.
+        group = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl" if on_gpu else "gloo")
         ranks = Ranks(self.ranks.rank, self.ranks.size, group)
         ranks.least(0, torch.device("cuda" if on_gpu else "cpu"))  # NCCL connects on first use
         if self._rendezvous and not ranks.rank:
             shutil.rmtree(self._rendezvous.parent)  # now, as the engine may end by a kill
         return ranks
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """NCCL's time-out does not cover graphs, and a rank beats on while its GPU is stuck."""
-        self._deadline = time.monotonic() + _STEP_TIMEOUT.total_seconds()
-        yield
-        self._deadline = math.inf
-
     def report_weights(self, model: Model) -> None:
         parts = ", ".join(f"{size} in the {part}" for part, size in model.weight_bytes.items())
         total = sum(model.weight_bytes.values())
-        _say(f"rank {self.ranks.rank} holds {total} bytes of weights: {parts}")
+        say(f"rank {self.ranks.rank} holds {total} bytes of weights: {parts}")
 
     def _beat(self, group: Any, on_beat: Callable[[], None]) -> None:
         """In a thread, so that no step is too long for it, and an idle engine is watched too."""
         try:
             while True:
                 distributed.all_reduce(torch.zeros(1), group=group)
-                if time.monotonic() > self._deadline:
-                    give_up(f"a step has not ended after {_STEP_TIMEOUT}")
                 on_beat()
-                time.sleep(_BEAT_SECONDS)
+                time.sleep(BEAT_SECONDS)
         except (RuntimeError, OSError):
             give_up(f"rank {self.ranks.rank} stops: another process has died or is frozen")
 
@@ -129,15 +117,5 @@ def lead(options: EngineOptions, config: ModelConfig) -> Team:
     return team
 
 
-def give_up(reason: str) -> NoReturn:
-    """Exit at once: the main thread may be stuck in a collective."""
-    _say(reason)
-    os._exit(1)
-
-
 def _watch(rank: int, child: "subprocess.Popen[bytes]") -> None:
     give_up(f"rank {rank} exited with status {child.wait()}")
-
-
-def _say(message: str) -> None:
-    os.write(2, f"mmserve: {message}\n".encode())  # in one piece, as the ranks share the stream

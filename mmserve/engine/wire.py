@@ -10,14 +10,16 @@ from mmserve.config import EngineOptions
 from mmserve.request import ImageSpan
 from mmserve.runner.orders import Admission, Group, ImageRows, Needs, Orders, Prefill
 from mmserve.sampling.sampler import Settings
+from mmserve.scheduler.encoder_cache import ImageSlice
 from mmserve.spec.tree import Shape
 
-_RECORDS = Admission, EngineOptions, Group, ImageRows, ImageSpan, Needs, Orders, Prefill, Settings
-_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Shape)}
+_RECORDS = Admission, EngineOptions, Group, ImageRows, ImageSlice, ImageSpan, Needs, Orders, Prefill
+_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Settings, Shape)}
 
 
 def encode(message: Orders | EngineOptions) -> bytearray:
     arrays = bytearray()
+    offsets: dict[int, int] = {}  # by identity: a request's choices share their biases
 
     def tagged(value: Any) -> Any:
         if value is None or isinstance(value, int | float | str):
@@ -31,8 +33,10 @@ def encode(message: Orders | EngineOptions) -> bytearray:
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
         if isinstance(value, np.ndarray):
-            arrays.extend(value.tobytes())
-            return {"array": [value.dtype.str, value.shape, len(arrays) - value.nbytes]}
+            if id(value) not in offsets:
+                offsets[id(value)] = len(arrays)
+                arrays.extend(value.tobytes())
+            return {"array": [value.dtype.str, value.shape, offsets[id(value)]]}
         return {type(value).__name__: tagged(list(vars(value).values()))}
 
     return bytearray(json.dumps(tagged(message)).encode()) + b"\n" + arrays

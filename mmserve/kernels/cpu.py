@@ -208,6 +208,19 @@ class CpuKernels:
     ) -> Tensor:
         patches, _, heads, head_dim = qkv.shape
         out = torch.empty(patches, heads * head_dim, dtype=_FLOAT)
+        self.attend_windows_part(qkv, rotation, starts, out, 0, 1)
+        return out
+
+    def attend_windows_part(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        starts: Tensor,
+        out: Tensor,
+        part: int,
+        parts: int,
+    ) -> None:
+        heads, head_dim = qkv.shape[2:]
         native, in_int16 = self._native, self.product_dtype is torch.int16
         (native.attend_windows_in_int16 if in_int16 else native.attend_windows_in_float32)(
             _address(qkv),
@@ -216,9 +229,10 @@ class CpuKernels:
             len(starts) - 1,
             heads,
             head_dim,
-            out.data_ptr(),
+            _address(out),
+            part,
+            parts,
         )
-        return out
 
     def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
         if head_dim % _PANEL_WIDTH:

@@ -258,6 +258,22 @@ class SumsInParts(Protocol):
 
 
 @runtime_checkable
+class AttendsInParts(Protocol):
+    """For a back end so slow that one layer's attention over a large image would stall a step."""
+
+    def attend_windows_part(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        starts: Tensor,
+        out: Tensor,
+        part: int,
+        parts: int,
+    ) -> None:
+        """Run for each part in order, these leave the bits of `attend_windows` in `out`."""
+
+
+@runtime_checkable
 class FusesLayers(Protocol):
     """For a back end with no graphs, where Python would be a third of a small model's pass."""
 

@@ -14,6 +14,8 @@ from mmserve.runner.tables import Cursors, Tables
 from mmserve.sampling.sampler import Sampler
 from mmserve.spec.tree import ABSENT, Trees, pick
 
+NO_TOKEN = -1  # where the logits are not numbers
+
 
 class Accepted(NamedTuple):
     """Of each sequence's row of levels, the first `counts` hold."""
@@ -36,6 +38,7 @@ class Chooser:
         count, size = trees.token_ids.shape
         rows = at.rows[:, None].expand(-1, size).flatten()
         steps = (at.steps[:, None] + trees.depths).flatten()
+        is_broken = ~logits.sum(1).isfinite()  # before the edits, which may write -inf
         edited = logits
         if needs.top_logprobs is not None and (needs.steered or walk):
             edited = logits.clone()  # logprobs are the model's own
@@ -56,6 +59,7 @@ class Chooser:
         self._tables.append(at, token_ids[:, :, 0], counts)
         if needs.steered:
             self._sampler.count_tokens(at.rows, token_ids[:, :, 0], counts)
+        token_ids.masked_fill_(pick(is_broken.view(count, size, 1), nodes), NO_TOKEN)
         num_drafts = (trees.token_ids[:, 1:] != ABSENT).sum(1)
         return Accepted(counts, num_drafts, nodes, token_ids, logprobs)
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from mmserve.config import PAGE_SIZE
 from mmserve.request import ImageSpan
 from mmserve.sampling.sampler import Settings
-from mmserve.scheduler.scheduler import Chunk, Plan
+from mmserve.scheduler.encoder_cache import ImageSlice
+from mmserve.scheduler.plan import Chunk, Plan
 from mmserve.scheduler.sequence import Sequence
 from mmserve.spec.tree import NO_DRAFT, Shape
 
@@ -68,7 +69,8 @@ class Group:
 class Orders:
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # row, place, page
-    images: list[ImageSpan] = field(default_factory=list)  # to encode
+    images: list[ImageSpan] = field(default_factory=list)  # to encode whole
+    image_slices: list[ImageSlice] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     starters: Group = field(default_factory=Group)  # whose prefill ends, and gives a first token
     streams: Group = field(default_factory=Group)
@@ -80,7 +82,8 @@ def orders_for(plan: Plan, shape: Shape) -> Orders:
     return Orders(
         [_admission(sequence) for sequence in plan.admitted],
         plan.new_pages,
-        plan.images_to_encode,
+        plan.encoder.images,
+        plan.encoder.slices,
         [_prefill(chunk) for chunk in plan.chunks],
         _group(plan.starters),
         _group(plan.streams),
@@ -90,14 +93,18 @@ def orders_for(plan: Plan, shape: Shape) -> Orders:
 
 
 def _admission(sequence: Sequence) -> Admission:
+    request, shared = sequence.request, sequence.choices.shared
     token_ids = np.array(sequence.token_ids, np.int64)
+    settings = Settings.of(
+        request, sequence.index, token_ids, shared.stop_ids, shared.biased_ids, shared.biases
+    )
     return Admission(
         sequence.row,
         token_ids,
-        len(sequence.request.prompt.token_ids),
+        len(request.prompt.token_ids),
         sequence.max_length,
-        sequence.position_offset,
-        Settings.of(sequence.request, sequence.index, sequence.finisher.stop_ids, token_ids),
+        sequence.choices.position_offset,
+        settings,
     )
 
 
@@ -107,7 +114,7 @@ def _prefill(chunk: Chunk) -> Prefill:
     pages, places = np.divmod(indexes[1:], PAGE_SIZE)
     slots = np.array(sequence.pages, np.int32)[pages] * PAGE_SIZE + places
     slots[indexes[1:] < sequence.num_shared_tokens] = -1
-    positions = np.tile(indexes + sequence.position_offset, (3, 1))
+    positions = np.tile(indexes + sequence.choices.position_offset, (3, 1))
     if (table := sequence.request.prompt.positions) is not None:
         in_prompt = indexes < table.shape[1]
         positions[:, in_prompt] = table[:, indexes[in_prompt]]

@@ -92,13 +92,15 @@ class Runner:
             self.tables.add_pages(orders.new_pages)
         if orders.images:
             self.image_embeddings.encode(orders.images)
+        for image_slice in orders.image_slices:
+            self.image_embeddings.encode_slice(image_slice)
         starters = streams = None
         if orders.prefills:
             starters, streams = self._prefill(orders)
         elif orders.streams.rows:
             streams = self._decode(orders.streams, orders.shape)
         for digest in orders.digests_to_drop:
-            del self.image_embeddings[digest]
+            self.image_embeddings.drop(digest)
         return starters, streams
 
     @torch.inference_mode()

@@ -1,7 +1,6 @@
 """Picks tokens on the device. It keeps only settings: the noise is a hash, not a generator."""
 
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,13 +48,20 @@ class Settings:
     numbers: dict[str, float]
     biased_ids: NDArray[np.int64]
     biases: NDArray[np.float32]
+    stop_ids: NDArray[np.int64]  # those that min_tokens bans
     # Added up by token, these give the states that `Penalties` reads.
     marked_ids: NDArray[np.int64]
     marks: NDArray[np.int32]
 
     @classmethod
     def of(
-        cls, request: Request, index: int, stop_ids: Collection[int], token_ids: NDArray[np.int64]
+        cls,
+        request: Request,
+        index: int,
+        token_ids: NDArray[np.int64],
+        stop_ids: NDArray[np.int64],
+        biased_ids: NDArray[np.int64],
+        biases: NDArray[np.float32],
     ) -> "Settings":
         """`token_ids` is the prompt, and after a preemption the answer so far."""
         params = request.params
@@ -72,12 +78,13 @@ class Settings:
             # A grammar's mask holds the ban itself, and lifts it where there is no other token.
             "min_tokens": 0 if request.grammar else params.min_tokens,
         }
-        marked = {IS_STOP: np.array(list(stop_ids) if numbers["min_tokens"] else [], np.int64)}
+        marked = {IN_PROMPT: np.zeros(0, np.int64)}
         if request.has_penalties:
             prompt, answer = np.split(token_ids, [len(request.prompt.token_ids)])
-            marked |= {IN_PROMPT: np.unique(prompt), ONE_USE: answer}
+            marked = {IN_PROMPT: np.unique(prompt), ONE_USE: answer}
         marks = np.repeat(list(marked), list(map(len, marked.values()))).astype(np.int32)
-        return cls(numbers, *request.bias_arrays, np.concatenate(list(marked.values())), marks)
+        banned = stop_ids if numbers["min_tokens"] else stop_ids[:0]
+        return cls(numbers, biased_ids, biases, banned, np.hstack(list(marked.values())), marks)
 
 
 class Sampler:
@@ -100,13 +107,15 @@ class Sampler:
     def admit(self, settings: dict[int, Settings]) -> None:
         device, lines = self._device, []
         for row, own in settings.items():
-            needs_line = len(own.biases) or len(own.marks)
+            needs_line = len(own.biases) or len(own.stop_ids) or len(own.marks)
             lines.append(row if needs_line else self._blank_line)
             if needs_line:
                 biased_ids = upload(own.biased_ids, device)
                 self._biases[row].zero_().index_copy_(0, biased_ids, upload(own.biases, device))
                 marked_ids, marks = upload(own.marked_ids, device), upload(own.marks, device)
-                self._token_states[row].zero_().index_add_(0, marked_ids, marks)
+                states = self._token_states[row].zero_()
+                states.index_fill_(0, upload(own.stop_ids, device), IS_STOP)
+                states.index_add_(0, marked_ids, marks)
         rows = upload(list(settings), device, np.int64)
         self._lines.index_copy_(0, rows, upload(lines, device, np.int64))
         for name, (dtype, _) in _COLUMNS.items():

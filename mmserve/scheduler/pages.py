@@ -28,10 +28,17 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
+    def shortfall(self, num_new: int, cached: Iterable[int] = ()) -> int:
+        """How many more pages would have to be free for `acquire`."""
+        return max(0, num_new + sum(page in self._evictable for page in cached) - self.num_free)
+
+    def num_unshared(self, pages: Iterable[int]) -> int:
+        return sum(self._holders[page] == 1 for page in pages)
+
     def acquire(self, num_new: int, cached: Iterable[int] = ()) -> list[int] | None:
         """Hold the `cached` pages and `num_new` more, or nothing if there are too few."""
         pages = list(cached)
-        if num_new + sum(page in self._evictable for page in pages) > self.num_free:
+        if self.shortfall(num_new, pages):
             return None
         for page in pages:
             self._evictable.pop(page, None)

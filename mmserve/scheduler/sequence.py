@@ -1,31 +1,74 @@
-"""All that the engine knows of one choice of a request."""
+"""All that the engine knows of a request's choices."""
 
 import hashlib
 import struct
+from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from mmserve.config import PAGE_SIZE
-from mmserve.finish import Finisher, GrammarState
-from mmserve.request import ImageSpan, Request, Token
+from mmserve.finish import Finisher, GrammarState, StopCriteria
+from mmserve.request import ImageSpan, Request, SamplingParams, Token
+
+
+class SharedParams:
+    """The bulky parts of a request's params. Its prompts and choices all share one copy."""
+
+    def __init__(self, params: SamplingParams, stops: StopCriteria) -> None:
+        self.stops = stops
+        self.stop_ids = np.fromiter(stops.token_ids, np.int64)
+        self.biased_ids = np.fromiter(params.logit_bias, np.int64)
+        self.biases = np.fromiter(params.logit_bias.values(), np.float32)
+        self.new_matcher: Callable[[], Any] | None = None  # set once its grammar has loaded
+
+
+class Choices:
+    """The `n` choices of one prompt. Each becomes a Sequence only when the one before it starts."""
+
+    def __init__(self, request: Request, shared: SharedParams) -> None:
+        self.request, self.shared = request, shared
+        self.open: list[Sequence] = []  # made, and not yet finished
+        self.num_made = 0
+        salt = request.cache_salt.encode(errors="surrogatepass")
+        self.page_keys = [hashlib.sha256(salt).digest()]  # the root, then the prompt's full pages
+        # After the prompt, M-RoPE's three positions are all the token's index plus this.
+        self.position_offset = 0
+        if (positions := request.prompt.positions) is not None:
+            self.position_offset = int(positions.max()) + 1 - len(request.prompt.token_ids)
+
+    @property
+    def num_unmade(self) -> int:
+        return self.request.params.n - self.num_made
+
+    def make_next(self) -> "Sequence":
+        self.open.append(Sequence(self, self.num_made))
+        self.num_made += 1
+        return self.open[-1]
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int, finisher: Finisher) -> None:
-        self.request, self.index, self.finisher = request, index, finisher
-        self.matcher: Any = None  # the sampler's, set before it is queued if it has a grammar
+    """One choice."""
+
+    def __init__(self, choices: Choices, index: int) -> None:
+        request, shared = choices.request, choices.shared
+        self.choices, self.request, self.index = choices, request, index
+        self.client_id = request.client_id or request.id
+        self.finisher = Finisher(shared.stops, request.max_tokens)
+        self.matcher: Any = shared.new_matcher() if shared.new_matcher else None
         self._grammar_states: deque[GrammarState] = deque()  # after tokens not yet appended
         self._unmatched: int | None = None  # a sampled token that the matcher has yet to see
-        prompt = request.prompt
-        self.token_ids = list(prompt.token_ids)
-        self.max_length = len(prompt.token_ids) + request.max_tokens
+        self.token_ids = array("i", request.prompt.token_ids)
+        self.max_length = len(self.token_ids) + request.max_tokens
         self.num_pending = 0  # the most tokens that steps still in flight may add
-        # After the prompt, M-RoPE's three positions are all the token's index plus this.
-        self.position_offset = 0
-        if prompt.positions is not None:
-            self.position_offset = int(prompt.positions.max()) + 1 - len(prompt.token_ids)
+        self._answer_keys: list[bytes] = []  # of the full pages after the prompt's
+
+        # For fair queuing:
+        self.turn = (0.0, 0)  # its virtual finish time, and a tie-break
+        self.cost_left = 0  # of the prefill that it was queued for
 
         # While it runs:
         self.row = -1  # in the runner's tables
@@ -34,14 +77,12 @@ class Sequence:
         self.num_computed_tokens = 0  # once it decodes, this lags by up to a page
         self.num_published_pages = 0
         self.is_decoding = False  # all that is left to compute is the token that it sampled last
+        self.awaited_image: bytes | None = None  # the digest of one that is not yet encoded
 
         # For its usage:
         self.num_cached_tokens: int | None = None  # set when it is first admitted
         self.num_steps = 0
         self.num_drafted_tokens = 0
-
-        salt = request.cache_salt.encode(errors="surrogatepass")
-        self._keys = [hashlib.sha256(salt).digest()]  # the root, then one for each full page
 
     @property
     def has_output(self) -> bool:
@@ -83,11 +124,11 @@ class Sequence:
 
     def page_key(self, page: int) -> bytes:
         """Names all that a full page's KV depends on: the salt, tokens and images up to its end."""
-        while len(self._keys) <= page + 1:
-            start = (len(self._keys) - 1) * PAGE_SIZE
-            tokens = struct.pack(f"{PAGE_SIZE}i", *self.token_ids[start : start + PAGE_SIZE])
-            key = hashlib.sha256(self._keys[-1] + tokens)
-            for image in self.images_in(start, start + PAGE_SIZE):
+        shared, own = self.choices.page_keys, self._answer_keys
+        while (next_page := len(shared) - 1 + len(own)) <= page:
+            start, end = next_page * PAGE_SIZE, (next_page + 1) * PAGE_SIZE
+            key = hashlib.sha256((own or shared)[-1] + self.token_ids[start:end].tobytes())
+            for image in self.images_in(start, end):
                 key.update(image.digest + struct.pack("i", image.offset))
-            self._keys.append(key.digest())
-        return self._keys[page + 1]
+            (shared if end <= len(self.request.prompt.token_ids) else own).append(key.digest())
+        return shared[page + 1] if page + 1 < len(shared) else own[page + 1 - len(shared)]

@@ -40,7 +40,7 @@ def answer_all(
     rank = {group: index for index, group in enumerate(groups)}
     todo = sorted(examples, key=lambda example: -rank[example.group])
     while todo or not engine.is_idle:
-        while todo and len(engine.scheduler.waiting) < _BACKLOG:
+        while todo and engine.stats.num_waiting < _BACKLOG:
             example = todo.pop()
             try:
                 messages = resolve_images(example.messages)
@@ -50,7 +50,11 @@ def answer_all(
             except RequestError as error:
                 raise ConfigError(f"{example.place}: {error}") from error
             engine.add(replace(request, id=example.name))
-        yield from (delta for delta in engine.step() if delta.finish_reason)
+        for delta in engine.step():
+            if delta.finish_reason == "abort":
+                raise ConfigError(f"a request could not be answered: {delta.error}")
+            if delta.finish_reason:
+                yield delta
 
 
 def record_answers(
@@ -97,6 +101,8 @@ class _Recorder:
         self._by_page.flatten(0, 1)[settled.slots.cpu()] = features
 
     def save(self, sequence: Sequence) -> None:
+        if sequence.finisher.reason == "abort":
+            return
         rows = self._by_page[sequence.pages].flatten(0, 1)[: len(sequence.token_ids) - 1]
         prompt_length = len(sequence.request.prompt.token_ids)
         answer = Answer(

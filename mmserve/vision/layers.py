@@ -8,17 +8,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.config import VisionConfig
-from mmserve.kernels.interface import Activation, Kernels, Matrix
+from mmserve.kernels.interface import Activation, AttendsInParts, Kernels, Matrix
 from mmserve.kernels.transfer import upload
 from mmserve.model.weights import Weights
 from mmserve.vision.patches import Windows
+from mmserve.vision.slicing import Pieces, Slicer
 
 _ALIGNMENT = 16  # a GPU loads rows of another width, such as 3,420, in narrow pieces
+_SOFTMAX_FLOPS = 64  # what one score's softmax takes, in the time of a matmul's FLOPs
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
 }
+
+
+def matmul_flops(*matrices: Matrix) -> int:
+    """For one row."""
+    return sum(2 * matrix.in_features * matrix.out_features for matrix in matrices)
+
+
+def attention_flops(config: VisionConfig, num_pairs: int) -> int:
+    return num_pairs * (4 * config.hidden_size + _SOFTMAX_FLOPS * config.num_heads)
 
 
 @dataclass(frozen=True)
@@ -84,14 +95,26 @@ class Norm:
 class Attention:
     """The attention within each window of some images."""
 
-    def __init__(self, kernels: Kernels, rotation: Tensor | None, windows: Windows) -> None:
+    def __init__(
+        self, config: VisionConfig, kernels: Kernels, rotation: Tensor | None, windows: Windows
+    ) -> None:
         self._kernels, self._rotation = kernels, rotation
         counts, lengths = zip(*windows, strict=True)
         self._longest = max(lengths)
         self._starts = upload(np.cumsum([0, *np.repeat(lengths, counts)]), kernels.device, np.int32)
+        self._flops = attention_flops(config, sum(count * size**2 for count, size in windows))
 
-    def __call__(self, qkv: Tensor) -> Tensor:
-        return self._kernels.attend_windows(qkv, self._rotation, self._starts, self._longest)
+    def __call__(self, qkv: Tensor, slicer: Slicer) -> Pieces[Tensor]:
+        kernels, parts = self._kernels, slicer.num_pieces(self._flops)
+        if parts == 1 or not isinstance(kernels, AttendsInParts):
+            out = kernels.attend_windows(qkv, self._rotation, self._starts, self._longest)
+            yield self._flops
+            return out
+        out = qkv.new_empty(len(qkv), qkv[0, 0].numel())
+        for part in range(parts):
+            kernels.attend_windows_part(qkv, self._rotation, self._starts, out, part, parts)
+            yield self._flops / parts
+        return out
 
 
 class Block:
@@ -114,15 +137,23 @@ class Block:
         self._mlp_norm = Norm(loader, f"{prefix}.{names.norms[1]}", width)
         self._up = matrix(names.up, inner, width, (-inner % _ALIGNMENT, 0))
         self._down = matrix((names.down,), width, inner, (0, -inner % _ALIGNMENT))
+        self.flops_per_patch = matmul_flops(self._qkv, self._output, self._up, self._down)
 
-    def __call__(self, x: Tensor, attention: Attention) -> None:
+    def __call__(self, x: Tensor, attention: Attention, slicer: Slicer) -> Pieces[None]:
         """Updates x in place."""
-        self._kernels.add_linear(x, self._attend(x, attention), self._output)
-        self._kernels.add_linear(x, self._expand(x), self._down)
+        qkv = yield from slicer.map_rows(self._project, x, matmul_flops(self._qkv))
+        attended = yield from attention(qkv.view(len(x), 3, self._num_heads, -1), slicer)
+        del qkv
+        for rows in slicer.split(len(x), flops := matmul_flops(self._output)):
+            self._kernels.add_linear(x[rows], attended[rows], self._output)
+            yield len(x[rows]) * flops
+        del attended
+        for rows in slicer.split(len(x), flops := matmul_flops(self._up, self._down)):
+            self._kernels.add_linear(x[rows], self._expand(x[rows]), self._down)
+            yield len(x[rows]) * flops
 
-    def _attend(self, x: Tensor, attention: Attention) -> Tensor:
-        qkv = self._kernels.linear(self._attention_norm(x), self._qkv)
-        return attention(qkv.view(len(x), 3, self._num_heads, -1))
+    def _project(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(self._attention_norm(x), self._qkv)
 
     def _expand(self, x: Tensor) -> Tensor:
         kernels, normed = self._kernels, self._mlp_norm(x)
@@ -138,8 +169,13 @@ class Merger:
         self._kernels = kernels
         self._norm = norm
         self._matrices = matrices
+        self.flops_per_token = matmul_flops(*matrices)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, slicer: Slicer) -> Pieces[Tensor]:
+        by_token = x.view(-1, self._matrices[0].in_features)
+        return slicer.map_rows(self._merge, by_token, self.flops_per_token)
+
+    def _merge(self, x: Tensor) -> Tensor:
         first, *others = self._matrices
         x = self._kernels.linear(self._norm(x).view(-1, first.in_features), first)
         for matrix in others:

@@ -15,8 +15,20 @@ from mmserve.kernels.interface import Kernels
 from mmserve.kernels.transfer import upload
 from mmserve.model.weights import Weights
 from mmserve.request import ImageSpan
-from mmserve.vision.layers import Attention, Block, BlockNames, Merger, Norm, TowerLoader
+from mmserve.vision.layers import (
+    Attention,
+    Block,
+    BlockNames,
+    Merger,
+    Norm,
+    TowerLoader,
+    attention_flops,
+    matmul_flops,
+)
 from mmserve.vision.patches import Windows, patch_coordinates, window_order
+from mmserve.vision.slicing import Pieces, SlicedJob, Slicer
+
+_PIECES_PER_SLICE = 2  # a slice runs over its share by at most one piece
 
 
 def _qwen_names(up: tuple[str, ...], down: str) -> BlockNames:
@@ -66,15 +78,42 @@ class Tower:
             for level, layer in enumerate(config.deepstack_layers)
         }
 
-    @torch.no_grad()
     def encode(self, *spans: ImageSpan) -> Tensor:
         """The spans' tokens in turn: each one's embedding, then each deepstack feature."""
+        return SlicedJob(self._run(spans, Slicer())).finish()
+
+    def encode_in_slices(self, span: ImageSpan, num_slices: int) -> SlicedJob:
+        flops = self.flops(span.num_patches)
+        return SlicedJob(self._run((span,), Slicer(flops / num_slices / _PIECES_PER_SLICE)), flops)
+
+    def flops(self, num_patches: int) -> int:
+        """For one span. Windows at its edges are counted as whole ones."""
+        config = self._config
+        window = min(num_patches, (config.window_size * config.merge_size) ** 2 or num_patches)
+        num_full = len(config.full_attention_layers)
+        seen = num_full * num_patches + (config.num_layers - num_full) * window
+        mergers = self._merger, *self._deepstack_mergers.values()
+        per_patch = (
+            matmul_flops(self._patch_embedding)
+            + sum(block.flops_per_patch for block in self._blocks)
+            + attention_flops(config, seen)
+            + sum(merger.flops_per_token for merger in mergers) // config.merge_size**2
+        )
+        return num_patches * per_patch
+
+    @torch.no_grad()
+    def _run(self, spans: tuple[ImageSpan, ...], slicer: Slicer) -> Pieces[Tensor]:
         config = self._config
         orders, coordinates, windows = zip(*map(self._layout, spans), strict=True)
         sizes = [span.num_patches for span in spans]
         order = np.concatenate(orders) + np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
         pixels = self._upload(np.concatenate([span.pixels for span in spans]))
-        x = self._embed_patches(pixels[self._upload(order)] if config.window_size else pixels)
+        if config.window_size:
+            pixels = pixels[self._upload(order)]
+        x = yield from slicer.map_rows(
+            self._embed_patches, pixels, matmul_flops(self._patch_embedding)
+        )
+        del pixels
         if self._position_table is not None:
             for span, rows, own in zip(spans, x.split(sizes), coordinates, strict=True):
                 rows += self._learned_positions(self._position_table, span.grid, own)
@@ -82,14 +121,17 @@ class Tower:
         if config.rope_theta:
             rotation = torch.cat([self._rotation(own) for own in coordinates], dim=1)
 
-        full = Attention(self._kernels, rotation, [(1, size) for size in sizes])
-        windowed = Attention(self._kernels, rotation, [run for own in windows for run in own])
+        kernels = self._kernels
+        full = Attention(config, kernels, rotation, [(1, size) for size in sizes])
+        windowed = Attention(config, kernels, rotation, [run for own in windows for run in own])
         deepstack = []
         for layer, block in enumerate(self._blocks):
-            block(x, full if layer in config.full_attention_layers else windowed)
+            yield from block(x, full if layer in config.full_attention_layers else windowed, slicer)
             if layer in self._deepstack_mergers:
-                deepstack.append(self._deepstack_mergers[layer](x))
-        tokens = torch.cat([self._merger(x), *deepstack], dim=1)
+                deepstack.append((yield from self._deepstack_mergers[layer](x, slicer)))
+        if x.dtype == torch.float16:  # Qwen2.5-VL-3B's last block overflows, and a norm follows
+            x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+        tokens = torch.cat([(yield from self._merger(x, slicer)), *deepstack], dim=1)
 
         if config.window_size:
             tokens = tokens[self._upload(np.argsort(order[:: config.merge_size**2]))]

@@ -19,7 +19,7 @@ from mmserve.api.replicas.config import read_config
 from mmserve.api.replicas.pool import total_stats
 from mmserve.api.replicas.resume import MAX_RUNS, ReplicaLost, ResumableRequest
 from mmserve.config import ConfigError
-from mmserve.finish import Finisher
+from mmserve.finish import Finisher, StopCriteria
 from mmserve.request import (
     CallFormat,
     Delta,
@@ -53,7 +53,8 @@ ANSWERS = [
 
 def engine_deltas(sizes, answers=ANSWERS):
     """One run's deltas. The choices take turns, with steps of these sizes over and over."""
-    finishers = [Finisher(REQUEST, (), TOKEN_BYTES) for _ in answers]
+    stops = StopCriteria(REQUEST.params, (), TOKEN_BYTES, {})
+    finishers = [Finisher(stops, REQUEST.max_tokens) for _ in answers]
     deltas = []
     while open_choices := [i for i, finisher in enumerate(finishers) if not finisher.reason]:
         index = open_choices[len(deltas) % len(open_choices)]
@@ -146,6 +147,12 @@ def test_a_refusal_ends_only_the_open_choices():
     events = events_of(first, [RequestError("no room")])
     ends = [(event.index, event.finish_reason, event.problem) for event in events[1:]]
     assert ends == [(1, "stop", ""), (0, "abort", "no room")]
+
+
+def test_choices_that_never_began_end_in_one_event():
+    events = []
+    ResumableRequest(replace(REQUEST, params=SamplingParams(n=100)), events.append).abort()
+    assert [(event.index, event.num_finished) for event in events] == [(0, 100)]
 
 
 def test_the_first_image_or_else_the_first_tokens_pick_the_replica():

@@ -6,14 +6,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mmserve.config import EngineOptions
-from mmserve.finish import Finisher
 from mmserve.model.checkpoint import load_model_config
 from mmserve.runner import loading, runner
 from mmserve.runner.orders import Group, Orders, orders_for
 from mmserve.runner.tables import Tables
-from mmserve.scheduler.scheduler import DraftRoom, Limits, Scheduler
-from mmserve.scheduler.sequence import Sequence
+from mmserve.scheduler.encoder_cache import EncoderLimits
+from mmserve.scheduler.plan import DraftRoom, Limits
+from mmserve.scheduler.scheduler import Scheduler
 from mmserve.spec.tree import Shape
+from support.choices import choices_of
 from support.harness import Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
@@ -102,12 +103,12 @@ def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, fami
     for size in (1, 2, 6):
         steps.record_streams(size, SHAPE)
     steps.record_prefills([128], SHAPE.depth + 1)
-    scheduler = Scheduler(Limits(64, 8, 512, 1024, 1024))
+    scheduler = Scheduler(Limits(64, 8, 512, EncoderLimits(1024, 1024)))
     with watch:
         # A prefill, a prefill beside a stream, then two streams.
         for index in range(3):
             if index < 2:
-                scheduler.waiting.append(Sequence(asked, index, Finisher(asked, (), [])))
+                scheduler.add(choices_of(asked))
             plan = scheduler.schedule(DraftRoom(SHAPE.tokens, SHAPE.slots, SHAPE.depth + 1))
             assert (len(plan.chunks), len(plan.streams)) == (index < 2, index)
             steps.execute(orders_for(plan, SHAPE))

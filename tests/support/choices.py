@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from mmserve.finish import Finisher
+from mmserve.finish import StopCriteria
 from mmserve.kernels.transfer import Download
 from mmserve.model.ranks import ALONE
 from mmserve.request import Prompt, Request, SamplingParams, Token
@@ -13,18 +13,24 @@ from mmserve.runner.orders import orders_for
 from mmserve.runner.outcomes import Outcomes
 from mmserve.runner.tables import Tables
 from mmserve.sampling.sampler import Sampler
-from mmserve.scheduler.scheduler import Plan
-from mmserve.scheduler.sequence import Sequence
+from mmserve.scheduler.encoder_cache import EncoderPlan
+from mmserve.scheduler.plan import Plan
+from mmserve.scheduler.sequence import Choices, Sequence, SharedParams
 from mmserve.spec.tree import NO_DRAFT, Trees
 
 EOS = 0
+
+
+def choices_of(request, eos_token_ids=()):
+    stops = StopCriteria(request.params, eos_token_ids, defaultdict(bytes), {})
+    return Choices(request, SharedParams(request.params, stops))
 
 
 def choice_of(prompt=(1,), answer=(), index=0, **params):
     """Greedy unless `params` say otherwise."""
     params = SamplingParams(**{"temperature": 0, "seed": 0} | params)
     request = Request("id", Prompt(list(prompt)), params, max_tokens=10**6)
-    sequence = Sequence(request, index, Finisher(request, {EOS}, defaultdict(bytes)))
+    sequence = Sequence(choices_of(request, {EOS}), index)
     for token_id in answer:
         sequence.append(Token(token_id))
     return sequence
@@ -37,7 +43,7 @@ def draw(kernels, logits, choices, steps=1):
     sampler = Sampler(kernels, tables.num_rows, len(logits))
     for row, choice in enumerate(choices):
         choice.row = row
-    orders = orders_for(Plan(0, 0, admitted=choices, streams=choices), NO_DRAFT)
+    orders = orders_for(Plan(0, EncoderPlan(0), admitted=choices, streams=choices), NO_DRAFT)
     tables.admit(orders.admissions)
     sampler.admit({new.row: new.settings for new in orders.admissions})
     chooser, answers = Chooser(sampler, tables, ALONE), [[] for _ in choices]

@@ -53,7 +53,8 @@ class Harness:
         self.model, self.prompts = _model(name, **loading), _prompt_builder(name)
         options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)
         with like_a_gpu(self.model.kernels, *LOOPS[loop]):
-            self.engine = Engine(self.model, options, self.prompts.token_bytes())
+            vocabulary = self.prompts.token_bytes(), self.prompts.special_token_bytes()
+            self.engine = Engine(self.model, options, *vocabulary)
         if options.max_total_tokens <= 4096:  # so that reading an unwritten slot cannot go unseen
             self.engine.runner.cache.keys.fill_(float("nan"))
             self.engine.runner.cache.values.fill_(float("nan"))
@@ -73,7 +74,7 @@ class Harness:
 
     def add(self, request):
         """Returns the choices' answers, which fill as the engine steps."""
-        request = replace(request, id=str(len(self.answers)))
+        request = replace(request, id=str(len(self.answers)), client_id="")
         self.answers[request.id] = [Answer() for _ in range(request.params.n)]
         self.engine.add(request)
         return self.answers[request.id]
@@ -102,8 +103,9 @@ class Harness:
 
     def _take(self, deltas):
         for delta in deltas:
-            answer = self.answers[delta.request_id][delta.index]
-            assert answer.reason is None, "an event came after the end"
-            answer.text += delta.text
-            answer.tokens += delta.tokens
-            answer.reason, answer.usage = delta.finish_reason, delta.usage
+            for index in range(delta.index, delta.index + delta.num_choices):
+                answer = self.answers[delta.request_id][index]
+                assert answer.reason is None, "an event came after the end"
+                answer.text += delta.text
+                answer.tokens += delta.tokens
+                answer.reason, answer.usage = delta.finish_reason, delta.usage

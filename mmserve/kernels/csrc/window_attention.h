@@ -52,11 +52,12 @@ class WindowHead {
 };
 
 // qkv is [patches][3][heads][head_dim], and `rotation` is [2][patches][head_dim / 2] or null.
+// A call does one of `parts` equal shares of the tasks. The first also rotates q and k.
 template <typename Storage>
 void attend_windows(float* qkv, const float* rotation, const int32_t* starts, int64_t windows,
-                    int64_t heads, int64_t head_dim, float* out) {
+                    int64_t heads, int64_t head_dim, float* out, int64_t part, int64_t parts) {
   int64_t patches = starts[windows], width = heads * head_dim, stride = 3 * width;
-  if (rotation)
+  if (rotation && part == 0)
     for_each_row(patches, stride, [=](int64_t patch) {
       const float* cos = rotation + patch * head_dim / 2;
       for (float *x = qkv + patch * stride, *end = x + 2 * width; x < end; x += head_dim)
@@ -69,9 +70,10 @@ void attend_windows(float* qkv, const float* rotation, const int32_t* starts, in
       for (int64_t row = starts[window]; row < end; row += kQueriesPerTask)
         tasks.push_back({window, head, row, std::min(kQueriesPerTask, end - row)});
   const float* held = nullptr;  // the keys that this thread has packed
-  share(tasks.size(), 1, [=, &tasks](int64_t task, int64_t) mutable {
+  int64_t first = tasks.size() * part / parts, last = tasks.size() * (part + 1) / parts;
+  share(last - first, 1, [=, &tasks](int64_t task, int64_t) mutable {
     thread_local WindowHead<Storage> packed;
-    auto [window, head, row, rows] = tasks[task];
+    auto [window, head, row, rows] = tasks[first + task];
     const float *q = qkv + head * head_dim, *k = q + starts[window] * stride + width;
     if (std::exchange(held, k) != k)
       packed.pack(k, k + width, stride, starts[window + 1] - starts[window], head_dim);

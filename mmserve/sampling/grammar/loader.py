@@ -1,7 +1,9 @@
-"""Turns compiled grammars into matchers, in a thread, while the engine goes on stepping."""
+"""Loads compiled grammars in a thread, while the engine goes on stepping."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mmserve.request import Grammar
@@ -20,10 +22,10 @@ class MatcherLoader:
         self._vocabulary: Vocabulary | None = None
         self._cache: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()  # with each one's size
 
-    def load(self, grammar: Grammar, count: int) -> "Future[list[Matcher]]":
-        return self._thread.submit(self._load, grammar, count)
+    def load(self, grammar: Grammar) -> "Future[Callable[[], Matcher]]":
+        return self._thread.submit(self._load, grammar)
 
-    def _load(self, grammar: Grammar, count: int) -> "list[Matcher]":
+    def _load(self, grammar: Grammar) -> "Callable[[], Matcher]":
         # Not at the top: an engine that meets no grammar needs no xgrammar.
         from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
 
@@ -38,4 +40,4 @@ class MatcherLoader:
             or sum(size for _, size in self._cache.values()) > _CACHE_BYTES
         ):
             self._cache.popitem(last=False)
-        return [Matcher(self._vocabulary, compiled) for _ in range(count)]
+        return partial(Matcher, self._vocabulary, compiled)
