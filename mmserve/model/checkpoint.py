@@ -5,6 +5,7 @@ from typing import Any
 
 from mmserve.config import ConfigError, DecoderConfig, ModelConfig
 from mmserve.model.folder import fetch_weights, find_folder, read_chat_template, read_json
+from mmserve.model.generation_config import default_sampling
 from mmserve.model.rope_config import rope_config, rope_settings
 from mmserve.model.vision_config import vision_config
 
@@ -80,9 +81,7 @@ def _read_config(folder: Path) -> ModelConfig:
         decoder=decoder,
         vision=vision_config(folder, family, config),
         eos_token_ids=frozenset(i for i in eos_token_ids if 0 <= i < decoder.vocab_size),
-        default_sampling={
-            key: generation[key] for key in ("temperature", "top_p", "top_k") if key in generation
-        },
+        default_sampling=default_sampling(generation),
     )
 
 

@@ -1,9 +1,9 @@
 """A checkpoint's tensors, under one naming for the published and the re-saved layouts."""
 
-import json
 import math
 import re
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmserve.config import ConfigError
+from mmserve.config import ConfigError, ModelConfig
+from mmserve.model.folder import weight_files
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -34,13 +35,20 @@ class StoredWeights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
-        for file in _weight_files(folder):
+        for file in weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
                     names = tensors.keys()
             except (OSError, SafetensorError) as error:
                 raise ConfigError(f"cannot read {file}: {error}") from error
             self._places |= {short_name(name): (file, name) for name in names}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def alias(self, name: str, stored: str) -> None:
+        """Read `name` from the tensor `stored`, unless the checkpoint has its own."""
+        self._places.setdefault(name, self._places[stored])
 
     def __len__(self) -> int:
         return len(self._places)
@@ -54,6 +62,20 @@ class StoredWeights:
             tensor: Tensor = tensors.get_tensor(stored_name)
         check_tensor(stored_name, tensor, shape)
         return tensor
+
+
+def open_weights(config: ModelConfig) -> tuple[ModelConfig, StoredWeights]:
+    """The checkpoint's tensors, and its config as they correct it.
+
+    As in transformers, a stored lm_head is used even if the config says tied. A PEFT merge that
+    trained the head leaves that flag set.
+    """
+    weights = StoredWeights(config.path)
+    if config.decoder.tie_word_embeddings and "lm_head.weight" in weights:
+        # A saver that drops one of two tied tensors may have kept this one.
+        weights.alias("embed_tokens.weight", "lm_head.weight")
+        config = replace(config, decoder=replace(config.decoder, tie_word_embeddings=False))
+    return config, weights
 
 
 class DummyWeights:
@@ -84,13 +106,3 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         )
     if tensor.dtype not in _FLOAT_TYPES:
         raise ConfigError(f"{name} is {tensor.dtype}: quantised checkpoints are not supported")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        shards = set(json.loads(index.read_text())["weight_map"].values())
-        return [folder / shard for shard in sorted(shards)]
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    raise ConfigError(f"{folder} has no .safetensors file (load format dummy needs none)")

@@ -15,7 +15,7 @@ from mmserve.kernels.interface import Kernels
 from mmserve.model.decoder import Decoder
 from mmserve.model.layers import Loader
 from mmserve.model.ranks import ALONE, Ranks
-from mmserve.model.weights import DummyWeights, StoredWeights, Weights
+from mmserve.model.weights import DummyWeights, Weights, open_weights
 from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head
 from mmserve.spec.head_files import bundled_head, find_head, read_head
 from mmserve.vision.tower import Tower, load_tower
@@ -39,7 +39,7 @@ def kernels_for(options: EngineOptions) -> Kernels:
 
 def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = ALONE) -> Model:
     kernels = kernels_for(options)
-    stored = None if options.load_format == "dummy" else StoredWeights(config.path)
+    config, stored = (config, None) if options.load_format == "dummy" else open_weights(config)
     total = len(stored) if stored else None
     style: dict[str, Any] = {"unit": " tensors", "mininterval": 0.5, "disable": ranks.rank > 0}
     with tqdm(desc="Loading weights", total=total, **style) as progress:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mmserve.config import EngineOptions, ModelConfig
 from mmserve.model.rope_config import rope_config, rope_settings
-from mmserve.model.weights import DummyWeights, StoredWeights
+from mmserve.model.weights import DummyWeights, open_weights
 from mmserve.training.answers import AnswerStore
 from mmserve.training.network import ROPE_THETA, TrainableHead
 
@@ -28,8 +28,9 @@ def new_head(
     names: list[str],
     device: torch.device,
 ) -> TrainableHead:
+    is_dummy = options.load_format == "dummy"
+    target, weights = (target, DummyWeights(device)) if is_dummy else open_weights(target)
     decoder = target.decoder
-    weights = DummyWeights(device) if options.load_format == "dummy" else StoredWeights(target.path)
     shape = decoder.vocab_size, decoder.hidden_size
     embeddings = weights.get("embed_tokens.weight", *shape)
     lm_head = embeddings if decoder.tie_word_embeddings else weights.get("lm_head.weight", *shape)

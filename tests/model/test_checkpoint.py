@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from mmserve.config import ConfigError
 from mmserve.model.checkpoint import load_model_config
+from mmserve.model.folder import fetch_weights
 from support.checkpoints import FAMILIES
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "model-configs"
@@ -91,7 +92,39 @@ def test_default_sampling(load):
     assert load({"model_type": "llama", "top_k": 50}).default_sampling == {}
     generation = {"temperature": 0.1, "top_k": 1, "top_p": None, "repetition_penalty": 1.05}
     config = load({"model_type": "llama"}, generation_config=generation)
-    assert config.default_sampling == {"temperature": 0.1, "top_k": 1}
+    assert config.default_sampling == {"temperature": 0.1, "top_k": 1, "repetition_penalty": 1.05}
+
+
+def test_whole_numbers_may_be_written_as_floats(load):
+    def read(kind):
+        sizes = {"hidden_size": kind(64), "max_position_embeddings": kind(512)}
+        generation = {"top_k": kind(20), "eos_token_id": [kind(2)]}
+        return load({"model_type": "llama"} | sizes, generation_config=generation)
+
+    assert repr(read(float)) == repr(read(int))  # == would take 20.0 for 20
+    assert read(float).default_sampling == {"top_k": 20}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"top_k": 2.5},
+        {"top_p": "high"},
+        {"repetition_penalty": 0},
+        {"repetition_penalty": float("nan")},
+        {"do_sample": False},
+        {"no_repeat_ngram_size": 3},
+        {"suppress_tokens": [5]},
+    ],
+)
+def test_a_default_that_is_not_applied_is_named(load, caplog, setting):
+    usual = {"temperature": 0.5, "do_sample": True, "num_beams": 1, "pad_token_id": 0}
+    load({"model_type": "llama"}, generation_config=usual)
+    assert not caplog.messages
+    config = load({"model_type": "llama"}, generation_config=usual | setting)
+    assert config.default_sampling == {"temperature": 0.5}
+    (warning,) = caplog.messages
+    assert next(iter(setting)) in warning and "not applied" in warning
 
 
 @pytest.mark.parametrize(
@@ -131,9 +164,13 @@ def test_missing_and_broken_models(tmp_path, monkeypatch):
         load_model_config(str(tmp_path))
 
 
-def test_downloads_only_what_is_needed(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stale_index", [False, True])
+def test_downloads_only_what_is_needed(checkpoint, tmp_path, monkeypatch, stale_index):
     repository, folder = tmp_path / "repository", tmp_path / "commit"
     shutil.copytree(checkpoint("qwen2_vl", published_layout=True), repository)
+    if stale_index:
+        for shard in list(repository.glob("model-*.safetensors")):
+            shard.replace(repository / "model.safetensors")
     needed = {file.name for file in repository.iterdir()}
     for name in ("model.onnx", "pytorch_model.bin", "consolidated.safetensors"):
         (repository / name).touch()
@@ -153,6 +190,8 @@ def test_downloads_only_what_is_needed(checkpoint, tmp_path, monkeypatch):
     assert downloaded() == {name for name in needed if not name.endswith(".safetensors")}
     load_model_config("some/model")
     assert downloaded() == needed
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)  # nothing is left to fetch
+    fetch_weights("some/model", folder)
 
 
 @pytest.mark.real_weights

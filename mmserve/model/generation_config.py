@@ -1,0 +1,43 @@
+"""The sampling defaults in a checkpoint's generation_config.json."""
+
+import logging
+from typing import Any
+
+from mmserve.request import RequestError, SamplingParams
+
+logger = logging.getLogger("mmserve")
+
+_APPLIED = ("temperature", "top_p", "top_k", "repetition_penalty")
+# Other settings that would change an answer, each with the value at which it does not.
+_NOT_APPLIED: dict[str, Any] = {
+    "do_sample": True,
+    "num_beams": 1,
+    "max_new_tokens": None,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "min_p": 0,
+    "typical_p": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+    "stop_strings": [],
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+}
+
+
+def default_sampling(generation: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that a request could have set itself. Warns of those that are left out."""
+    defaults = {}
+    for name, value in generation.items():
+        if name in _APPLIED:
+            try:
+                SamplingParams(**{name: value})
+                defaults[name] = value
+            except RequestError as error:
+                logger.warning("generation_config.json: %s, so it is not applied", error)
+    if ignored := [name for name, off in _NOT_APPLIED.items() if generation.get(name, off) != off]:
+        logger.warning("generation_config.json: these are not applied: %s", ", ".join(ignored))
+    return defaults
