@@ -1,5 +1,6 @@
 """Reads a draft head's files, in any published layout, and checks that it fits its target."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,13 @@ from mmserve.model.folder import download, read_json
 from mmserve.model.rope_config import rope_config, rope_settings
 from mmserve.model.weights import check_tensor, short_name
 
+logger = logging.getLogger("mmserve")
+
 FORMAT_VERSION = 1  # of the heads that mmserve writes; it stands under "mmserve" in config.json
 BUNDLED_HEADS = Path(__file__).with_name("heads")
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_NOT_APPLIED = ("parallel_drafting", "eh_proj_before_attn", "use_mtp_layernorm")
 
 
 @dataclass(frozen=True)
@@ -140,8 +144,10 @@ def _head_config(
     config: dict[str, Any], weights: HeadWeights, target: ModelConfig, options: EngineOptions
 ) -> HeadConfig:
     is_speculators = "transformer_layer_config" in config
-    settings = config.get("transformer_layer_config", config)
-    settings = {name: value for name, value in settings.items() if value is not None}
+    # Trainers put the same settings at different levels. The innermost counts.
+    levels = config, config.get("transformer_layer_config"), config.get("eagle_config")
+    settings = {k: v for level in levels if level for k, v in level.items() if v is not None}
+    _warn_of_unapplied(settings, target)
     is_eagle3 = "layers.0.hidden_norm.weight" in weights
     hidden, vocab = settings["hidden_size"], target.decoder.vocab_size
     _require_equal("vocab_size", settings.get("vocab_size", vocab), vocab)
@@ -165,6 +171,7 @@ def _head_config(
         num_kv_heads=weights.shape(f"{attention}.k_proj.weight")[0] // head_dim,
         qkv_bias=f"{attention}.q_proj.bias" in weights,
         output_bias=f"{attention}.o_proj.bias" in weights,
+        mlp_bias="layers.0.mlp.down_proj.bias" in weights,
         qk_norm=f"{attention}.q_norm.weight" in weights,
         head_dim=head_dim,
         rms_norm_eps=float(settings.get("rms_norm_eps", 1e-6)),
@@ -183,19 +190,54 @@ def _head_config(
         taps=taps,
         flat_positions=not any(layer.rope.axes),
         image_token_id=image_token_id,
-        norm_before_residual=config.get("norm_before_residual", is_speculators),
-        norm_before_fc=config.get("norm_before_fc", False),
-        fc_norm=config.get("fc_norm", False),
-        norm_output=config.get("norm_output", False),
+        norm_before_residual=settings.get("norm_before_residual", is_speculators),
+        norm_before_fc=settings.get("norm_before_fc", "input_norm.weight" in weights),
+        fc_norm=settings.get("fc_norm", "fc_norm.0.weight" in weights),
+        norm_output=any(settings.get(name) for name in ("norm_output", "return_hidden_post_norm")),
     )
 
 
+def _warn_of_unapplied(settings: dict[str, Any], target: ModelConfig) -> None:
+    """A warning is enough, since the target verifies every draft."""
+    names = [name for name in _NOT_APPLIED if settings.get(name)]
+    if settings.get("hidden_act", "silu") not in ("silu", "swish"):
+        names.append("hidden_act")
+    # Qwen's configs state a window even when it is switched off.
+    layer_types = settings.get("layer_types", ())
+    slides = "sliding_attention" in layer_types or settings.get(
+        "use_sliding_window", not layer_types
+    )
+    if slides and 0 < settings.get("sliding_window", 0) < target.decoder.max_positions:
+        names.append("sliding_window")
+    for name in names:
+        logger.warning(
+            "the draft head's %s=%s is not applied: fewer drafts may be accepted, and answers "
+            "do not change",
+            name,
+            settings[name],
+        )
+
+
 def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
-    # One key, two meanings: at the top level it names layers' inputs, in eagle_config outputs.
-    outputs = (config.get("eagle_config") or {}).get(TAPS_KEY) or ()
-    taps = tuple(config.get(TAPS_KEY) or [i + 1 for i in outputs] or default_taps(num_layers))
+    """The layers whose inputs the head reads. Some settings count outputs, one layer earlier."""
+    nested = config.get("eagle_config") or {}
+    stated = [
+        tuple(i + offset for i in ids)
+        for ids, offset in (
+            (config.get("aux_hidden_states_layer_ids"), 1),  # what AngelSlim trains on
+            (config.get(TAPS_KEY), 0),
+            (nested.get(TAPS_KEY), 1),
+        )
+        if ids
+    ]
+    taps = stated[0] if stated else default_taps(num_layers)
     if not all(tap in range(num_layers + 1) for tap in taps):
         raise ConfigError(f"it reads layers {list(taps)}, but the model has {num_layers}")
+    if len(set(stated)) > 1:
+        logger.warning(
+            "the draft head's lists of layer ids disagree; it is given the inputs of layers %s",
+            list(taps),
+        )
     return taps
 
 

@@ -83,6 +83,51 @@ def test_tensors_outrank_the_config_on_kv_heads_and_biases(target, tmp_path):
     assert (layer.num_kv_heads, layer.qkv_bias) == (2, True)
 
 
+def read_config(target, head):
+    return read_head(head, load_model_config(str(target)), EngineOptions(str(target)))[0]
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ({TAPS_KEY: [2, 1, 1]}, {TAPS_KEY: None, "aux_hidden_states_layer_ids": [1, 0, 0]}),
+        ({TAPS_KEY: [2, 1, 1]}, {"aux_hidden_states_layer_ids": [1, 0, 0]}),
+        ({"norm_before_fc": True}, {"norm_before_fc": None}),
+        ({"fc_norm": True}, {"fc_norm": None}),
+        ({"norm_output": True}, {"norm_output": None, "return_hidden_post_norm": True}),
+        *(
+            ({name: True}, {name: False, "eagle_config": {name: True}})
+            for name in ("norm_before_fc", "fc_norm", "norm_output", "norm_before_residual")
+        ),
+        ({}, {"sliding_window": 64, "use_sliding_window": False}),
+        ({}, {"sliding_window": 64, "layer_types": ["full_attention"]}),
+        ({}, {"sliding_window": 10**6}),
+        ({}, {"sliding_window": None, "eagle_config": {"parallel_drafting": False}}),
+    ],
+)
+def test_other_spellings_give_the_same_head(target, tmp_path, caplog, usual, other):
+    expected = read_config(target, write_random_head(target, tmp_path, "angelslim", **usual))
+    edit_config(tmp_path, **other)
+    assert read_config(target, tmp_path) == expected
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("layout", "config", "warning"),
+    [
+        ("eagle3", {"sliding_window": 64}, "sliding_window=64 is not applied"),
+        ("eagle1", {"sliding_window": 64, "use_sliding_window": True}, "sliding_window=64"),
+        ("speculators", {"sliding_window": 64, "layer_types": ["sliding_attention"]}, "window=64"),
+        ("specforge", {"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ("specforge", {"parallel_drafting": True}, "parallel_drafting"),
+        ("angelslim", {"aux_hidden_states_layer_ids": [0, 1, 1]}, "inputs of layers [1, 2, 2]"),
+    ],
+)
+def test_a_setting_that_is_not_applied_is_named(target, tmp_path, caplog, layout, config, warning):
+    assert load(target, write_random_head(target, tmp_path, layout, **config))
+    assert warning in caplog.text
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
