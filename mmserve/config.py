@@ -1,5 +1,6 @@
 """What the operator chose and what the checkpoint says, as plain data."""
 
+import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,9 @@ class EngineOptions:
     grammar_timeout: float = option(20.0, "seconds to compile one request's grammar")
 
     def __post_init__(self) -> None:
+        for item in fields(self):  # options travel to the other ranks as JSON
+            if isinstance(value := getattr(self, item.name), os.PathLike):
+                object.__setattr__(self, item.name, os.fspath(value))
         check_fields(self)
         if self.max_total_tokens is not None and self.max_total_tokens < PAGE_SIZE:
             raise ConfigError(f"max_total_tokens must be at least one page of {PAGE_SIZE} tokens")

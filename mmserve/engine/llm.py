@@ -1,8 +1,9 @@
 """The engine from Python, without HTTP."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from mmserve.request import (
     SamplingParams,
     Token,
     Usage,
+    excerpt,
 )
 
 Conversation = list[dict[str, Any]]
@@ -76,11 +78,13 @@ class LLM:
         """Answer one conversation or a list of them, in OpenAI's or Qwen's format.
 
         `prompt_options` are tools, tool_choice, parallel_tool_calls, mm_processor_kwargs,
-        chat_template_kwargs, add_generation_prompt and cache_salt.
+        chat_template_kwargs, add_generation_prompt, continue_final_message, reasoning_effort and
+        cache_salt. If one conversation is at fault, the error names it and none is answered.
         """
-        batch: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
-        pairs = _pair(batch, sampling_params)
-        return self._collect([self._prepare_chat(*pair, **prompt_options) for pair in pairs])
+        is_batch = _is_list(messages) and messages and _is_list(messages[0])
+        prepare = partial(self._prepare_chat, **prompt_options)
+        batch = list(messages) if is_batch else [messages]
+        return self._collect(_prepare_all(prepare, "conversation", batch, sampling_params))
 
     def stream_chat(
         self,
@@ -102,11 +106,10 @@ class LLM:
 
         `prompt_options` are add_special_tokens and cache_salt.
         """
-        is_one = isinstance(prompts, str) or (prompts and isinstance(prompts[0], int))
-        pairs = _pair([prompts] if is_one else list(prompts), sampling_params)
-        return self._collect(
-            [self._frontend.prepare_text(*pair, **prompt_options) for pair in pairs]
-        )
+        is_batch = _is_list(prompts) and not (prompts and isinstance(prompts[0], int))
+        prepare = partial(self._prepare_text, **prompt_options)
+        batch = list(prompts) if is_batch else [prompts]
+        return self._collect(_prepare_all(prepare, "prompt", batch, sampling_params))
 
     def flush_cache(self) -> None:
         self._frontend.flush_cache()
@@ -123,9 +126,17 @@ class LLM:
     def _prepare_chat(
         self, messages: Conversation, params: SamplingParams, **options: Any
     ) -> Request:
-        from mmserve.engine.qwen_messages import resolve_images
+        from mmserve.engine.qwen_messages import name_image_files, resolve_images
 
-        return self._frontend.prepare_chat(resolve_images(messages), params, **options)
+        with name_image_files(messages):
+            return self._frontend.prepare_chat(resolve_images(messages), params, **options)
+
+    def _prepare_text(self, prompt: Any, params: SamplingParams, **options: Any) -> Request:
+        if not (isinstance(prompt, str) or _is_list(prompt)):
+            raise RequestError(
+                f"a prompt must be a string or a list of token ids, not {excerpt(prompt)}", "prompt"
+            )
+        return self._frontend.prepare_text(prompt, params, **options)
 
     def _collect(self, requests: list[Request]) -> list[RequestOutput]:
         results = {
@@ -169,7 +180,14 @@ def _extend(completion: Completion, piece: ReplyPiece) -> None:
         completion.tool_calls[call.index].arguments += call.arguments
 
 
-def _pair(prompts: list[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _prepare_all(
+    prepare: Callable[[Any, SamplingParams], Request], noun: str, prompts: list[Any], params: Params
+) -> list[Request]:
+    """One request for each prompt. In a batch, an error says which prompt it is about."""
     if not isinstance(params, Sequence):
         params = [params or SamplingParams()] * len(prompts)
     if len(params) != len(prompts):
@@ -177,4 +195,16 @@ def _pair(prompts: list[Any], params: Params) -> list[tuple[Any, SamplingParams]
             f"{len(params)} sampling params were given for {len(prompts)} prompts",
             "sampling_params",
         )
-    return list(zip(prompts, params, strict=True))
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+        try:
+            if not isinstance(own, SamplingParams):
+                problem = f"sampling_params must be SamplingParams, not {excerpt(own)}"
+                raise RequestError(problem, "sampling_params")
+            requests.append(prepare(prompt, own))
+        except RequestError as error:
+            if len(prompts) == 1:
+                raise
+            place = f"{noun} {index + 1} of {len(prompts)} (index {index})"
+            raise RequestError(f"{place}: {error}", error.param, error.code) from error
+    return requests

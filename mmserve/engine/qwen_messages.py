@@ -5,9 +5,11 @@ The HTTP server must not use this: it would let a client read the server's files
 
 import http.client
 import os
+import re
 import time
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from mmserve.request import RequestError
 
 MAX_BYTES = 256 * 2**20
 TIMEOUT_SECONDS = 30.0
+_MAX_LOCATION_LENGTH = 500
 
 
 def resolve_images(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -27,6 +30,32 @@ def resolve_images(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]
     if not isinstance(messages, list | tuple):
         raise RequestError("messages must be a list", "messages")
     return [_resolve_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+@contextmanager
+def name_image_files(messages: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+    """Start an error about an image of `messages` with its path or URL, if it has one."""
+    try:
+        yield
+    except RequestError as error:
+        if location := _location_of(messages, error.param or ""):
+            raise RequestError(f"{location}: {error}", error.param, error.code) from error
+        raise
+
+
+def _location_of(messages: Sequence[Mapping[str, Any]], param: str) -> str | None:
+    if not (found := re.match(r"messages\[(\d+)\]\.content\[(\d+)\]", param)):
+        return None
+    part = messages[int(found[1])]["content"][int(found[2])]
+    source = part.get("image", part.get("image_url")) if isinstance(part, Mapping) else None
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    source = getattr(source, "filename", source)  # a PIL image knows the file that it came from
+    if not isinstance(source, str | os.PathLike):
+        return None
+    location = os.fspath(source)
+    # Bare base64 is taken for a path, and would fill the message.
+    return None if location[:5].lower() == "data:" else location[:_MAX_LOCATION_LENGTH]
 
 
 def _resolve_message(message: Any, name: str) -> Any:

@@ -4,14 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+from PIL import Image
 
 from mmserve import LLM, EngineError, RequestError, SamplingParams
-from mmserve.config import ConfigError
+from mmserve.config import ConfigError, EngineOptions
+from mmserve.engine import wire
 from support.harness import Harness
-from support.images import PHOTOS, photo, user_turn
+from support.images import PHOTOS, data_url, photo, user_turn
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, logprobs=True, top_logprobs=2)
 ENDLESS = SamplingParams(max_tokens=4000, ignore_eos=True)
@@ -41,6 +44,67 @@ def test_batches_keep_their_order_and_their_own_params(llm):
     assert llm.generate([5, 6], GREEDY)[0].prompt_token_ids == [5, 6]
     with pytest.raises(RequestError, match="3 sampling params"):
         llm.generate("a", params)
+
+
+def test_a_damaged_picture_is_named_with_its_conversation(llm, tmp_path):
+    file = tmp_path / "cut.png"
+    file.write_bytes((PHOTOS / "cat.png").read_bytes()[:-5000])
+    good = [user_turn("hello")]
+    with Image.open(file) as opened:
+        parts = [{"type": "image", "image": source} for source in (file, str(file), opened)]
+        parts += [{"type": "image_url", "image_url": {"url": file.as_uri()}}]
+        for part in parts:
+            with pytest.raises(RequestError, match="damaged or cut short") as caught:
+                llm.chat([good, good, [user_turn("what is", part)], good], GREEDY)
+            assert str(caught.value).startswith("conversation 3 of 4 (index 2): ")
+            assert str(file) in str(caught.value)
+            assert caught.value.param == "messages[0].content[1]"
+
+    part = {"type": "image", "image": data_url(photo("cat"))[:2000]}
+    with pytest.raises(RequestError, match=r"^messages\[0\]\.content\[0\]: "):
+        llm.chat([user_turn(part)], GREEDY)
+
+
+@pytest.mark.parametrize(
+    ("method", "bad", "cause"),
+    [
+        ("chat", [{"role": "User", "content": "hello"}], "role"),
+        ("chat", [user_turn({"type": "image", "image": "/absent/cat.png"})], "/absent/cat.png"),
+        ("chat", "hello", "must be a list"),
+        ("generate", [], "empty"),
+        ("generate", [10**9], "token id"),
+        ("generate", None, "string or a list of token ids"),
+        ("generate", b"hello", "string or a list of token ids"),
+        ("generate", {"prompt": "hello"}, "string or a list of token ids"),
+    ],
+)
+def test_a_bad_prompt_in_a_batch_is_named(llm, method, bad, cause):
+    good = [user_turn("hello")] if method == "chat" else "hello"
+    with pytest.raises(RequestError, match=rf"^\w+ 2 of 2 \(index 1\): .*{cause}"):
+        getattr(llm, method)((good, bad), GREEDY)
+
+
+def test_an_error_in_a_batch_keeps_its_param_and_code(llm):
+    picture = {"type": "image", "image": photo("cat")}
+    too_long = [user_turn(picture, "a " * 5000)]
+    with pytest.raises(RequestError) as caught:
+        llm.chat([[user_turn("hello")], too_long], GREEDY)
+    assert (caught.value.param, caught.value.code) == ("messages", "context_length_exceeded")
+
+
+def test_arguments_of_the_wrong_type_are_refused(llm):
+    with pytest.raises(RequestError, match="a prompt must be"):
+        llm.generate({"prompt": "hello"}, GREEDY)
+    with pytest.raises(RequestError, match="messages must be a list"):
+        llm.chat(user_turn("hello"), GREEDY)
+    with pytest.raises(RequestError, match=r"prompt 2 of 2.*must be SamplingParams"):
+        llm.generate(["a", "b"], [GREEDY, {"max_tokens": 1}])
+
+
+def test_options_given_as_paths_reach_the_other_ranks():
+    names = {"model": "/m", "draft": "/head", "chat_template": "t.jinja", "served_model_name": "m"}
+    options = EngineOptions(**{name: Path(value) for name, value in names.items()})
+    assert wire.decode(wire.encode(options)) == EngineOptions(**names)
 
 
 def test_a_stream_joins_to_the_whole_answer(llm):

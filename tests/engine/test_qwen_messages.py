@@ -1,4 +1,5 @@
 import copy
+import io
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,12 @@ from mmserve.request import RequestError
 from support.images import data_url, encoded, photo, summary, user_turn
 
 CAT = photo("cat", (200, 130))
+
+
+def three_pages():
+    file = io.BytesIO()
+    CAT.save(file, "TIFF", save_all=True, append_images=[CAT.rotate(90), CAT.rotate(180)])
+    return file.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +38,8 @@ def image_host(monkeypatch):
             self.end_headers()
             if self.path == "/cat":
                 self.wfile.write(encoded(CAT))
+            elif self.path == "/pages":
+                self.wfile.write(three_pages())
             elif self.path == "/stall":
                 finished.wait(60)
             while self.path == "/drip" and not finished.wait(0.02):
@@ -72,6 +81,14 @@ def test_size_options_reach_the_one_resize(builder, options):
     expected = builder.chat([user_turn(CAT)], mm_processor_kwargs=options)
     assert summary(builder.chat(messages)) == summary(expected)
     assert summary(expected) != summary(builder.chat([user_turn(CAT)]))
+
+
+def test_a_tiff_reaches_the_prompt_builder_with_all_its_pages(image_host, tmp_path):
+    file = tmp_path / "scan.tiff"
+    file.write_bytes(three_pages())
+    for source in (file, file.as_uri(), f"{image_host}/pages"):
+        (message,) = resolve_images([user_turn({"type": "image", "image": source})])
+        assert message["content"] == [{"type": "image", "image": three_pages()}]
 
 
 def test_detail_is_kept(builder):
