@@ -37,7 +37,7 @@ class AnswerFormat(ABC):
             "model": frontend.model_name,
         }
         self._token_bytes = frontend.token_bytes
-        self._wants_logprobs = requests[0].params.logprobs
+        self._wants_logprobs = requests[0].params.wants_logprobs
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
         self._completion_tokens = 0
         self._cached_tokens = 0

@@ -25,7 +25,7 @@ def load_transformers_model(config: ModelConfig) -> Any:
 @torch.no_grad()
 def answer_logprobs(model: Any, config: ModelConfig, prompt: Prompt, answer: list[int]) -> Tensor:
     """[len(answer), vocabulary]: row i is the distribution that token i was drawn from."""
-    token_ids = torch.tensor([prompt.token_ids + answer[:-1]])
+    token_ids = torch.tensor([[*prompt.token_ids, *answer][:-1]])
     inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
     if vision := config.vision:
         if config.family == "idefics3":

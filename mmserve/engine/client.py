@@ -56,7 +56,7 @@ class EngineClient:
         self._death_callbacks: list[Callable[[], None]] = []
         self._outbox: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._write, name="mmserve-writer", daemon=True).start()
-        threading.Thread(target=self._watch, name="mmserve-watchdog", daemon=True).start()
+        threading.Thread(target=self._watch_heartbeat, name="mmserve-watchdog", daemon=True).start()
 
     def send(self, message: object) -> None:
         self._outbox.put(message)
@@ -122,7 +122,7 @@ class EngineClient:
                 return message
             self._patience = message.patience
 
-    def _watch(self) -> None:
+    def _watch_heartbeat(self) -> None:
         """Counts its own ticks, so a pause of the whole machine is not held against the engine."""
         while self._silent_seconds <= self._patience:
             time.sleep(_WATCH_SECONDS)

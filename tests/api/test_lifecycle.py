@@ -35,14 +35,26 @@ def failed_start(model, *flags):
     return log.splitlines()[-1]
 
 
-def test_engine_death_fails_every_request_and_the_server(checkpoint):
-    with running_server(checkpoint("llama"), *SMALL_POOL) as server:
+@pytest.mark.parametrize(("how", "timeout"), [("SIGKILL", 3600), ("SIGSTOP", 4)])
+def test_a_dead_or_frozen_engine_fails_every_request_and_the_server(
+    checkpoint, tmp_path, how, timeout
+):
+    # Python imports this file as it starts. The first step takes longer than a freeze may.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\n"
+        f"if 'mmserve.engine.process' in sys.orig_argv and {how == 'SIGSTOP'}:\n"
+        "    from mmserve.engine.core import Engine\n"
+        "    step, delays = Engine.step, [6]\n"
+        "    Engine.step = lambda self: time.sleep(delays.pop() if delays else 0) or step(self)\n"
+    )
+    flags, env = (*SMALL_POOL, "--rank-timeout", timeout), {"PYTHONPATH": str(tmp_path)}
+    with running_server(checkpoint("llama"), *flags, env=env) as server:
         whole = server.send_without_waiting(CHAT, ENDLESS)
         stream = server.openai.chat.completions.create(
             model=server.model, stream=True, n=4, messages=HELLO, extra_body={"ignore_eos": True}
         )
         server.wait_for_metric("num_requests_running", 8)
-        os.kill(server.engine_pid, signal.SIGKILL)
+        os.kill(server.engine_pid, getattr(signal, how))
 
         with pytest.raises(openai.APIError) as failure:
             list(stream)
@@ -52,6 +64,7 @@ def test_engine_death_fails_every_request_and_the_server(checkpoint):
         assert json.load(response)["error"]["code"] == "engine_error"
         assert server.process.wait() == 1
         assert server.log.splitlines()[-1] == "mmserve: error: the engine's process died"
+        assert ("silent for 4 s" in server.log) == (how == "SIGSTOP")
 
 
 def test_sigterm_to_every_process_lets_open_requests_finish(checkpoint, image_host):

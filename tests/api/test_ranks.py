@@ -45,10 +45,12 @@ def decoder_bytes(log):
 def test_one_two_and_four_ranks_give_the_same_bits(checkpoint, trained_head, capfd):
     pictures = [photo("cat", (84, 56)), photo("rocket", (60, 120)), photo("coffee", (56, 56))]
     chats = [[user_turn(*pictures, "describe")], [user_turn("a story")], [user_turn(pictures[1])]]
+    chats.append([user_turn(photo("cat", (560, 600)), pictures[0])])  # encoded in slices
     params = [
         SamplingParams(max_tokens=24, n=2, **SAMPLED),
         SamplingParams(max_tokens=24, frequency_penalty=0.5, **SAMPLED),
         SamplingParams(structured_outputs={"regex": "[ a-z]{30}"}, **SAMPLED),
+        SamplingParams(max_tokens=4, **SAMPLED),
     ]
     answers, held = {}, {}
     for size in (1, 2, 4):

@@ -11,6 +11,7 @@ import pytest
 from mmserve import LLM, SamplingParams
 from mmserve.config import GIB
 from mmserve.engine.budgets import BUDGETS
+from support.edits import with_edited_tensor
 from support.harness import ONE_TILE, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
@@ -37,6 +38,16 @@ def test_interpreted_answers_match_transformers(checkpoint, tmp_path, family):
     head = write_random_head(folder, tmp_path / "head")
     drafting = Harness(folder, head, **TRITON, **TREE, max_num_batched_tokens=20)
     assert drafting.answer(request) == answer
+
+
+@interpreted
+def test_interpreted_float16_survives_an_overflow_in_the_towers_last_block(checkpoint, tmp_path):
+    speed_up_interpreter()
+    name = "visual.blocks.2.mlp.down_proj.weight"
+    folder = with_edited_tensor(checkpoint("qwen2_5_vl"), tmp_path, name, lambda w: w[0].fill_(6e4))
+    harness = Harness(folder, **TRITON | {"dtype": "float16"})
+    request = harness.request(user_turn(photo("cat", (56, 56))), {"min_pixels": 784})
+    assert harness.model.tower.encode(*request.prompt.images).isfinite().all()
 
 
 @interpreted

@@ -70,11 +70,12 @@ _LLAMA_TEMPLATE = """\
 {% endif %}"""
 
 
-def make_checkpoint(family: str, folder: Path, *, published_layout: bool = False) -> Path:
-    """Both layouts of a family hold the same weights."""
+def make_checkpoint(family: str, folder: Path, *, published_layout: bool = False, **sizes) -> Path:
+    """Both layouts of a family hold the same weights. `sizes` go into the decoder's config."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _tokenizer(family)
     config = _config(family, tokenizer)
+    config.get_text_config().update(sizes)
     auto = "AutoModelForImageTextToText" if family in VISION_FAMILIES else "AutoModelForCausalLM"
     model = getattr(transformers, auto).from_config(config)
     _randomise(model)

@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -99,6 +101,33 @@ def test_an_image_keeps_its_bits_beside_others(checkpoint, family):
     spans = PromptBuilder(config).chat([user_turn(*pictures)]).images
     for order in (spans, spans[::-1]):
         assert torch.equal(tower.encode(*order), torch.cat([tower.encode(span) for span in order]))
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}, {"quantize": True}])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_slicing_changes_no_bit(checkpoint, family, options):
+    config = load_model_config(str(checkpoint(family)))
+    kernels = load_kernels("cpu", dtype=options.get("dtype", "auto"))
+    tower = load_tower(config, StoredWeights(config.path), kernels, "quantize" in options)
+    span = PromptBuilder(config).chat([user_turn(photo("cat", (310, 170)))]).images[0]
+    for count in (2, 7, 200):
+        job = tower.encode_in_slices(span, count)
+        for done in range(1, count):
+            job.run_until(done / count)
+        assert torch.equal(job.finish(), tower.encode(span))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_no_slice_is_much_more_than_its_share(checkpoint, family):
+    config = load_model_config(str(checkpoint(family)))
+    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu"))
+    (span,) = PromptBuilder(config).chat([user_turn(photo("cat", (900, 900)))]).images
+    job, done = tower.encode_in_slices(span, 40), [0]
+    for count in range(1, 41):
+        job.run_until(count / 40 if count < 40 else math.inf)
+        done.append(job._flops_done / tower.flops(span.num_patches))
+    assert 0.95 < done[-1] <= 1.001
+    assert max(after - before for before, after in itertools.pairwise(done)) < 1.6 / 40
 
 
 class MetaKernels(SimpleNamespace):
