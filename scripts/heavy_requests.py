@@ -61,7 +61,7 @@ def large_answer():
 
 def held_back_text():
     stop = ["a" * 1023 + "b", *(f"a{number}" * 300 for number in range(63))]
-    return [_chat("hi", stop=stop, max_tokens=1200, structured_outputs={"regex": "a{2000}"})]
+    return [_chat("hi", stop=stop, max_tokens=1200, structured_outputs={"regex": "a+"})]
 
 
 @functools.cache

@@ -19,7 +19,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from heavy_requests import KINDS
 from soak import resident_mib
@@ -27,7 +27,7 @@ from soak import resident_mib
 from support.server import image_part, running_server
 
 MAX_GROWTH_MIB, MAX_WAIT_SECONDS = 1024, 3
-CONTEXT = 32_768
+CONTEXT, MAX_PIXELS = 32_768, 12_845_056  # as Qwen2-VL has them
 
 
 class HeavyClient:
@@ -150,6 +150,7 @@ def main():
 
             sizes = {"vocab_size": args.vocab_size, "max_position_embeddings": CONTEXT}
             args.model = make_checkpoint("qwen2_vl", Path(folder), **sizes)
+            flags = ["--mm-processor-kwargs", json.dumps({"max_pixels": MAX_PIXELS}), *flags]
         with running_server(args.model, *flags) as server:
             soak = Soak(server, args.seconds)
             for mix in [*([kind] for kind in kinds), *mixes]:
