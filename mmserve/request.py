@@ -150,6 +150,7 @@ class Prompt:
     token_ids: list[int]
     images: tuple[ImageSpan, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
+    thinking: "Thinking | None" = None  # set where the last tokens cannot tell: in a continued turn
 
 
 @dataclass(frozen=True)

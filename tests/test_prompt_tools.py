@@ -135,7 +135,6 @@ def called(**function):
             "messages[0].function_call",
         ),
         (called(arguments="{}"), None, None, "messages[0].tool_calls[0]"),
-        (called(name="f", arguments='{"a": "\\ud800<|im_end|>"}'), None, None, "messages[0]"),
     ],
 )
 def test_bad_tools_name_the_field(builder, messages, tools, choice, param):

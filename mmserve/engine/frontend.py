@@ -87,13 +87,14 @@ class Frontend(EngineClient):
     ) -> PendingRequest:
         """`prompt_options` are the keywords of `PromptBuilder.chat`."""
         check_limits(params, self._options)
+        capacity = min(self.info.max_model_len, self.info.max_total_tokens)
         functions, callable_tools = self._prompts.read_tools(
-            tools, tool_choice, parallel_tool_calls
+            tools, tool_choice, parallel_tool_calls, capacity, prompt_options.get("work")
         )
         prompt = self._prompts.chat(
             messages,
             functions=functions,
-            max_tokens=min(self.info.max_model_len, self.info.max_total_tokens),
+            max_tokens=capacity,
             cache_salt=cache_salt,
             **prompt_options,
         )
@@ -161,7 +162,9 @@ class Frontend(EngineClient):
         **prompt_options: Any,
     ) -> list[int]:
         """Takes the options of `build_chat`, including those that do not change a prompt."""
-        functions, _ = self._prompts.read_tools(tools)
+        functions, _ = self._prompts.read_tools(
+            tools, max_tokens=self._most_to_tokenize, work=prompt_options.get("work")
+        )
         return self._prompts.chat(
             messages, functions=functions, max_tokens=self._most_to_tokenize, **prompt_options
         ).token_ids

@@ -1,12 +1,17 @@
 """Puts the template, the tokenizer and the image preprocessor together."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from mmserve.config import EngineOptions, ModelConfig
+from mmserve.config import ConfigError, EngineOptions, ModelConfig
+from mmserve.prompt import reasoning
+from mmserve.prompt.conversation import ConversationRenderer
 from mmserve.prompt.images import PromptImages
-from mmserve.prompt.messages import check_unicode, parse_messages
-from mmserve.prompt.template import ChatTemplate, find_template
+from mmserve.prompt.length import LengthCheck
+from mmserve.prompt.messages import Message, check_unicode, parse_messages
+from mmserve.prompt.template import ChatTemplate, RenderOptions, find_template
 from mmserve.prompt.tokenizer import Tokenizer
 from mmserve.prompt.tools import HERMES, Functions, choose_tools, parse_functions
 from mmserve.prompt.work import Work
@@ -23,11 +28,21 @@ class PromptBuilder:
         mm_processor_kwargs: dict[str, Any] | None = None,
         max_images: int = EngineOptions.max_images,
         max_image_pixels: int = EngineOptions.max_image_pixels,
+        allowed_special_tokens: str | None = None,
     ) -> None:
         self._config = config
         source = find_template(config, chat_template)
-        self._tokenizer = Tokenizer(config.path)
+        allowed = [name.strip() for name in (allowed_special_tokens or "").split(",")]
+        self._tokenizer = Tokenizer(config.path, [name for name in allowed if name])
+        image_token = self.token_name(config.vision.image_token_id) if config.vision else None
+        if image_token and image_token in allowed:
+            raise ConfigError(
+                f"allowed_special_tokens cannot name {image_token}, which stands for an image"
+            )
         self._template = None if source is None else ChatTemplate(source, self._tokenizer)
+        self._renderer = self._template and ConversationRenderer(
+            self._template, image_token and self._tokenizer.mark(image_token)
+        )
         self._images = PromptImages(
             config, self._tokenizer, mm_processor_kwargs or {}, max_images, max_image_pixels
         )
@@ -36,7 +51,8 @@ class PromptBuilder:
     @classmethod
     def from_options(cls, config: ModelConfig, options: EngineOptions) -> "PromptBuilder":
         limits = options.max_images, options.max_image_pixels
-        return cls(config, options.chat_template, options.mm_processor_kwargs, *limits)
+        allowed = options.allowed_special_tokens
+        return cls(config, options.chat_template, options.mm_processor_kwargs, *limits, allowed)
 
     def chat(
         self,
@@ -56,27 +72,45 @@ class PromptBuilder:
 
         A finished prompt comes back even if it is longer, so that the caller can name its length.
         """
-        if self._template is None:
+        if self._template is None or self._renderer is None:
             raise RequestError(
                 "this model has no chat template: give it one with --chat-template, or send a "
                 "plain prompt",
                 "messages",
             )
         work = work or Work()
-        parsed, images = self._images.admit(*parse_messages(messages), work)
-        shown = [{"type": "function", "function": f} for f in (functions or {}).values()]
-        options = self._images.check_options(mm_processor_kwargs)
-        variables = {} if chat_template_kwargs is None else chat_template_kwargs
-        if not isinstance(variables, Mapping):
-            raise RequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
-        check_unicode(variables, "chat_template_kwargs")
+        length = LengthCheck(self._tokenizer, max_tokens, "messages", work)
+        parsed, images = self._images.admit(*parse_messages(messages, length), work)
+        image_options = self._images.check_options(mm_processor_kwargs)
+        variables = self._template.check_variables(chat_template_kwargs, length)
+        if continue_final_message:
+            _check_continuable(parsed, add_generation_prompt)
+        options = RenderOptions(
+            [{"type": "function", "function": f} for f in (functions or {}).values()],
+            reasoning.with_effort(variables, reasoning_effort),
+            add_generation_prompt is not False and not continue_final_message,
+            continue_final_message,
+        )
 
-        text = self._template.render(parsed, shown, variables, add_generation_prompt is not False)
-        self._check_length(text, max_tokens, "messages")
-        token_ids = self._encode(text, "messages")
-        if self._config.vision is None:
-            return Prompt(token_ids)
-        return self._images.insert(token_ids, images, options, max_tokens, cache_salt, work)
+        render = partial(self._renderer.render, options=options, work=work)
+        thinks = self._template.knows_thinking
+        if thinks and continue_final_message:
+            text = reasoning.render_continued(parsed, render, self._tokenizer.mark)
+        else:
+            text = render(parsed)
+        turned_off = reasoning_effort == "none" and not options.variables["enable_thinking"]
+        if thinks and turned_off and options.add_generation_prompt:
+            text += self._tokenizer.mark(reasoning.empty_thought(text))
+
+        LengthCheck(self._tokenizer, max_tokens, "messages", work).add_prompt(text)
+        prompt = Prompt(self._encode(text, "messages"))
+        if self._config.vision is not None:
+            prompt = self._images.insert(
+                prompt.token_ids, images, image_options, max_tokens, cache_salt, work
+            )
+        if thinks and continue_final_message:
+            prompt = replace(prompt, thinking=reasoning.thinking_within(parsed[-1]))
+        return prompt
 
     def text(
         self,
@@ -88,26 +122,30 @@ class PromptBuilder:
         """A raw prompt, whose author is trusted to write special tokens."""
         if not isinstance(prompt, str):
             raise RequestError("prompt must be a string", "prompt")
-        self._check_length(prompt, max_tokens, "prompt")
-        check_unicode(prompt, "prompt")
+        work = work or Work()
+        LengthCheck(self._tokenizer, max_tokens, "prompt", work, raw=True).add_prompt(prompt)
+        check_unicode(prompt, "prompt", work)
         return Prompt(self._encode(self._tokenizer.mark(prompt), "prompt", add_special_tokens))
 
     def read_tools(
-        self, tools: object, choice: object = None, parallel: bool | None = None
+        self,
+        tools: object,
+        choice: object = None,
+        parallel: bool | None = None,
+        max_tokens: int | None = None,
+        work: Work | None = None,
     ) -> tuple[Functions, Tools | None]:
         """The functions for `chat` to show, and what the answer may call."""
-        functions = parse_functions(tools)
+        LengthCheck(self._tokenizer, max_tokens, "tools", work or Work()).add_json(tools)
+        functions = parse_functions(tools, work)
         call_format = self._template.call_format if self._template else HERMES
         return functions, choose_tools(functions, choice, parallel, call_format)
 
     def thinking(self, prompt: Prompt) -> Thinking:
-        """A reasoning model's template may open the <think> part itself, or close it at once."""
         if not (self._template and self._template.knows_thinking):
             return "never"
-        ending = self._tokenizer.pretrained.decode(prompt.token_ids[-16:]).rstrip()
-        if ending.endswith("</think>"):
-            return "never"
-        return "open" if ending.endswith("<think>") else "optional"
+        ending = self._tokenizer.pretrained.decode(prompt.token_ids[-16:])
+        return prompt.thinking or reasoning.thinking_after(ending)
 
     def token_bytes(self) -> list[bytes]:
         """What each id adds to the text: nothing for a special token or an id with no token."""
@@ -121,10 +159,6 @@ class PromptBuilder:
         """The vocabulary's own spelling, or "" for an id with no token."""
         return self._tokenizer.token_name(token_id)
 
-    def _check_length(self, text: str, max_tokens: int | None, param: str) -> None:
-        if max_tokens is not None and len(text) > max_tokens * (self._tokenizer.longest_token + 1):
-            raise _too_long(f"has {len(text)} characters", max_tokens, param)
-
     def _encode(self, text: str, param: str, add_special_tokens: bool = False) -> list[int]:
         token_ids = self._tokenizer.encode(text, add_special_tokens)
         if (highest := max(token_ids, default=0)) >= self._config.decoder.vocab_size:
@@ -133,8 +167,10 @@ class PromptBuilder:
         return token_ids
 
 
-def _too_long(size: str, max_tokens: int, param: str = "messages") -> RequestError:
-    return RequestError(
-        f"the prompt {size}, but the maximum context length leaves room for {max_tokens} tokens",
-        param,
-    )
+def _check_continuable(messages: list[Message], add_generation_prompt: bool | None) -> None:
+    param = "continue_final_message"
+    if add_generation_prompt:
+        raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
+    if "tool_calls" in messages[-1]:
+        name = f"messages[{len(messages) - 1}]"
+        raise RequestError(f"{param} cannot continue {name}, which ends with a tool call", name)

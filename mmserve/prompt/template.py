@@ -3,26 +3,66 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mmserve.config import ConfigError, ModelConfig
 from mmserve.model.checkpoint import FAMILIES
 from mmserve.model.folder import read_chat_template, read_json
-from mmserve.prompt.messages import Message
-from mmserve.prompt.tokenizer import Tokenizer
-from mmserve.prompt.tools import HERMES, LLAMA, one_call_a_turn, spell_out_tools
+from mmserve.prompt import reasoning
+from mmserve.prompt.length import LengthCheck
+from mmserve.prompt.messages import (
+    RESULT_ROLES,
+    Content,
+    Message,
+    check_unicode,
+    map_texts,
+    text_part,
+    texts,
+)
+from mmserve.prompt.tokenizer import Tokenizer, as_text
+from mmserve.prompt.tools import (
+    HERMES,
+    LLAMA,
+    RESULT_TAGS,
+    calls_as_text,
+    one_call_a_turn,
+    tool_guide,
+    with_guide,
+)
 from mmserve.request import CallFormat, RequestError
 
 _FAMILY_NAMES = (*(family.replace("_", "-") for family in FAMILIES), "smolvlm", "llama-3")
+# A model writes these itself, so they stay tokens in its replayed answers and in instructions.
+_ANSWER_TAGS = {reasoning.OPENING, reasoning.CLOSING, HERMES.opening, HERMES.closing}
+_MAX_ERROR_LENGTH = 400
+
 _PROBE = "probe text"
 _SYSTEM_PROBE = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}]
 _CALL = {"id": "0", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
-_CALL_PROBE: list[Message] = [
+CALL_PROBE: list[Message] = [
     {"role": "user", "content": "?"},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _PROBE, "tool_call_id": "0"},
 ]
+PROBE_TOOL_NAME = "probe_tool"
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": PROBE_TOOL_NAME, "description": "", "parameters": {"properties": {}}},
+}
+
+
+class TemplateError(Exception):
+    """The template raised. The text is short, and fit for a response."""
+
+
+@dataclass(frozen=True)
+class RenderOptions:
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 def find_template(config: ModelConfig, choice: str | None) -> str | None:
@@ -75,54 +115,83 @@ class ChatTemplate:
                 "give a template that writes each special token whole"
             )
 
+        # Role markers are not always special tokens. Those that the template writes whole are made
+        # to count only where it marks them. Those that it builds are spelled out in the messages.
+        tags = tokenizer.tags - _ANSWER_TAGS
+        written = {tag for tag in tags if tag in source or tag in RESULT_TAGS}
+        self._source = as_text(source, sorted(written))  # so that the probes show only the rest
+        probes = (_SYSTEM_PROBE, CALL_PROBE[:2], CALL_PROBE)
+        rendered = "".join(self._probe(self._fitted(messages)) for messages in probes)
+        pieced_tags = {tag for tag in tags if tag in rendered}
+        role_markers = written - pieced_tags
+        tokenizer.reserve(role_markers)
+        self._source = tokenizer.mark(source)
+        self._spelled_out = sorted(pieced_tags)
+        self._spelled_out_in_results = sorted(pieced_tags | _ANSWER_TAGS & tokenizer.tags)
+        opening, closing = (tokenizer.mark(t) if t in role_markers else t for t in RESULT_TAGS)
+        self._result_tags = opening, closing
+
+        self._words = sorted(set(re.findall(r"\w+", source)))
         self.knows_thinking = "think>" in source
         self._shows_system = _PROBE in self._probe(self._fitted(_SYSTEM_PROBE))
         own_format = self._own_call_format()
         self._shows_tools = own_format is not None
         self.call_format = own_format or (LLAMA if "<|start_header_id|>" in source else HERMES)
 
-    def render(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]],
-        variables: Mapping[str, Any],
-        add_generation_prompt: bool,
-    ) -> str:
-        if reserved := sorted(self._reserved & variables.keys()):
-            param = "chat_template_kwargs"
+    def check_variables(self, variables: object, length: LengthCheck) -> Mapping[str, Any]:
+        param = "chat_template_kwargs"
+        variables = {} if variables is None else variables
+        if not isinstance(variables, Mapping):
+            raise RequestError(f"{param} must be an object", param)
+        if reserved := sorted(name for name in self._reserved if name in variables):
             raise RequestError(f"{param} cannot set {reserved[0]}", param)
+        # The template can read only the variables that it names.
+        length.add_json([variables[name] for name in self._words if name in variables])
+        check_unicode(variables, param, length.work)
+        return variables
+
+    def escape(self, message: Message) -> Message:
+        """Keeps the added tokens that are not reserved from counting where they should not."""
+        is_result = message["role"] in RESULT_ROLES
+        if not (tags := self._spelled_out_in_results if is_result else self._spelled_out):
+            return message
+        return message | {"content": map_texts(message["content"], lambda t: as_text(t, tags))}
+
+    def render(self, messages: list[Message], options: RenderOptions) -> str:
+        tools, variables = options.tools, options.variables
         try:
-            if not self._shows_tools:
-                messages = spell_out_tools(messages, tools, self.call_format, self._shows_system)
-            elif self.call_format is LLAMA:
-                messages = one_call_a_turn(messages)
-            if tools and self._shows_tools:
-                variables = {**variables, "tools": tools}
-            return self._render(self._fitted(messages), variables, add_generation_prompt)
+            if self._shows_tools:
+                variables = {**variables, "tools": tools} if tools else variables
+                messages = one_call_a_turn(messages) if self.call_format is LLAMA else messages
+            elif tools or any("tool_calls" in message for message in messages):
+                messages = self.calls_as_text(messages)
+                if tools:
+                    guide = tool_guide(tools, self.call_format, self._result_tags[0])
+                    messages = with_guide(messages, guide, self._shows_system)
+            return self._render(self._fitted(messages), variables, options.add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything
-            message = f"the chat template refused the messages: {_printable(error)}"
-            raise RequestError(message, "messages") from error
+            raise TemplateError(_printable(error)) from error
+
+    def calls_as_text(self, messages: list[Message]) -> list[Message]:
+        return calls_as_text(messages, self.call_format, self._result_tags)
 
     def _own_call_format(self) -> CallFormat | None:
         """The format of its calls, if the template shows tools, calls and their results."""
-        function = {"name": "probe_tool", "description": "", "parameters": {"properties": {}}}
-        text = self._probe(
-            self._fitted(_CALL_PROBE), tools=[{"type": "function", "function": function}]
-        )
-        if "probe_tool" not in text or _PROBE not in text:
+        text = self._probe(self._fitted(CALL_PROBE), tools=[PROBE_TOOL])
+        if PROBE_TOOL_NAME not in text or _PROBE not in text:
             return None
         return next((known for known in (HERMES, LLAMA) if known.head("probe_call") in text), None)
 
     def _fitted(self, messages: list[Message]) -> list[Message]:
         return [message | {"content": self._fit(message["content"])} for message in messages]
 
-    def _fit(self, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    def _fit(self, content: Content) -> Content:
         """The content in a form that this template reads."""
         if isinstance(content, str):
-            return content if self._reads_strings else [{"type": "text", "text": content}]
+            return content if self._reads_strings else [text_part(content)]
         if self._reads_parts:
             return content
-        return "\n".join(part["text"] for part in content if part["type"] == "text")
+        return "\n".join(texts(content))
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         """The messages, rendered; or the error's text."""
@@ -147,4 +216,4 @@ class ChatTemplate:
 
 def _printable(error: Exception) -> str:
     """Without the marks, which no JSON response could carry."""
-    return str(error).encode(errors="ignore").decode()
+    return str(error)[:_MAX_ERROR_LENGTH].encode(errors="ignore").decode()

@@ -1,46 +1,53 @@
 """Text to ids and ids to bytes, with special tokens only where they are marked.
 
-A special token counts only if MARK stands before it. MARK is a lone surrogate, which no request
-may hold, so nothing that a client types can become a special token, however it is split up.
+A special token counts only if MARK stands before it. MARK is a lone surrogate, which no client's
+text keeps, so nothing that a client types can become a special token, however it is split up.
 """
 
 import re
 import uuid
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mmserve.config import ConfigError
 
 MARK = "\ud800"
+_BREAK = "\ud801"  # no token spans it
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class Tokenizer:
-    """Nothing changes after construction, so threads may share it."""
+    """Nothing changes after construction and `reserve`, so threads may share it."""
 
-    def __init__(self, folder: Path) -> None:
-        try:
-            # Not tokenizer.json as it stands: transformers' classes replace some of its rules.
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder)
-            self._backend = self.pretrained.backend_tokenizer
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
+    def __init__(self, folder: Path, allowed_tokens: Collection[str] = ()) -> None:
+        """`allowed_tokens` count even where they are not marked."""
+        self.pretrained = _load(folder)
+        self._backend = self.pretrained.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         self._added_text = {i: token.content for i, token in added.items() if not token.special}
         self._special_tokens = {i: token for i, token in added.items() if token.special}
-        self._special_ids = {token.content: i for i, token in self._special_tokens.items()}
+        self._added = {token.content: (i, token) for i, token in added.items()}
         vocabulary = self._backend.get_vocab()
         if len(vocabulary) <= len(added):
             raise ConfigError(f"{folder} has no tokenizer files")
         self.size = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))
-        names = "|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True))) or "(?!)"
-        self._special = re.compile(f"({names})")
-        self._marked = re.compile(f"{MARK}({names})")
+        if unknown := [name for name in allowed_tokens if name not in self._added]:
+            raise ConfigError(
+                f"allowed_special_tokens names {unknown[0]!r}, which is not one of this model's "
+                "special tokens; write them as tokenizer.json does, with commas between"
+            )
+        # Added tokens that look like markup, but that the tokenizer does not call special.
+        self.tags = set(filter(_TAG.fullmatch, self._added_text.values())) - {*allowed_tokens}
+        self._reserved = {token.content for token in self._special_tokens.values()}
+        self._allowed = self._reserved & {*allowed_tokens}
+        self._compile_patterns()
 
         # The back end takes special tokens for plain text, and finds a stand-in at each marked
         # one. Encoding the pieces apart would start each with SentencePiece's leading space.
@@ -51,6 +58,18 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
 
+    def reserve(self, tags: Collection[str]) -> None:
+        """Makes these, like special tokens, count only where they are marked."""
+        self._backend.add_special_tokens([self._added[tag][1] for tag in sorted(tags)])
+        self._reserved.update(tags)
+        self._compile_patterns()
+
+    def _compile_patterns(self) -> None:
+        names = _any_of(self._reserved)
+        self._special = re.compile(f"({names})")
+        self._marked = re.compile(f"{MARK}({names})")
+        self._boundary = re.compile(f"({MARK}(?:{names})|{_any_of([_BREAK, *self._allowed])})")
+
     def mark(self, trusted_text: str) -> str:
         return self._special.sub(rf"{MARK}\1", trusted_text)
 
@@ -58,20 +77,24 @@ class Tokenizer:
         return self._special.findall(self._marked.sub(MARK, text))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        split = self._marked.split(text)
-        pieces, special_ids = split[::2], [self._special_ids[name] for name in split[1::2]]
-        for i, token_id in enumerate(special_ids):
-            if self._special_tokens[token_id].lstrip:
+        split = self._boundary.split(text)
+        pieces = split[::2]
+        boundary_ids: list[int | None] = []
+        for i, name in enumerate(split[1::2]):
+            token_id, token = self._added.get(name.removeprefix(MARK), (None, None))
+            boundary_ids.append(token_id)
+            if token and token.lstrip:
                 pieces[i] = pieces[i].rstrip()
-            if self._special_tokens[token_id].rstrip:
+            if token and token.rstrip:
                 pieces[i + 1] = pieces[i + 1].lstrip()
         joined = self._stand_in.join(pieces).replace(MARK, "")
         # The batch form releases the GIL.
         (encoding,) = self._backend.encode_batch_fast(
             [joined], add_special_tokens=add_special_tokens
         )
-        in_order = iter(special_ids)
-        return [next(in_order) if i == self._stand_in_id else i for i in encoding.ids]
+        in_order = iter(boundary_ids)
+        token_ids = (next(in_order) if i == self._stand_in_id else i for i in encoding.ids)
+        return [token_id for token_id in token_ids if token_id is not None]
 
     def token_name(self, token_id: int) -> str:
         is_known = 0 <= token_id < self.size
@@ -81,8 +104,7 @@ class Tokenizer:
         return {i: token.content.encode() for i, token in self._special_tokens.items()}
 
     def token_bytes(self, vocab_size: int) -> list[bytes]:
-        decoder = self._backend.decoder
-        is_byte_level = decoder is not None and decoder.decode(["a", "Ġ"]) == "a "
+        is_byte_level = _is_byte_level(self._backend)
         alphabet = _byte_level_alphabet()
 
         def convert(token_id: int) -> bytes:
@@ -98,6 +120,37 @@ class Tokenizer:
             return name.replace("▁", " ").encode()
 
         return [convert(token_id) for token_id in range(vocab_size)]
+
+
+def as_text(text: str, tags: Iterable[str]) -> str:
+    """Has `encode` spell out these added tokens, which it would otherwise find unmarked."""
+    for tag in tags:
+        text = text.replace(tag, tag[0] + _BREAK + tag[1:])
+    return text
+
+
+def _load(folder: Path) -> Any:
+    # AutoTokenizer comes first, as transformers' classes replace some of tokenizer.json's rules.
+    # But under the label LlamaTokenizerFast, it may give a byte-level vocabulary SentencePiece's
+    # rules, which lose every space. PreTrainedTokenizerFast takes the file as it stands.
+    for loader in (AutoTokenizer, PreTrainedTokenizerFast):
+        try:
+            pretrained: Any = loader.from_pretrained(folder)
+            backend = pretrained.backend_tokenizer
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
+        spaces = [name for name in "Ġ▁ " if backend.model.token_to_id(name) is not None]
+        if spaces != ["Ġ"] or _is_byte_level(backend):
+            return pretrained
+    raise ConfigError(f"the tokenizer in {folder} has a byte-level vocabulary, but no such decoder")
+
+
+def _is_byte_level(backend: Any) -> bool:
+    return backend.decoder is not None and backend.decoder.decode(["a", "Ġ"]) == "a "
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
 
 
 def _byte_level_alphabet() -> dict[int, int]:

@@ -6,21 +6,23 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from mmserve.prompt.messages import Message, check_unicode
-from mmserve.request import CallFormat, RequestError, Tools
+from mmserve.prompt.messages import Content, Message, check_unicode, concatenate
+from mmserve.prompt.work import Work
+from mmserve.request import CallFormat, RequestError, Tools, excerpt
 
 Functions = dict[str, dict[str, Any]]  # OpenAI's definitions, by name
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", arguments_key="arguments", separator="\n")
 LLAMA = CallFormat("", "", arguments_key="parameters", separator="; ")
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 _NAME = re.compile(r"[\w .:/-]{1,256}")  # nothing that JSON would escape
 
 
-def parse_functions(tools: object) -> Functions:
+def parse_functions(tools: object, work: Work | None = None) -> Functions:
     if not isinstance(tools, list | tuple | None):
         raise RequestError("tools must be a list", "tools")
-    check_unicode(tools, "tools")
+    check_unicode(tools, "tools", work or Work())
     functions: Functions = {}
     for index, tool in enumerate(tools or ()):
         if not isinstance(name := _function_name(tool), str) or not _NAME.fullmatch(name):
@@ -49,7 +51,8 @@ def choose_tools(
     if not isinstance(name := _function_name(choice), str):
         raise RequestError("tool_choice must be auto, none, required or a function", "tool_choice")
     if name not in functions:
-        raise RequestError(f"tool_choice names {name!r}, which is not in tools", "tool_choice")
+        problem = f"names {excerpt(name)}, which is not in tools"
+        raise RequestError(f"tool_choice {problem}", "tool_choice")
     return Tools({name: functions[name]}, call_format, required=True, parallel=False)
 
 
@@ -63,29 +66,31 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
     ]
 
 
-def spell_out_tools(
-    messages: list[Message], tools: list[dict[str, Any]], call_format: CallFormat, has_system: bool
+def calls_as_text(
+    messages: list[Message], call_format: CallFormat, result_tags: tuple[str, str]
 ) -> list[Message]:
-    """The conversation in system, user and assistant turns of plain content."""
-    if not tools and not any("tool_calls" in message for message in messages):
-        return messages
+    """The conversation with its calls as the assistant's text, and their results as the user's."""
+    opening, closing = result_tags
     turns: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results: list[Any] = []
+            results: list[Content] = []
             for result in group:
-                results += ["\n", "<tool_response>\n", result["content"], "\n</tool_response>"]
-            turns.append({"role": "user", "content": _concatenate(*results[1:])})
+                content = _with_calls_as_text(result, call_format)["content"]
+                results += ["\n", f"{opening}\n", content, f"\n{closing}"]
+            turns.append({"role": "user", "content": concatenate(*results[1:])})
         else:
             turns += [_with_calls_as_text(message, call_format) for message in group]
-    if not tools:
-        return turns
-    guide, first = _guide(tools, call_format), turns[0]
+    return turns
+
+
+def with_guide(messages: list[Message], guide: str, has_system: bool) -> list[Message]:
+    first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": _concatenate(first["content"], "\n\n", guide)}, *turns[1:]]
+        return [first | {"content": concatenate(first["content"], "\n\n", guide)}, *rest]
     if has_system:
-        return [{"role": "system", "content": guide}, *turns]
-    return [first | {"content": _concatenate(guide, "\n\n", first["content"])}, *turns[1:]]
+        return [{"role": "system", "content": guide}, *messages]
+    return [first | {"content": concatenate(guide, "\n\n", first["content"])}, *rest]
 
 
 def _function_name(tool: object) -> object:
@@ -94,13 +99,13 @@ def _function_name(tool: object) -> object:
     return function.get("name") if isinstance(function, Mapping) else None
 
 
-def _guide(tools: list[dict[str, Any]], call_format: CallFormat) -> str:
+def tool_guide(tools: list[dict[str, Any]], call_format: CallFormat, result_tag: str) -> str:
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = call_format.head("NAME") + '{"PARAMETER": VALUE}' + call_format.tail
     return (
         f"These functions are available to you:\n<tools>\n{listing}\n</tools>\n\n"
         f"When one would help, call it by answering in exactly this form:\n{example}\n"
-        "Its result will come back inside <tool_response> tags."
+        f"Its result will come back inside {result_tag} tags."
     )
 
 
@@ -113,16 +118,5 @@ def _with_calls_as_text(message: Message, call_format: CallFormat) -> Message:
         + call_format.tail
         for call in message["tool_calls"]
     )
-    content = _concatenate(message["content"], "\n", calls) if message["content"] else calls
+    content = concatenate(message["content"], "\n", calls) if message["content"] else calls
     return {key: message[key] for key in message.keys() - {"tool_calls"}} | {"content": content}
-
-
-def _concatenate(*contents: str | list[dict[str, str]]) -> list[dict[str, str]]:
-    """As parts, with neighbouring texts in one: a template may put something between two."""
-    parts: list[dict[str, str]] = []
-    for content in contents:
-        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            if parts and parts[-1]["type"] == part["type"] == "text":
-                part = {"type": "text", "text": parts.pop()["text"] + part["text"]}
-            parts.append(part)
-    return parts
