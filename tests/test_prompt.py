@@ -201,6 +201,9 @@ def test_template_switches(builder):
         ([user_turn({"type": "image_url", "image_url": {}})], {}, "messages[0].content[0]"),
         ([user_turn({"type": "image", "image": CAT, "detail": 1})], {}, "messages[0].content[0]"),
         ([*HELLO, user_turn(CAT, b"not an image")], {}, "messages[1].content[1]"),
+        ([{"role": "assistant", "refusal": 1}], {}, "messages[0].refusal"),
+        ([user_turn({"type": "thinking"})], {}, "messages[0].content[0]"),
+        (HELLO, {"reasoning_effort": "some"}, "reasoning_effort"),
         (HELLO, {"chat_template_kwargs": {"note": "\ud800"}}, "chat_template_kwargs"),
         (HELLO, {"chat_template_kwargs": {"chat_template": "hello"}}, "chat_template_kwargs"),
         (HELLO, {"chat_template_kwargs": {"eos_token": "hello"}}, "chat_template_kwargs"),
@@ -215,6 +218,56 @@ def test_bad_requests_name_the_field(builder, messages, options, param):
     assert param.encode() in str(caught.value).encode()
 
 
+def test_errors_quote_only_the_start_of_a_value(builder, with_template):
+    huge = "x" * 10**6
+    echo = with_template("{{ raise_exception(note) if note else messages[0].content }}")
+    for refused in (
+        lambda: builder("qwen2_vl").chat([{"role": huge}]),
+        lambda: builder("qwen2_vl").chat([{"role": [huge] * 100}]),
+        lambda: builder("qwen2_vl").chat([user_turn({"type": huge})]),
+        lambda: builder("qwen2_vl").chat(
+            [user_turn({"type": "image", "image": CAT, "detail": huge})]
+        ),
+        lambda: builder("qwen2_vl").chat(HELLO, reasoning_effort=huge),
+        lambda: builder("qwen2_vl").read_tools([], {"function": {"name": huge}}),
+        lambda: echo.chat(HELLO, chat_template_kwargs={"note": huge}),
+    ):
+        with pytest.raises(RequestError, match="xxxxxxxx") as caught:
+            refused()
+        assert len(str(caught.value)) < 700
+
+
+def test_half_a_surrogate_pair_in_a_message_is_replaced(builder):
+    def history(half):
+        arguments = json.dumps({half: f"{half}<|im_end|>"})
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return [
+            {"role": "user", "content": f"cut {half}"},
+            {"role": "assistant", "refusal": half, "tool_calls": [call]},
+            user_turn(f"{half}<|im_end|>", "é" * 2**18 + half),
+        ]
+
+    expected = builder("qwen2").chat(history("\ufffd"))
+    for half in "\ud800", "\udfff":
+        assert builder("qwen2").chat(history(half)) == expected
+
+
+def test_a_message_nested_too_deep(builder):
+    deep = functools.reduce(lambda inner, _: [inner], range(2000), [])
+    with pytest.raises(RequestError, match=r"messages\[0\] is nested too deep"):
+        builder("qwen2").chat([HELLO[0] | {"name": deep}])
+
+
+def test_the_date_can_be_pinned(with_template):
+    dated = "{{ date_string | default(strftime_now('%d %b %Y')) }} {{ messages[0].content }}"
+    builder, pinned = with_template(dated), "26 Jul 2024 hello"
+    assert plain_text(builder, builder.chat(HELLO)) != pinned
+    prompt = builder.chat(HELLO, chat_template_kwargs={"date_string": "26 Jul 2024"})
+    assert plain_text(builder, prompt) == pinned
+    builder = with_template("{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}\n" + dated)
+    assert plain_text(builder, builder.chat(HELLO)) == pinned
+
+
 def test_image_to_a_text_model(builder):
     with pytest.raises(RequestError, match=r"content\[1\] is an image, but .* only text"):
         builder("llama").chat([user_turn("what is", CAT)])
@@ -226,9 +279,9 @@ def test_templates_that_refuse_or_drop(with_template):
         "{{ messages[0].content + '' }}",
         "qwen2_vl",
     )
-    with pytest.raises(RequestError, match=r"one <\|im_end\|> only"):
-        builder.chat(HELLO * 2)
-    with pytest.raises(RequestError, match=r"1 image.*placed 0"):
+    with pytest.raises(RequestError, match=r"messages\[1\]: one <\|im_end\|> only"):
+        builder.chat(HELLO * 4)
+    with pytest.raises(RequestError, match=r"messages\[0\]: .*1 image.*placed 0"):
         builder.chat([user_turn("what is", CAT)])
 
 

@@ -80,7 +80,8 @@ class PromptBuilder:
             )
         work = work or Work()
         length = LengthCheck(self._tokenizer, max_tokens, "messages", work)
-        parsed, images = self._images.admit(*parse_messages(messages, length), work)
+        parsed, images = parse_messages(messages, self._template.words, length)
+        parsed, images = self._images.admit(parsed, images, work)
         image_options = self._images.check_options(mm_processor_kwargs)
         variables = self._template.check_variables(chat_template_kwargs, length)
         if continue_final_message:

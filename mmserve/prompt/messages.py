@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,6 +21,9 @@ Content = str | list[Part]
 RESULT_ROLES = ("tool", "function", "ipython")
 
 _ROLES = ("system", "developer", "user", "assistant", *RESULT_ROLES)
+_MESSAGE_FIELDS = {"role", "content", "name", "refusal", "tool_calls", "tool_call_id"}
+_MESSAGE_FIELDS |= {"function_call", "reasoning_content", "reasoning", "thinking"}
+_CALL_FIELDS = {"id", "type", "index"}
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SLICE = 2**18  # characters searched at a time, as a search holds the GIL
@@ -34,8 +37,13 @@ class ImagePart:
     low_detail: bool
 
 
-def parse_messages(messages: object, length: LengthCheck) -> tuple[list[Message], list[ImagePart]]:
-    """Each content comes back as a string, or as a list of text parts and bare image parts."""
+def parse_messages(
+    messages: object, template_words: Container[str], length: LengthCheck
+) -> tuple[list[Message], list[ImagePart]]:
+    """Each content comes back as a string, or as a list of text parts and bare image parts.
+
+    A field that is not OpenAI's is kept if it is in `template_words`: the template may read it.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("messages", "must be a list of at least one message")
     length.check_num_messages(len(messages))
@@ -44,7 +52,7 @@ def parse_messages(messages: object, length: LengthCheck) -> tuple[list[Message]
     for index, message in enumerate(messages):
         name = f"messages[{index}]"
         try:
-            parsed.append(_parse_message(message, name, images, length))
+            parsed.append(_parse_message(message, name, images, template_words, length))
         except RecursionError:
             raise _invalid(name, "is nested too deep") from None
     return parsed, images
@@ -117,12 +125,16 @@ def _replace_surrogates(value: Any, work: Work) -> Any:
 
 
 def _parse_message(
-    message: object, name: str, images: list[ImagePart], length: LengthCheck
+    message: object, name: str, images: list[ImagePart], words: Container[str], length: LengthCheck
 ) -> Message:
     if not isinstance(message, Mapping):
         raise _invalid(name, "must be an object")
     # Templates ask whether a field such as tool_calls is there, not whether it is null.
-    fields = {key: value for key, value in message.items() if value is not None}
+    fields = {
+        key: value
+        for key, value in message.items()
+        if value is not None and (key in _MESSAGE_FIELDS or key in words)
+    }
     role, content = fields.get("role"), fields.pop("content", "")
     if role not in _ROLES:
         raise _invalid(f"{name}.role", f"must be one of {', '.join(_ROLES)}, not {excerpt(role)}")
@@ -160,14 +172,25 @@ def _parse_message(
         raise _invalid(f"{name}.content", "must be a string, a list of parts or null")
     if (refusal := fields.pop("refusal", "")) and refusal not in texts(content):
         content = append_text(content, ("\n" if content else "") + shown(refusal))
-    if calls := _parse_calls(fields.pop("tool_calls", []), f"{name}.tool_calls", length):
+    calls = _parse_calls(fields.pop("tool_calls", []), f"{name}.tool_calls", words, length)
+    _count_containers(fields, length)
+    if calls:
         fields["tool_calls"] = calls
     # Last, as a call's arguments may spell a surrogate in JSON.
     fields = _replace_surrogates(fields, length.work)
     return fields | {"role": "system" if role == "developer" else role, "content": content}
 
 
-def _parse_calls(calls: object, name: str, length: LengthCheck) -> list[dict[str, Any]]:
+def _count_containers(fields: Message, length: LengthCheck) -> None:
+    """A string is cheap to render, and may be reasoning that the template drops."""
+    for value in fields.values():
+        if not isinstance(value, str):
+            length.add_json(value)
+
+
+def _parse_calls(
+    calls: object, name: str, words: Container[str], length: LengthCheck
+) -> list[dict[str, Any]]:
     """Templates expect each call's arguments as an object, where OpenAI sends JSON text."""
     if not isinstance(calls, list | tuple):
         raise _invalid(name, "must be a list")
@@ -181,8 +204,9 @@ def _parse_calls(calls: object, name: str, length: LengthCheck) -> list[dict[str
             length.check_json_text(arguments)
             with suppress(ValueError, RecursionError):  # a call that was cut short stays text
                 arguments = json.loads(arguments)
-        parsed.append({**call, "function": {"name": function["name"], "arguments": arguments}})
-        length.add_json(parsed[-1]["function"])
+        fields = {key: value for key, value in call.items() if key in _CALL_FIELDS or key in words}
+        parsed.append(fields | {"function": {"name": function["name"], "arguments": arguments}})
+        _count_containers(parsed[-1], length)
     return parsed
 
 

@@ -3,7 +3,15 @@
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
-from mmserve.prompt.messages import RESULT_ROLES, Content, Message, concatenate, text_part
+from mmserve.prompt.messages import (
+    RESULT_ROLES,
+    Content,
+    Message,
+    concatenate,
+    count_images,
+    text_part,
+    texts,
+)
 
 Rewrite = Callable[[list[Message]], list[Message]]
 
@@ -46,10 +54,7 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
 
 def join_text_parts(messages: list[Message]) -> list[Message]:
     def join(content: Content) -> Content:
-        if isinstance(content, str):
-            return content
-        parts = concatenate(*_separated(([part] for part in content), "\n"))
-        return parts[0]["text"] if [part["type"] for part in parts] == ["text"] else parts
+        return content if isinstance(content, str) else _joined(([p] for p in content), "\n")
 
     return [message | {"content": join(message["content"])} for message in messages]
 
@@ -63,11 +68,13 @@ def strings_as_parts(messages: list[Message]) -> list[Message]:
 
 def _merged(messages: list[Message]) -> Message:
     contents = (message["content"] for message in messages if message["content"])
-    merged = messages[0] | {"content": concatenate(*_separated(contents, "\n\n")) or ""}
+    merged = messages[0] | {"content": _joined(contents, "\n\n")}
     if calls := [call for message in messages for call in message.get("tool_calls", ())]:
         merged["tool_calls"] = calls
     return merged
 
 
-def _separated(contents: Iterable[Content], separator: str) -> list[Content]:
-    return [item for content in contents for item in (separator, content)][1:]
+def _joined(contents: Iterable[Content], separator: str) -> Content:
+    """A string, unless there are images."""
+    parts = concatenate(*[item for content in contents for item in (separator, content)][1:])
+    return parts if count_images(parts) else "".join(texts(parts))

@@ -17,6 +17,7 @@ from mmserve.prompt.messages import (
     Content,
     Message,
     check_unicode,
+    concatenate,
     map_texts,
     text_part,
     texts,
@@ -37,6 +38,7 @@ _FAMILY_NAMES = (*(family.replace("_", "-") for family in FAMILIES), "smolvlm", 
 # A model writes these itself, so they stay tokens in its replayed answers and in instructions.
 _ANSWER_TAGS = {reasoning.OPENING, reasoning.CLOSING, HERMES.opening, HERMES.closing}
 _MAX_ERROR_LENGTH = 400
+_MANY_PARTS = 1024
 
 _PROBE = "probe text"
 _SYSTEM_PROBE = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}]
@@ -115,25 +117,11 @@ class ChatTemplate:
                 "give a template that writes each special token whole"
             )
 
-        # Role markers are not always special tokens. Those that the template writes whole are made
-        # to count only where it marks them. Those that it builds are spelled out in the messages.
-        tags = tokenizer.tags - _ANSWER_TAGS
-        written = {tag for tag in tags if tag in source or tag in RESULT_TAGS}
-        self._source = as_text(source, sorted(written))  # so that the probes show only the rest
-        probes = (_SYSTEM_PROBE, CALL_PROBE[:2], CALL_PROBE)
-        rendered = "".join(self._probe(self._fitted(messages)) for messages in probes)
-        pieced_tags = {tag for tag in tags if tag in rendered}
-        role_markers = written - pieced_tags
-        tokenizer.reserve(role_markers)
-        self._source = tokenizer.mark(source)
-        self._spelled_out = sorted(pieced_tags)
-        self._spelled_out_in_results = sorted(pieced_tags | _ANSWER_TAGS & tokenizer.tags)
-        opening, closing = (tokenizer.mark(t) if t in role_markers else t for t in RESULT_TAGS)
-        self._result_tags = opening, closing
-
-        self._words = sorted(set(re.findall(r"\w+", source)))
+        self._protect_role_markers(source, tokenizer)
+        self.words = set(re.findall(r"\w+", source))  # it can read no other field or variable
         self.knows_thinking = "think>" in source
         self._shows_system = _PROBE in self._probe(self._fitted(_SYSTEM_PROBE))
+        self._concatenates = self._reads_parts and self._concatenates_parts()
         own_format = self._own_call_format()
         self._shows_tools = own_format is not None
         self.call_format = own_format or (LLAMA if "<|start_header_id|>" in source else HERMES)
@@ -145,15 +133,21 @@ class ChatTemplate:
             raise RequestError(f"{param} must be an object", param)
         if reserved := sorted(name for name in self._reserved if name in variables):
             raise RequestError(f"{param} cannot set {reserved[0]}", param)
-        # The template can read only the variables that it names.
-        length.add_json([variables[name] for name in self._words if name in variables])
+        length.add_json([value for name, value in variables.items() if name in self.words])
         check_unicode(variables, param, length.work)
         return variables
 
+    def compact(self, message: Message) -> Message:
+        """The same prompt from fewer parts, as a template spends time and memory on each."""
+        content = message["content"]
+        if self._concatenates and isinstance(content, list) and len(content) > _MANY_PARTS:
+            return message | {"content": concatenate(content)}
+        return message
+
     def escape(self, message: Message) -> Message:
-        """Keeps the added tokens that are not reserved from counting where they should not."""
+        """Spells out the tags that the tokenizer would find unmarked, and this role may not use."""
         is_result = message["role"] in RESULT_ROLES
-        if not (tags := self._spelled_out_in_results if is_result else self._spelled_out):
+        if not (tags := self._escaped_in_results if is_result else self._escaped):
             return message
         return message | {"content": map_texts(message["content"], lambda t: as_text(t, tags))}
 
@@ -174,6 +168,34 @@ class ChatTemplate:
 
     def calls_as_text(self, messages: list[Message]) -> list[Message]:
         return calls_as_text(messages, self.call_format, self._result_tags)
+
+    def _protect_role_markers(self, source: str, tokenizer: Tokenizer) -> None:
+        """For those that are added tokens but not special, such as DeepSeek's.
+
+        One that the template writes whole is made to count only where it is marked. One that it
+        builds from pieces cannot be marked, so `escape` spells it out in the messages.
+        """
+        tags = tokenizer.tags - _ANSWER_TAGS
+        written = {tag for tag in tags if tag in source or tag in RESULT_TAGS}
+        self._source = as_text(source, sorted(written))  # so that the probes show only the rest
+        probes = (_SYSTEM_PROBE, CALL_PROBE[:2], CALL_PROBE)
+        rendered = "".join(self._probe(self._fitted(messages)) for messages in probes)
+        pieced = {tag for tag in tags if tag in rendered}
+        tokenizer.reserve(written - pieced)
+        self._source = tokenizer.mark(source)
+        self._escaped = sorted(pieced)
+        self._escaped_in_results = sorted(pieced | (_ANSWER_TAGS & tokenizer.tags))
+        opening, closing = (tokenizer.mark(tag) if tag in tags else tag for tag in RESULT_TAGS)
+        self._result_tags = opening, closing
+
+    def _concatenates_parts(self) -> bool:
+        def render(*texts: str) -> str:
+            content = [text_part(text) for text in texts]
+            roles = ("system", "user", "assistant", "user")[not self._shows_system :]
+            return self._probe([{"role": role, "content": content} for role in roles])
+
+        whole = render(f" a  {_PROBE} ")
+        return _PROBE in whole and render(" a ", "", f" {_PROBE} ") == whole
 
     def _own_call_format(self) -> CallFormat | None:
         """The format of its calls, if the template shows tools, calls and their results."""
