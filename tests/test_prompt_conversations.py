@@ -87,7 +87,7 @@ def check_every_text_arrives(builder, source):
         text = prompt_text(builder, prompt)
         assert [word for word in words if word not in text] == [], messages
         assert ("finds things" in text) == bool(functions), messages
-        assert len({span.digest for span in prompt.images}) > 0 or "'image'" not in str(messages)
+        assert bool(prompt.images) == ("'image'" in str(messages))
     return refused
 
 
@@ -118,7 +118,7 @@ def check_whole_conversations_are_unchanged(builder, source, folder):
 )
 def test_any_order_of_roles_and_parts(build, tmp_path, name):
     if name in DOWNLOADED:
-        source = read_chat_template(find_folder(name, with_weights=False))
+        source = read_chat_template(find_folder(name))
     else:
         source = PUBLISHED.get(name) or getattr(templates, name)
     builder = build(source)

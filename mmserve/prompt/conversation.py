@@ -24,6 +24,8 @@ _END = "\ud802"  # of a continued message; like MARK, it is in no client's text
 
 # Renders some messages, or raises TemplateError.
 _Attempt = Callable[[list[Message], RenderOptions], object]
+# Rewrites, each with the conversations that it is for.
+_Candidates = list[tuple[Rewrite, list[list[Message]]]]
 
 
 class _Dropped(TemplateError):
@@ -78,24 +80,29 @@ class ConversationRenderer:
         system, user, assistant = (_turn(role) for role in ("system", "user", "assistant"))
         parts = [text_part("?"), text_part("?")]
         results = [[user, assistant, _turn(role)] for role in ("tool", "function", "ipython")]
-        candidates: list[tuple[Rewrite, list[list[Message]]]] = [
+        of_content: _Candidates = [
+            (rewrite.join_text_parts, [[_turn("system", parts), user], [_turn("user", parts)]]),
+            (rewrite.strings_as_parts, [[system, user], [user, assistant, user]]),
+        ]
+        of_roles: _Candidates = [
             (rewrite.system_as_user, [[system, user]]),
             (rewrite.merge_leading_system, [[system, system, user]]),
             (rewrite.later_system_as_user, [[system, user, assistant, system, user]]),
             (rewrite.results_as_tool, results),
             (rewrite.text_before_calls, [[user, CALL_PROBE[1] | assistant, CALL_PROBE[2]]]),
             (self._template.calls_as_text, results),
-            (rewrite.join_text_parts, [[_turn("system", parts), user], [_turn("user", parts)]]),
-            (rewrite.strings_as_parts, [[system, user], [user, assistant, user]]),
         ]
-        needed: list[Rewrite] = []
+        # Rewriting roles makes new content, so the rewrites of content come last.
+        last = self._rescuers(of_content, [])
+        return self._rescuers(of_roles, last) + last
+
+    def _rescuers(self, candidates: _Candidates, last: list[Rewrite]) -> list[Rewrite]:
+        kept: list[Rewrite] = []
         for candidate, probes in candidates:
-            if any(
-                not self._is_whole(needed, probe) and self._is_whole([*needed, candidate], probe)
-                for probe in probes
-            ):
-                needed.append(candidate)
-        return needed
+            failing = [probe for probe in probes if not self._is_whole(kept + last, probe)]
+            if any(self._is_whole([*kept, candidate, *last], probe) for probe in failing):
+                kept.append(candidate)
+        return kept
 
     def _is_whole(self, rewrites: Sequence[Rewrite], messages: list[Message]) -> bool:
         try:
