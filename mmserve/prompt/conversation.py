@@ -42,9 +42,8 @@ class ConversationRenderer:
     def __init__(self, template: ChatTemplate, image_token: str | None) -> None:
         self._template, self._image_token = template, image_token
         needed = self._needed_rewrites()
-        plainest = [
-            rewrite.results_as_tool,
-            template.calls_as_text,
+        plainest: list[Rewrite] = [
+            self._tools_as_text,
             rewrite.system_as_user,
             rewrite.join_text_parts,
         ]
@@ -90,7 +89,7 @@ class ConversationRenderer:
             (rewrite.later_system_as_user, [[system, user, assistant, system, user]]),
             (rewrite.results_as_tool, results),
             (rewrite.text_before_calls, [[user, CALL_PROBE[1] | assistant, CALL_PROBE[2]]]),
-            (self._template.calls_as_text, results),
+            (self._tools_as_text, results),
         ]
         # Rewriting roles makes new content, so the rewrites of content come last.
         last = self._rescuers(of_content, [])
@@ -103,6 +102,9 @@ class ConversationRenderer:
             if any(self._is_whole([*kept, candidate, *last], probe) for probe in failing):
                 kept.append(candidate)
         return kept
+
+    def _tools_as_text(self, messages: list[Message]) -> list[Message]:
+        return self._template.calls_as_text(rewrite.results_as_tool(messages))
 
     def _is_whole(self, rewrites: Sequence[Rewrite], messages: list[Message]) -> bool:
         try:

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from support.server import image_part, stream_events
+from support.server import error_of, image_part, stream_events
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "tell me a story"}]
@@ -76,6 +76,30 @@ def test_add_generation_prompt_reaches_the_template(server, tokenizer):
     opening = len(tokenizer.encode("<|im_start|>assistant\n"))
     without = chat(server, add_generation_prompt=False)
     assert chat(server).usage.prompt_tokens == without.usage.prompt_tokens + opening
+
+
+def test_continue_final_message_leaves_the_turn_open(server, tokenizer):
+    messages = [*HELLO, {"role": "assistant", "content": "the cat"}]
+    body = {"messages": messages, "continue_final_message": True}
+    tokens = server.http.post("/tokenize", json=body).json()["tokens"]
+    assert tokenizer.decode(tokens, False).endswith("<|im_start|>assistant\nthe cat")
+    raw = server.openai.completions.create(
+        model=server.model, prompt=tokens, max_tokens=12, temperature=0
+    )
+    assert chat(server, **body).choices[0].message.content == raw.choices[0].text
+    both = server.http.post(CHAT, json=body | {"add_generation_prompt": True})
+    assert error_of(both, 400)["param"] == "continue_final_message"
+
+
+@pytest.mark.parametrize("param", ["messages", "tools"])
+def test_a_huge_prompt_is_past_the_context(server, param):
+    huge = {
+        "messages": [{"role": "user", "content": "the cat " * 100_000}],
+        "tools": [{"function": {"name": "f", "description": "the cat " * 100_000}}],
+    }
+    error = error_of(server.http.post(CHAT, json={"messages": HELLO, param: huge[param]}), 400)
+    assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+    assert "maximum context length is 4096 tokens" in error["message"]
 
 
 def test_four_seeded_choices_differ_and_repeat(server):

@@ -43,6 +43,19 @@ def test_reasoning_is_split_off_when_the_template_opens_it(thinker, force):
             assert "".join(chunk["delta"].get(field, "") for chunk in own) == text
 
 
+def test_where_reasoning_goes_with_no_effort_or_in_a_continued_turn(thinker, force):
+    def message(*turns, **fields):
+        body = {"messages": [user_turn("hi"), *turns], "max_tokens": 3, "logit_bias": force("a")}
+        answer = thinker.http.post(CHAT, json=body | fields).json()["choices"][0]["message"]
+        return answer.get("reasoning_content"), answer["content"] or ""
+
+    assert message(reasoning_effort="high") == ("aaa", "")
+    assert message(reasoning_effort="none") == (None, "aaa")
+    for text, expected in ("<think>" + "hm " * 20, ("aaa", "")), ("It is", (None, "aaa")):
+        final = {"role": "assistant", "content": text}
+        assert message(final, continue_final_message=True) == expected
+
+
 def test_the_models_sampling_applies_only_when_the_request_sets_none(thinker):
     def num_different(temperature):
         answer = thinker.ask("hi", n=4, seed=0, max_tokens=20, temperature=temperature).json()
