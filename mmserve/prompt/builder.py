@@ -40,9 +40,10 @@ class PromptBuilder:
                 f"allowed_special_tokens cannot name {image_token}, which stands for an image"
             )
         self._template = None if source is None else ChatTemplate(source, self._tokenizer)
-        self._renderer = self._template and ConversationRenderer(
-            self._template, image_token and self._tokenizer.mark(image_token)
-        )
+        self._renderer = None
+        if self._template is not None:
+            marked_image_token = image_token and self._tokenizer.mark(image_token)
+            self._renderer = ConversationRenderer(self._template, marked_image_token)
         self._images = PromptImages(
             config, self._tokenizer, mm_processor_kwargs or {}, max_images, max_image_pixels
         )
@@ -93,6 +94,7 @@ class PromptBuilder:
             continue_final_message,
         )
 
+        parsed = [self._template.escape(self._template.compact(message)) for message in parsed]
         render = partial(self._renderer.render, options=options, work=work)
         thinks = self._template.knows_thinking
         if thinks and continue_final_message:

@@ -50,9 +50,7 @@ class ConversationRenderer:
         self._fallbacks: list[Sequence[Rewrite]] = [needed, plainest] if needed else [plainest]
 
     def render(self, messages: list[Message], options: RenderOptions, work: Work) -> str:
-        messages = [self._template.compact(message) for message in messages]
         rewrites = self._choose_rewrites(messages, options, work)
-        messages = [self._template.escape(message) for message in messages]
         attempt = partial(self._render, rewrites)
         work.check()
         try:

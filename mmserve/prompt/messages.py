@@ -177,8 +177,8 @@ def _parse_message(
     if calls:
         fields["tool_calls"] = calls
     # Last, as a call's arguments may spell a surrogate in JSON.
-    fields = _replace_surrogates(fields, length.work)
-    return fields | {"role": "system" if role == "developer" else role, "content": content}
+    parsed: Message = _replace_surrogates(fields, length.work)
+    return parsed | {"role": "system" if role == "developer" else role, "content": content}
 
 
 def _count_containers(fields: Message, length: LengthCheck) -> None:
