@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_STOP_LENGTH = 1024
+CONTEXT_EXCEEDED = "context_length_exceeded"
 
 FinishReason = Literal["stop", "length", "abort"]
 ReplyFinishReason = FinishReason | Literal["tool_calls"]
@@ -36,7 +37,7 @@ class Cancelled(Exception):
 def context_exceeded(context: int, problem: str, param: str) -> RequestError:
     """Agents look for this code and these words before they trim their history."""
     message = f"This model's maximum context length is {context} tokens, but {problem}"
-    return RequestError(message, param, "context_length_exceeded")
+    return RequestError(message, param, CONTEXT_EXCEEDED)
 
 
 _excerpts = reprlib.Repr()
@@ -168,6 +169,7 @@ class Prompt:
     token_ids: Sequence[int]  # a list, which admission packs into an array
     images: tuple[ImageSpan, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
+    thinking: "Thinking | None" = None  # set where the last tokens cannot tell: in a continued turn
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,23 @@
 """The engine as the HTTP server and `LLM` see it: prepare a request, then submit it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit, admit_all, check_limits, check_token_ids
 from mmserve.engine.client import EngineClient
-from mmserve.request import Prompt, Request, RequestError, SamplingParams, Thinking, Tools
+from mmserve.request import (
+    CONTEXT_EXCEEDED,
+    Prompt,
+    Request,
+    RequestError,
+    SamplingParams,
+    Thinking,
+    Tools,
+    context_exceeded,
+)
 from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.sampling.grammar.constraint import constrain, needs_grammar
 
@@ -87,13 +97,14 @@ class Frontend(EngineClient):
     ) -> PendingRequest:
         """`prompt_options` are the keywords of `PromptBuilder.chat`."""
         check_limits(params, self._options)
+        capacity = min(self.info.max_model_len, self.info.max_total_tokens)
         functions, callable_tools = self._prompts.read_tools(
-            tools, tool_choice, parallel_tool_calls
+            tools, tool_choice, parallel_tool_calls, capacity, prompt_options.get("work")
         )
         prompt = self._prompts.chat(
             messages,
             functions=functions,
-            max_tokens=min(self.info.max_model_len, self.info.max_total_tokens),
+            max_tokens=capacity,
             cache_salt=cache_salt,
             **prompt_options,
         )
@@ -146,8 +157,8 @@ class Frontend(EngineClient):
     def tokenize(
         self, prompt: str, add_special_tokens: bool = True, work: "Work | None" = None
     ) -> list[int]:
-        most = self._most_to_tokenize
-        return list(self._prompts.text(prompt, add_special_tokens, most, work).token_ids)
+        with self._tokenize_limit() as most:
+            return list(self._prompts.text(prompt, add_special_tokens, most, work).token_ids)
 
     def tokenize_chat(
         self,
@@ -159,11 +170,24 @@ class Frontend(EngineClient):
         **prompt_options: Any,
     ) -> list[int]:
         """Takes the options of `build_chat`, including those that do not change a prompt."""
-        functions, _ = self._prompts.read_tools(tools)
-        prompt = self._prompts.chat(
-            messages, functions=functions, max_tokens=self._most_to_tokenize, **prompt_options
-        )
+        with self._tokenize_limit() as most:
+            work = prompt_options.get("work")
+            functions, _ = self._prompts.read_tools(tools, max_tokens=most, work=work)
+            prompt = self._prompts.chat(
+                messages, functions=functions, max_tokens=most, **prompt_options
+            )
         return list(prompt.token_ids)
+
+    @contextmanager
+    def _tokenize_limit(self) -> Iterator[int]:
+        """The prompt builder would call this limit the model's context."""
+        try:
+            yield self._most_to_tokenize
+        except RequestError as error:
+            if error.code != CONTEXT_EXCEEDED:
+                raise
+            problem = f"the prompt has more than the {self._most_to_tokenize} that can be counted"
+            raise context_exceeded(self.info.max_model_len, problem, error.param or "") from None
 
     def detokenize(self, token_ids: list[int]) -> str:
         """Special tokens are shown by name."""
