@@ -29,7 +29,11 @@ _GAUGES = (
 )
 _COUNTERS = (
     ("engine_steps", "num_steps", "Engine steps."),
-    ("num_preemptions", "num_preemptions", "Choices put back to wait for lack of KV pages."),
+    (
+        "num_preemptions",
+        "num_preemptions",
+        "Choices put back to wait for lack of KV pages or of a row.",
+    ),
     ("prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
     ("generation_tokens", "generation_tokens", "Generated tokens."),
     ("prefix_cache_queries", "prompt_tokens", "Prompt tokens looked up in the prefix cache."),

@@ -106,10 +106,11 @@ class PromptBuilder:
             text += self._tokenizer.mark(reasoning.empty_thought(text))
 
         LengthCheck(self._tokenizer, max_tokens, "messages", work).add_prompt(text)
-        prompt = Prompt(self._encode(text, "messages"))
+        token_ids = self._encode(text, "messages")
+        prompt = Prompt(token_ids)
         if self._config.vision is not None:
             prompt = self._images.insert(
-                prompt.token_ids, images, image_options, max_tokens, cache_salt, work
+                token_ids, images, image_options, max_tokens, cache_salt, work
             )
         if thinks and continue_final_message:
             prompt = replace(prompt, thinking=reasoning.thinking_within(parsed[-1]))
