@@ -240,6 +240,8 @@ class Engine:
             if finisher.reason:
                 break
         sequence.num_steps += 1
+        if sequence.matcher:
+            sequence.note_mask_time(sequence.matcher.take_seconds())
         counters.generation_tokens += accepted + 1
         if num_drafts := outcomes.num_drafts[place]:
             sequence.num_drafted_tokens += num_drafts

@@ -5,7 +5,7 @@ or a row can be handed on at once, and only the streams' lengths are uncertain.
 """
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import attrgetter, itemgetter
@@ -15,11 +15,25 @@ from mmserve.scheduler.encoder_cache import EncoderCache, EncoderPlan
 from mmserve.scheduler.fair_queue import FairQueue
 from mmserve.scheduler.pages import PagePool
 from mmserve.scheduler.plan import Chunk, DraftRoom, Limits, Plan
-from mmserve.scheduler.sequence import Choices, Sequence
+from mmserve.scheduler.sequence import Choices, Sequence, SharedParams
 
 _STREAM_SHARE = 0.75  # of a step's tokens, while prompts wait
 _ROW_COST = 128  # what a place in the batch counts for in fair queuing, in prefill tokens
+_MASK_SECONDS = 0.1  # of a step, for one request's grammar masks
 _TURN = attrgetter("turn")
+
+
+class _MaskBudget:
+    """The host makes grammar masks within the step, so a slow grammar's choices take turns."""
+
+    def __init__(self) -> None:
+        self._used: dict[SharedParams, float] = defaultdict(float)
+
+    def take(self, sequence: Sequence, seconds: float) -> bool:
+        if self._used[sequence.choices.shared] >= _MASK_SECONDS:
+            return False
+        self._used[sequence.choices.shared] += seconds
+        return True
 
 
 @dataclass
@@ -32,6 +46,7 @@ class _Step:
     served: set[Sequence] = field(default_factory=set)
     passed_over: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
+    first_masks: _MaskBudget = field(default_factory=_MaskBudget)
     is_admitting: bool = True
 
 
@@ -160,9 +175,10 @@ class Scheduler:
             if sequence.is_decoding
             and (not sequence.num_pending or sequence.finisher.remaining > 1)
         ]
-        if len(streams) > most:
+        if len(streams) > most or sum([s.mask_seconds for s in streams]) > _MASK_SECONDS:
             streams.sort(key=lambda sequence: self._last_turns[sequence.row])
-            del streams[most:]
+            masks = _MaskBudget()
+            streams = [s for s in streams if masks.take(s, s.mask_seconds)][:most]
             for sequence in streams:
                 self._num_turns += 1
                 self._last_turns[sequence.row] = self._num_turns
@@ -216,6 +232,9 @@ class Scheduler:
         images = sequence.images_in(len(cached) * PAGE_SIZE, len(sequence.token_ids))
         if step.plan.encoder.work_left <= 0 and any(i not in self.encoder_cache for i in images):
             return None  # it would only hold pages while it waits for the encoder
+        mask_seconds = sequence.choices.shared.mask_seconds
+        if sequence.matcher and not step.first_masks.take(sequence, mask_seconds):
+            return None
         num_new = _pages_needed(sequence, step.draft) - len(cached)
         if (shortfall := self.pool.shortfall(num_new, cached)) or not self._free_rows:
             for victim in self._victims(step, sequence, shortfall, cached):

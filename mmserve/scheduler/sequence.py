@@ -1,6 +1,7 @@
 """All that the engine knows of a request's choices."""
 
 import hashlib
+import math
 import struct
 from array import array
 from bisect import bisect_right
@@ -24,6 +25,8 @@ class SharedParams:
         self.biased_ids = np.fromiter(params.logit_bias, np.int64)
         self.biases = np.fromiter(params.logit_bias.values(), np.float32)
         self.new_matcher: Callable[[], Any] | None = None  # set once its grammar has loaded
+        # What a choice's grammar masks last took in a step. Until then, it may be anything.
+        self.mask_seconds = math.inf
 
 
 class Choices:
@@ -59,6 +62,7 @@ class Sequence:
         self.client_id = request.client_id or request.id
         self.finisher = Finisher(shared.stops, request.max_tokens)
         self.matcher: Any = shared.new_matcher() if shared.new_matcher else None
+        self.mask_seconds = 0.0  # what its masks took in its last step
         self._grammar_states: deque[GrammarState] = deque()  # after tokens not yet appended
         self._unmatched: int | None = None  # a sampled token that the matcher has yet to see
         self.token_ids = array("i", request.prompt.token_ids)
@@ -114,6 +118,9 @@ class Sequence:
         if self.matcher:
             self._match()
         self.finisher.feed(token, self._grammar_states.popleft() if self.matcher else "open")
+
+    def note_mask_time(self, seconds: float) -> None:
+        self.mask_seconds = self.choices.shared.mask_seconds = seconds
 
     def images_in(self, start: int, end: int) -> Iterator[ImageSpan]:
         images = self.request.prompt.images

@@ -101,7 +101,7 @@ def test_the_edge_of_the_context_and_of_the_pool(make, bound):
     for limit, count in [(room - 1, room - 1), (room, room), (None, room)]:
         answer = harness.answer(harness.request(PICTURE, max_tokens=limit, ignore_eos=True))
         assert (len(answer.ids), answer.reason) == (count, "length")
-    with pytest.raises(RequestError, match=r"97.* 96 "):
+    with pytest.raises(RequestError, match=r"is 96 tokens.* make 97"):
         harness.request(PICTURE, max_tokens=room + 1)
     with pytest.raises(RequestError, match="no room"):
         harness.request([5] * 96, max_tokens=None)

@@ -182,6 +182,21 @@ def test_a_grammar_that_spends_its_time_is_cut_off(harness, monkeypatch):
         raise deltas[0].error
 
 
+def test_the_choices_of_a_slow_grammar_take_turns_and_keep_their_answers(harness, monkeypatch):
+    slow = held(harness, {"regex": "[a-z]{12}"}, n=8, temperature=1, seed=1)
+    expected = harness.add(slow)
+    harness.finish()
+    calls = []
+    monkeypatch.setattr(matcher.Matcher, "take_seconds", lambda _: calls.append(1) or 0.06)
+    answers, counts = harness.add(slow), []
+    while not harness.engine.is_idle:
+        harness.step()
+        counts.append(len(calls))
+        calls.clear()
+    assert answers == expected
+    assert max(counts) == 4  # two that start, and two that go on
+
+
 def test_steps_go_on_while_a_grammar_loads(harness, monkeypatch):
     release, load = threading.Event(), matcher.Vocabulary.load
     monkeypatch.setattr(matcher.Vocabulary, "load", lambda *a: release.wait() and load(*a))

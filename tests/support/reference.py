@@ -93,7 +93,7 @@ def assert_matches(harness, reference, messages, max_tokens, tolerance=TOLERANCE
     request = harness.request(messages, processor or None, max_tokens=max_tokens, top_logprobs=5)
     answer = harness.answer(request)
     inputs = reference.inputs(messages, **processor)
-    assert request.prompt.token_ids == inputs["input_ids"][0].tolist()
+    assert list(request.prompt.token_ids) == inputs["input_ids"][0].tolist()
     expected = reference.logprobs(messages, answer.ids, **processor)
     if tolerance in TOLERANCES.values():
         assert answer.ids == expected.argmax(dim=1).tolist()

@@ -48,7 +48,7 @@ class Matcher:
     def __init__(self, vocabulary: Vocabulary, grammar: xgrammar.CompiledGrammar) -> None:
         self._vocabulary = vocabulary
         self._matcher = xgrammar.GrammarMatcher(grammar)
-        self._seconds_left = _SECONDS_AT_FIRST
+        self._seconds_left, self._recent_seconds = _SECONDS_AT_FIRST, 0.0
         self._choices: dict[Drafts, _Choices] = {}
 
     def bitmask(
@@ -59,10 +59,11 @@ class Matcher:
         `banned` gives way where the grammar has no other token.
         """
         choices = self._choices_after(drafts)
-        allowed = choices.text.copy()
+        started, allowed = time.thread_time(), choices.text.copy()
         if choices.may_end:
             np.bitwise_or.at(allowed, *_words_and_bits(stop_ids))
         _clear(allowed, banned)
+        self._recent_seconds += time.thread_time() - started  # there may be thousands of stop ids
         return allowed if allowed.any() else choices.text
 
     def allowed(self, stop_ids: Collection[int], banned: Collection[int]) -> NDArray[np.bool_]:
@@ -106,6 +107,11 @@ class Matcher:
             return "open" if self._seconds_left > 0 else "too slow"
         return "finished" if choices.may_end else "stuck"
 
+    def take_seconds(self) -> float:
+        """The processor time that it has used since the last call."""
+        seconds, self._recent_seconds = self._recent_seconds, 0.0
+        return seconds
+
     def _choices_after(self, drafts: Drafts) -> _Choices:
         """Unless they are known, the matcher must have just accepted these drafts."""
         if drafts not in self._choices:
@@ -124,7 +130,9 @@ class Matcher:
             yield
         except Exception:  # this choice's trouble must not become the engine's
             self._seconds_left = -math.inf
-        self._seconds_left -= time.thread_time() - started
+        seconds = time.thread_time() - started
+        self._seconds_left -= seconds
+        self._recent_seconds += seconds
 
     def _accept(self, token_id: int) -> bool:
         with self._guarded():
