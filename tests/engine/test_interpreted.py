@@ -97,4 +97,4 @@ def test_the_engine_answers_through_triton(trained_head):
     command = [sys.executable, "-P", "-m", "pytest", "-q", __file__, "-k", "not through_triton"]
     env["TRAINED_HEAD"] = str(trained_head)
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0 and "4 passed" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "5 passed" in result.stdout, result.stdout + result.stderr

@@ -33,7 +33,7 @@ def test_qwen_style_messages_give_the_engines_answer(llm, qwen):
     message = user_turn(photo("cat"), "what is this")
     request = harness.request(message, {"max_pixels": 112 * 112}, max_tokens=12)
     expected = harness.answer(request)
-    assert result.prompt_token_ids == request.prompt.token_ids
+    assert result.prompt_token_ids == list(request.prompt.token_ids)
     assert (result.outputs[0].text, result.outputs[0].tokens) == (expected.text, expected.tokens)
 
 
