@@ -1,19 +1,40 @@
-"""Reads the training data: a JSONL file with one chat request on each line."""
+"""Reads the data of training and benchmarks: a JSONL file with one chat request on each line."""
 
 import hashlib
 import json
+import logging
 from collections import Counter
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from mmserve.config import ConfigError
-from mmserve.request import RequestError, SamplingParams
+from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
+from mmserve.request import RequestError, SamplingParams, excerpt
+from mmserve.training.data_messages import MESSAGE_FIELDS, read_messages
+
+logger = logging.getLogger("mmserve")
 
 _DEFAULT_MAX_TOKENS = 512
-_UNUSED_FIELDS = {"n", "logprobs", "top_logprobs", "response_format", "structured_outputs"}
-_SAMPLING_FIELDS = {f.name for f in fields(SamplingParams)} - _UNUSED_FIELDS
-_PROMPT_FIELDS = ("mm_processor_kwargs", "chat_template_kwargs")
+_MAX_IGNORED_SHOWN = 20
+_SAMPLING_FIELDS = {f.name for f in fields(SamplingParams)} - {"n", "logprobs", "top_logprobs"}
+_TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
+_PROMPT_FIELDS = {
+    "mm_processor_kwargs",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+    "reasoning_effort",
+}
+_REQUEST_FIELDS = _SAMPLING_FIELDS | _TOOL_FIELDS | _PROMPT_FIELDS
+_REFUSED_FIELDS = UNSUPPORTED_FIELDS | dict.fromkeys(("video", "videos", "audios"), ([],))
+# Earlier releases recorded answers without these. A line that has one gets a name of its own, so
+# that such an answer is not taken for its answer.
+_ONCE_IGNORED = {
+    *("images", "image", "system", "extra_body", "response_format", "structured_outputs"),
+    *("tool_choice", "parallel_tool_calls", "reasoning_effort"),
+    *("add_generation_prompt", "continue_final_message"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,12 +43,47 @@ class Example:
     name: str  # of its content, so that a recorded answer outlives edits to other lines
     group: str  # its first picture, or else its text: a group is held out whole or not at all
     messages: list[dict[str, Any]]
-    params: SamplingParams
-    tools: object
-    prompt_options: dict[str, Any]
+    params: SamplingParams  # with training's seed and limit, where the line has none
+    request_fields: dict[str, Any]  # all that the line sets beside its messages
+    ignored_fields: list[str]
+
+    @property
+    def prompt_options(self) -> dict[str, Any]:
+        return {k: v for k, v in self.request_fields.items() if k in _PROMPT_FIELDS}
 
 
 def read_examples(file: Path) -> list[Example]:
+    examples: list[Example] = []
+    copies: Counter[str] = Counter()
+    for number, line in _lines(file):
+        place = f"{file}:{number}"
+        if line.startswith("[") and not examples:
+            raise ConfigError(
+                f"{place} starts a JSON array, but the file must be JSON Lines, with one object "
+                "on each line: jq -c '.[]' converts it"
+            )
+        try:
+            examples.append(_parse(json.loads(line), place, file.parent, copies))
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{place} is not one JSON object ({error.msg}: column {error.colno}). "
+                "JSON Lines has a whole object on each line, and no comma after it"
+            ) from error
+        except RequestError as error:
+            raise ConfigError(f"{place}: {error}") from error
+        except (AttributeError, TypeError, ValueError, RecursionError) as error:
+            raise ConfigError(f"{place} is not a chat request: {error}") from error
+    if not examples:
+        raise ConfigError(f"{file} has no requests")
+    if ignored := list(dict.fromkeys(name for e in examples for name in e.ignored_fields)):
+        names = ", ".join(map(excerpt, ignored[:_MAX_IGNORED_SHOWN]))
+        more = " and others" if ignored[_MAX_IGNORED_SHOWN:] else ""
+        logger.warning("%s: ignoring the fields %s%s", file, names, more)
+    return examples
+
+
+def _lines(file: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
     try:
         data = file.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -36,73 +92,59 @@ def read_examples(file: Path) -> list[Example]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{file}:{line} is not UTF-8: save the file as UTF-8") from error
-    examples = []
-    copies: Counter[str] = Counter()
     # Not splitlines, which also splits on characters that JSON allows inside strings.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, content in enumerate(lines, 1):
-        if content := content.lstrip("\ufeff").strip():  # joined files keep their marks
-            place = f"{file}:{number}"
-            try:
-                examples.append(_parse(json.loads(content), place, file.parent, copies))
-            except json.JSONDecodeError as error:
-                raise ConfigError(f"{place} is not one JSON object: {error.msg}") from error
-            except RequestError as error:
-                raise ConfigError(f"{place}: {error}") from error
-            except (AttributeError, TypeError, ValueError) as error:
-                raise ConfigError(f"{place} is not a chat request: {error}") from error
-    if not examples:
-        raise ConfigError(f"{file} has no requests")
-    return examples
+    lines = [line.lstrip("\ufeff").strip() for line in lines]  # joined files keep their marks
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def _parse(body: Any, place: str, folder: Path, copies: Counter[str]) -> Example:
-    if isinstance(body, dict):
-        body = body.get("body", body)  # OpenAI's batch files wrap each request
-    if not isinstance(body, dict) or not isinstance(body.get("messages"), list):
+    if not isinstance(body, dict):
         raise RequestError('each line must be an object with a list of "messages"')
+    if isinstance(body.get("body"), dict):
+        body = body["body"]  # OpenAI's batch files wrap each request
     content = json.dumps(body, sort_keys=True)
     copies[content] += 1
-    name = _digest(f"{copies[content]}{content}")
 
-    messages = body["messages"]
-    while messages and messages[-1].get("role") == "assistant":
-        messages.pop()  # the head must learn the model's own answer
-    if not messages:
-        raise RequestError("there is no message to answer")
-    parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
-    pictures = [
-        _anchor_picture(p, folder) for p in parts if p.get("type") in ("image", "image_url")
-    ]
+    body = {key: value for key, value in body.items() if value is not None}
+    revision = "2" if body.keys() & _ONCE_IGNORED else ""
+    name = _digest(f"{copies[content]}{content}{revision}")
+    body |= body.pop("extra_body", {})  # as OpenAI's client does
+    for key, value in body.items():
+        if key in _REFUSED_FIELDS and value not in _REFUSED_FIELDS[key]:
+            raise RequestError(f"{key} is not supported")
+    messages, pictures = read_messages(body, folder)
     group = _digest(pictures[0] if pictures else json.dumps(messages, sort_keys=True))
 
-    settings = {k: v for k, v in body.items() if k in _SAMPLING_FIELDS and v is not None}
+    request = {key: value for key, value in body.items() if key in _REQUEST_FIELDS}
     # Data frames write 20 as 20.0 once a column has a gap.
-    settings |= {k: int(v) for k, v in settings.items() if isinstance(v, float) and v.is_integer()}
+    request |= {k: int(v) for k, v in request.items() if isinstance(v, float) and v.is_integer()}
+    if isinstance(request.get("tools"), str):
+        request["tools"] = _tools_from_text(request["tools"])
+    if not request.get("tools"):
+        request.pop("tools", None)  # some servers refuse an empty list
+    ignored = sorted(body.keys() - _REQUEST_FIELDS - MESSAGE_FIELDS - _REFUSED_FIELDS.keys())
+    return Example(place, name, group, messages, _params(request, name), request, ignored)
+
+
+def _tools_from_text(text: str) -> list[Any]:
+    """LLaMA-Factory keeps them as JSON text, and without the wrapper around each function."""
+    try:
+        tools = json.loads(text or "[]")
+    except json.JSONDecodeError as error:
+        raise RequestError(f"tools is text that is not JSON: {error.msg}") from error
+    return [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
+
+
+def _params(request: dict[str, Any], name: str) -> SamplingParams:
+    settings = {key: value for key, value in request.items() if key in _SAMPLING_FIELDS}
     settings["logit_bias"] = {int(k): v for k, v in settings.get("logit_bias", {}).items()}
     settings.setdefault("seed", int(name[:15], 16))
     if "max_completion_tokens" not in settings:
         settings.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
-    options = {key: body[key] for key in _PROMPT_FIELDS if key in body}
-    return Example(
-        place, name, group, messages, SamplingParams(**settings), body.get("tools"), options
-    )
-
-
-def _anchor_picture(part: dict[str, Any], folder: Path) -> str:
-    """Make a picture's path start from the data file's folder. Returns it as it was written."""
-    source = part.pop(part["type"], None)
-    if isinstance(source, dict):
-        part |= {"detail": source["detail"]} if "detail" in source else {}
-        source = source.get("url")
-    if not isinstance(source, str):
-        raise RequestError("a picture must be given as a path or a URL")
-    part.update(type="image", image=source)
-    if not source.startswith(("data:", "file:", "http:", "https:")):
-        part["image"] = str(folder / Path(source).expanduser())
-        if not Path(part["image"]).is_file():
-            raise RequestError(f"there is no picture at {part['image']!r}")
-    return source
+    return SamplingParams(**settings)
 
 
 def _digest(text: str) -> str:

@@ -120,7 +120,8 @@ def _test(
     shape: dict[str, Any] = _TEST_SHAPE
     model = load_model(target, options)
     engine = Engine(model, replace(options, **shape), prompts.token_bytes())
-    ends = tqdm(answer_all(engine, model, prompts, greedy), "Testing", len(greedy), mininterval=1)
+    answers = answer_all(engine, model, prompts, greedy, options)
+    ends = tqdm(answers, "Testing", len(greedy), mininterval=1)
     usages = [delta.usage for delta in ends if delta.usage]
     tokens, steps = sum(u.completion_tokens for u in usages), sum(u.steps for u in usages)
     counts = {"requests": len(usages), "tokens": tokens, "tokens_per_step": tokens / steps}

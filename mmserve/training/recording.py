@@ -1,6 +1,7 @@
 """Has the engine answer the training requests, and keeps its features as it goes."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
 import torch
@@ -12,10 +13,12 @@ from mmserve.engine.core import Engine
 from mmserve.engine.qwen_messages import resolve_images
 from mmserve.model.decoder import FINAL_STATE
 from mmserve.prompt import PromptBuilder
-from mmserve.request import Delta, RequestError
+from mmserve.request import Delta, Request, RequestError
 from mmserve.runner.drafter import Settled
 from mmserve.runner.loading import Model
 from mmserve.runner.tables import Cursors
+from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
+from mmserve.sampling.grammar.constraint import constrain
 from mmserve.scheduler.sequence import Sequence
 from mmserve.spec.head_files import default_taps
 from mmserve.spec.tree import Shape, Trees
@@ -32,25 +35,41 @@ def taps_for(target: ModelConfig) -> tuple[int, ...]:
 
 
 def answer_all(
-    engine: Engine, model: Model, prompts: PromptBuilder, examples: list[Example]
+    engine: Engine,
+    model: Model,
+    prompts: PromptBuilder,
+    examples: list[Example],
+    options: EngineOptions | None = None,
 ) -> Iterator[Delta]:
     """Yield each example's last Delta, with the example's name as its request id."""
     # A group's requests go together, while its picture is still in the caches.
     groups = {example.group: None for example in examples}
     rank = {group: index for index, group in enumerate(groups)}
     todo = sorted(examples, key=lambda example: -rank[example.group])
-    while todo or not engine.is_idle:
-        while todo and len(engine.scheduler.waiting) < _BACKLOG:
-            example = todo.pop()
-            try:
-                messages = resolve_images(example.messages)
-                functions, _ = prompts.read_tools(example.tools)
-                prompt = prompts.chat(messages, functions=functions, **example.prompt_options)
-                request = admit(prompt, example.params, model.config, engine.info)
-            except RequestError as error:
-                raise ConfigError(f"{example.place}: {error}") from error
-            engine.add(replace(request, id=example.name))
-        yield from (delta for delta in engine.step() if delta.finish_reason)
+    options = options or EngineOptions(str(model.config.path))
+    vocabulary = grammar_vocabulary(prompts.token_bytes(), model.config.eos_token_ids)
+    compiler = GrammarCompiler(vocabulary, options.grammar_timeout)
+
+    def build_request(example: Example) -> Request:
+        tool_fields = ("tools", "tool_choice", "parallel_tool_calls")
+        functions, tools = prompts.read_tools(*map(example.request_fields.get, tool_fields))
+        messages = resolve_images(example.messages)
+        prompt = prompts.chat(messages, functions=functions, **example.prompt_options)
+        request = admit(prompt, example.params, model.config, engine.info)
+        constraint = constrain(example.params, tools, options)
+        source = constraint.source(prompts.thinking(prompt))
+        grammar = compiler.compile(source, constraint.param) if source else None
+        return replace(request, id=example.name, grammar=grammar)
+
+    with closing(compiler):
+        while todo or not engine.is_idle:
+            while todo and engine.stats.num_waiting < _BACKLOG:
+                example = todo.pop()
+                try:
+                    engine.add(build_request(example))
+                except RequestError as error:
+                    raise ConfigError(f"{example.place}: {error}") from error
+            yield from (delta for delta in engine.step() if delta.finish_reason)
 
 
 def record_answers(
@@ -64,7 +83,7 @@ def record_answers(
     engine = recording_engine(model, options, prompts.token_bytes(), store)
     done = len(examples) - len(missing)
     with tqdm(desc="Answering", total=len(examples), initial=done, mininterval=1) as progress:
-        for _ in answer_all(engine, model, prompts, missing):
+        for _ in answer_all(engine, model, prompts, missing, options):
             progress.update()
 
 

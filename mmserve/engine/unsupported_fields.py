@@ -1,0 +1,47 @@
+"""Request fields of OpenAI's and other servers that mmserve does not implement."""
+
+from typing import Any
+
+# They would change the answer, so ignoring them would mislead. Each comes with the values that
+# ask for nothing.
+UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "structural_tag": (),
+    "ebnf": (),
+    "grammar": (),
+    "json_schema": (),
+    "regex": (),
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "documents": ([],),
+    "echo": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_token_strs": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "suffix": ("",),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+    "image_data": ([],),
+    "include_reasoning": (True,),
+    "lora_path": (),
+    "max_new_tokens": (),
+    "multi_modal_data": ({},),
+    "stop_regex": ([],),
+    "thinking_token_budget": (),
+}
