@@ -2,10 +2,13 @@
 
 import { element } from "./dom.js";
 
-const ENDINGS = { length: "Cut off at the token limit", stopped: "Stopped" };
+const ENDINGS = {
+  length: "Cut off at the token limit",
+  stopped: "Stopped",
+  interrupted: "Interrupted before the end",
+};
 
 export class Answer {
-  text = "";
   #content = element("div", { className: "text content" });
   #reasoning = element("div", { className: "text" });
   #reasoningBox = element(
@@ -32,9 +35,36 @@ export class Answer {
   #last = null;
   #usage = null;
   #finishReason = null;
+  #measures = []; // each is [value, label]
+
+  /** An answer that was still streaming when it was saved comes back as interrupted. */
+  static restore({ reasoning, content, measures, finishReason }) {
+    const answer = new Answer();
+    for (const piece of reasoning) answer.#reasoning.append(pieceNode(piece));
+    for (const piece of content) answer.#content.append(pieceNode(piece));
+    answer.#reasoningBox.hidden = reasoning.length === 0;
+    answer.#measures = measures;
+    answer.end(finishReason ?? "interrupted");
+    return answer;
+  }
+
+  /** Null until the answer has begun. */
+  snapshot() {
+    if (!this.hasBegun) return null;
+    return {
+      reasoning: piecesOf(this.#reasoning),
+      content: piecesOf(this.#content),
+      measures: this.#measures,
+      finishReason: this.#finishReason,
+    };
+  }
+
+  get text() {
+    return this.#content.textContent;
+  }
 
   get hasBegun() {
-    return this.#first !== null;
+    return this.#measures.length > 0;
   }
 
   add({ choices: [choice], usage }) {
@@ -45,11 +75,13 @@ export class Answer {
       this.#finishReason = choice.finish_reason;
       this.#addText(choice);
     }
+    this.#measures = this.#measure();
     this.#showFigures();
   }
 
-  end() {
-    this.#finishReason ??= "stopped";
+  /** The server's own reason, if it came, stands. */
+  end(reason) {
+    this.#finishReason ??= reason;
     this.#showFigures();
     this.node.ariaBusy = "false";
   }
@@ -65,7 +97,6 @@ export class Answer {
       this.#write(this.#reasoning, delta.reasoning_content, this.#rawText.length - content.length);
     }
     this.#write(this.#content, content, this.#rawText.length);
-    this.text += content;
   }
 
   /** The server drops reasoning tags and may hold text back, so a piece is looked up by text. */
@@ -74,13 +105,12 @@ export class Answer {
     const tokenAt = (offset) => (start < 0 ? null : this.#tokenAt[start + offset]);
     for (let from = 0, to = 1; to <= piece.length; to++) {
       if (to < piece.length && tokenAt(to) === tokenAt(from)) continue;
-      const text = piece.slice(from, to);
-      parent.append(tokenAt(from)?.drafted ? element("span", { className: "drafted" }, text) : text);
+      parent.append(pieceNode({ text: piece.slice(from, to), drafted: tokenAt(from)?.drafted }));
       from = to;
     }
   }
 
-  #showFigures() {
+  #measure() {
     const { completion_tokens: count, completion_tokens_wo_jump_forward: steps } = this.#usage;
     const details = this.#usage.completion_tokens_details;
     const accepted = details?.accepted_prediction_tokens;
@@ -88,20 +118,34 @@ export class Answer {
     // From the first token on, so that the rate does not depend on the prompt's length.
     const seconds = (this.#last.at - this.#first.at) / 1000;
     const rate = seconds > 0 && (this.#last.count - this.#first.count) / seconds;
+    return [
+      [duration(this.#first.at - this.#sentAt), "to first token"],
+      rate && [rate.toFixed(1), "tokens/s"],
+      steps && [(count / steps).toFixed(2), "tokens/step"],
+      [count, count === 1 ? "token" : "tokens"],
+      drafted && [`${accepted} of ${drafted}`, "drafted tokens accepted"],
+    ].filter(Boolean);
+  }
+
+  #showFigures() {
+    this.#figures.replaceChildren(...this.#measures.map(figure));
     const ending = ENDINGS[this.#finishReason];
-    const items = [
-      figure(duration(this.#first.at - this.#sentAt), "to first token"),
-      rate && figure(rate.toFixed(1), "tokens/s"),
-      steps && figure((count / steps).toFixed(2), "tokens/step"),
-      figure(count, count === 1 ? "token" : "tokens"),
-      drafted && figure(`${accepted} of ${drafted}`, "drafted tokens accepted"),
-      ending && element("li", { className: "ending" }, ending),
-    ];
-    this.#figures.replaceChildren(...items.filter(Boolean));
+    if (ending) this.#figures.append(element("li", { className: "ending" }, ending));
   }
 }
 
-function figure(value, label) {
+function pieceNode({ text, drafted }) {
+  return drafted ? element("span", { className: "drafted" }, text) : text;
+}
+
+function piecesOf(parent) {
+  return [...parent.childNodes].map((node) => ({
+    text: node.textContent,
+    drafted: node.className === "drafted",
+  }));
+}
+
+function figure([value, label]) {
   return element("li", {}, element("b", {}, value), ` ${label}`);
 }
 

@@ -1,121 +1,157 @@
-// The conversation: sends each turn, and hands it back to the composer if it fails.
+// The conversation: sends each turn, and hands it back to the composer if no answer begins.
 
 import { Answer } from "./answer.js";
 import { fetchModelName, streamChat } from "./client.js";
 import { byId, element, thumbnail } from "./dom.js";
+import { DRAFT, clearError, clearErrorOf, showError } from "./errors.js";
 import { PictureTray } from "./pictures.js";
-import { apiKey, focusSetting, readSettings } from "./settings.js";
+import { followTheEnd } from "./scrolling.js";
+import {
+  SettingError,
+  apiKey,
+  fieldOf,
+  readSettings,
+  restoreSettings,
+  settingsSnapshot,
+} from "./settings.js";
+import { ChatStorage } from "./storage.js";
 
 const message = byId("message");
-const scroller = byId("scroller");
-const tray = new PictureTray(showError);
-let history = [];
+const storage = new ChatStorage(snapshot);
+const tray = new PictureTray(() => storage.save());
+let turns = []; // each is {question: {text, pictures}, answer, node}
 let running = null; // the AbortController of the turn in progress
 
 async function send() {
   if (running) return;
   clearError();
+  storage.dismissLoadWarning();
+  setRunning(new AbortController());
   try {
+    await Promise.all([restored, tray.finishReading()]);
     const settings = readSettings();
-    setRunning(new AbortController());
-    const pictures = await tray.take();
-    const text = message.value;
-    if (!text.trim() && pictures.length === 0) return;
+    const question = { text: message.value, pictures: tray.pictures };
+    if (!question.text.trim() && question.pictures.length === 0) return;
+    const turn = addTurn(question, new Answer());
     message.value = "";
-    await runTurn({ text, pictures }, settings, running.signal);
+    tray.show([]);
+    await runTurn(turn, settings, running.signal);
   } catch (error) {
-    showError(error);
+    report(error);
+    if (error instanceof SettingError) error.field.focus();
   } finally {
     setRunning(null);
+    storage.save();
   }
 }
 
-async function runTurn(draft, settings, signal) {
-  const earlier = history; // New chat may replace it before this turn ends
-  const question = { role: "user", content: contentParts(draft) };
-  const answer = new Answer();
-  const turn = element("div", { className: "turn" }, questionNode(draft), answer.node);
-  byId("turns").append(turn);
-  scroller.scrollTop = scroller.scrollHeight;
+async function runTurn(turn, settings, signal) {
+  const { question, answer } = turn;
+  const messages = turns.flatMap(asMessages).slice(0, -1);
   try {
-    const body = { ...settings, messages: [...earlier, question] };
-    for await (const chunk of streamChat(body, apiKey(), signal)) {
-      followingTheEnd(() => answer.add(chunk));
+    for await (const chunk of streamChat({ ...settings, messages }, apiKey(), signal)) {
+      answer.add(chunk);
+      storage.saveSoon();
     }
+    answer.end("interrupted");
   } catch (error) {
-    const keepsPartialAnswer = signal.aborted && answer.hasBegun;
-    if (!keepsPartialAnswer) {
-      turn.remove();
-      restore(draft);
-      if (signal.aborted) return;
-      throw error;
+    if (answer.hasBegun) {
+      answer.end(signal.aborted ? signal.reason : "interrupted");
+    } else {
+      turn.node.remove();
+      turns = turns.filter((other) => other !== turn);
+      handBack(question);
     }
+    if (!signal.aborted) throw error;
   }
-  followingTheEnd(() => answer.end());
-  earlier.push(question, { role: "assistant", content: answer.text });
 }
 
-function contentParts({ text, pictures }) {
-  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  return text ? [...parts, { type: "text", text }] : parts;
-}
-
-function questionNode({ text, pictures }) {
-  return element(
+function addTurn(question, answer) {
+  const questionNode = element(
     "article",
     { className: "question", ariaLabel: "Your message" },
-    element("div", { className: "pictures" }, ...pictures.map(thumbnail)),
-    element("div", { className: "text" }, text),
+    element("div", { className: "pictures" }, ...question.pictures.map(thumbnail)),
+    element("div", { className: "text" }, question.text),
   );
+  const node = element("div", { className: "turn" }, questionNode, answer.node);
+  turns.push({ question, answer, node });
+  byId("turns").append(node);
+  followTheEnd();
+  return turns.at(-1);
+}
+
+function asMessages({ question: { text, pictures }, answer }) {
+  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return [
+    { role: "user", content: text ? [...parts, { type: "text", text }] : parts },
+    { role: "assistant", content: answer.text },
+  ];
 }
 
 /** Goes in front of whatever was typed or attached in the meantime. */
-function restore({ text, pictures }) {
+function handBack({ text, pictures }) {
   message.value = [text, message.value].filter(Boolean).join("\n");
-  tray.putBack(pictures);
+  tray.show([...pictures, ...tray.pictures]);
 }
 
-/** Keeps the newest text in view, unless the reader has scrolled up. */
-function followingTheEnd(change) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+function snapshot() {
+  return {
+    settings: settingsSnapshot(),
+    turns: turns.map(({ question, answer }) => ({ question, answer: answer.snapshot() })),
+    draft: { text: message.value, pictures: tray.pictures },
+  };
 }
 
+function restore(chat) {
+  restoreSettings(chat.settings);
+  handBack(chat.draft);
+  for (const { question, answer } of chat.turns) {
+    if (answer) addTurn(question, Answer.restore(answer));
+    else handBack(question);
+  }
+}
+
+/** Send and Stop each have a place of their own, so that a click never lands on the other. */
 function setRunning(controller) {
   running = controller;
-  // A button that is hidden drops the keyboard's focus.
+  // A button that is hidden or disabled drops the keyboard's focus.
   if (document.activeElement.matches("#send, #stop")) message.focus();
-  byId("send").hidden = running !== null;
+  byId("send").disabled = running !== null;
   byId("stop").hidden = running === null;
 }
 
-function newChat() {
-  running?.abort();
-  history = [];
+const stop = () => running?.abort("stopped");
+
+async function newChat() {
+  await restored;
+  stop();
+  turns = [];
   byId("turns").replaceChildren();
   clearError();
+  storage.startAfresh();
   message.focus();
 }
 
-function showError(error) {
-  let text = error.message;
+function report(error) {
+  const [, index, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
+  // A refused question is back in the tray, in front of any newer pictures.
+  const picture = (turns[index / 2]?.question ?? tray).pictures[part];
   if (error.status === 401) {
-    text = apiKey() ? "The server refused this API key." : "This server needs an API key.";
-    focusSetting("api-key");
+    showError(error.message, byId("api-key"));
+  } else if (picture) {
+    showError(error.message.split(error.param).join(picture.name), tray.itemOf(picture));
+  } else {
+    const blamesDraft = error.status === 413 || error.param?.startsWith("messages");
+    showError(error.message, error.field ?? fieldOf(error.param) ?? (blamesDraft ? DRAFT : null));
   }
-  byId("error").textContent = text;
-}
-
-function clearError() {
-  byId("error").textContent = "";
 }
 
 async function showModelName() {
+  const key = apiKey();
   try {
-    byId("model").textContent = await fetchModelName(apiKey());
+    byId("model").textContent = await fetchModelName(key);
   } catch (error) {
-    showError(error);
+    if (key === apiKey()) report(error);
   }
 }
 
@@ -126,21 +162,37 @@ byId("composer").addEventListener("submit", (event) => {
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  send();
+  if (!event.repeat) send();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) running?.abort();
+  if (event.key === "Escape" && !event.isComposing) stop();
 });
-byId("stop").addEventListener("click", () => running?.abort());
+document.addEventListener("input", ({ target }) => {
+  clearErrorOf(target === message ? DRAFT : target);
+  storage.saveSoon();
+});
+// A double click is one action, whichever button has moved under its second click.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+// Keeps the caret in the message box.
+byId("actions").addEventListener("mousedown", (event) => event.preventDefault());
+byId("stop").addEventListener("click", stop);
 byId("new-chat").addEventListener("click", newChat);
-byId("api-key").addEventListener("change", () => {
-  clearError();
-  showModelName();
-});
+byId("api-key").addEventListener("change", showModelName);
+addEventListener("pagehide", () => running?.abort("interrupted"));
 
 // The same width as in style.css, under which the panel lies above the chat.
 const narrow = matchMedia("(max-width: 52rem)");
 const foldPanel = () => (byId("panel").open = !narrow.matches);
 narrow.addEventListener("change", foldPanel);
 foldPanel();
-showModelName();
+
+const restored = storage.load(restore);
+restored.then(showModelName);

@@ -1,9 +1,10 @@
 // Talks to the server. Paths are relative, so the page also works under a proxy's prefix.
 
 export class ServerError extends Error {
-  constructor(message, status) {
+  constructor(message, status, param) {
     super(message);
     this.status = status;
+    this.param = param; // the request's field that is at fault
   }
 }
 
@@ -33,17 +34,24 @@ export async function* streamChat(body, apiKey, signal) {
 }
 
 async function request(path, apiKey, options = {}) {
-  if (/[^ -~]/.test(apiKey)) throw new Error("An API key can hold only ASCII characters.");
+  if (/[^ -~]/.test(apiKey)) {
+    throw new ServerError("An API key can hold only ASCII characters.", 401);
+  }
   const headers = { "Content-Type": "application/json" };
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new ServerError("The server cannot be reached.");
   });
   if (response.ok) return response;
+  if (response.status === 401) {
+    const text = apiKey ? "The server refused this API key." : "This server needs an API key.";
+    throw new ServerError(text, 401);
+  }
   // A proxy's error page is not JSON.
   const body = await response.json().catch(() => null);
   const reason = body?.error?.message ?? response.statusText;
-  throw new ServerError(`The server answered ${response.status}: ${reason}`, response.status);
+  const text = `The server answered ${response.status}: ${reason}`;
+  throw new ServerError(text, response.status, body?.error?.param);
 }
 
 async function* events(response) {

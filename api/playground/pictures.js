@@ -1,14 +1,15 @@
 // The pictures that wait to be sent: dropped, pasted or picked.
 
 import { byId, element, thumbnail } from "./dom.js";
+import { DRAFT, clearErrorOf, showError } from "./errors.js";
 
 export class PictureTray {
-  #pictures = [];
+  #items = new Map(); // each picture, in order, with its list item
   #reading = Promise.resolve();
-  #onError;
+  #onChange;
 
-  constructor(onError) {
-    this.#onError = onError;
+  constructor(onChange) {
+    this.#onChange = onChange;
     this.#listenToPicker();
     this.#listenToDrops();
     document.addEventListener("paste", (event) => {
@@ -20,16 +21,22 @@ export class PictureTray {
     });
   }
 
-  /** Empties the tray and returns what it held, files that were still being read included. */
-  async take() {
-    await this.#reading;
-    const pictures = this.#pictures;
-    this.#show([]);
-    return pictures;
+  get pictures() {
+    return [...this.#items.keys()];
   }
 
-  putBack(pictures) {
-    this.#show([...pictures, ...this.#pictures]);
+  itemOf(picture) {
+    return this.#items.get(picture);
+  }
+
+  finishReading() {
+    return this.#reading;
+  }
+
+  show(pictures) {
+    this.#items = new Map(pictures.map((one) => [one, this.itemOf(one) ?? this.#newItem(one)]));
+    byId("attachments").replaceChildren(...this.#items.values());
+    this.#onChange();
   }
 
   #listenToPicker() {
@@ -60,23 +67,22 @@ export class PictureTray {
   }
 
   #add(files) {
+    clearErrorOf(DRAFT);
     // One after another, so that a small file does not overtake a large one.
     for (const file of files) {
       this.#reading = this.#reading
         .then(() => readPicture(file))
-        .then((picture) => this.#show([...this.#pictures, picture]), this.#onError);
+        .then((picture) => this.show([...this.pictures, picture]))
+        .catch((error) => showError(error.message, DRAFT));
     }
   }
 
-  #show(pictures) {
-    this.#pictures = pictures;
-    byId("attachments").replaceChildren(...pictures.map((picture) => this.#item(picture)));
-  }
-
-  #item(picture) {
+  #newItem(picture) {
     const remove = element("button", { type: "button", ariaLabel: `Remove ${picture.name}` }, "×");
     remove.addEventListener("click", () => {
-      this.#show(this.#pictures.filter((other) => other !== picture));
+      clearErrorOf(DRAFT);
+      clearErrorOf(this.itemOf(picture));
+      this.show(this.pictures.filter((other) => other !== picture));
       byId("message").focus();
     });
     return element("li", {}, thumbnail(picture), remove);
@@ -88,9 +94,11 @@ function readPicture(file) {
   if (file.type && !file.type.startsWith("image/")) {
     throw new Error(`${file.name} is not a picture.`);
   }
+  // crypto.randomUUID is missing from pages served over plain HTTP.
+  const id = crypto.getRandomValues(new Uint32Array(4)).join("-");
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
-    reader.onload = () => resolve({ name: file.name, url: reader.result });
+    reader.onload = () => resolve({ id, name: file.name, url: reader.result });
     reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });

@@ -3,16 +3,15 @@
 import base64
 import json
 import re
-import shutil
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support.server import DEADLINE_SECONDS, image_part, running_server, stream_events
+from support.browser import PHONE, chromium, needs_chromium
+from support.server import image_part, running_server, stream_events, wait_for
 
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
-expect.set_options(timeout=DEADLINE_SECONDS * 1000 / 4)
+pytestmark = needs_chromium
 
 CHAT = "**/v1/chat/completions"
 KEY = "playground-key"
@@ -26,6 +25,25 @@ DELIVER_FILE = """(target, [kind, name, type, bytes]) => {
     const options = {bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data};
     return target.dispatchEvent(new (kind == "paste" ? ClipboardEvent : DragEvent)(kind, options));
 }"""
+
+# From here on the test writes each answer itself, through `stream`, at its own pace.
+HOLD_ANSWERS = """() => {
+    window.numSent = 0;
+    window.fetch = async (path, {signal}) => {
+        numSent++;
+        signal.onabort = () => stream.error(signal.reason);
+        const body = new ReadableStream({start: (controller) => (window.stream = controller)});
+        return new Response(body.pipeThrough(new TextEncoderStream()));
+    };
+}"""
+TWO_FRAMES = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+SAVED = "sessionStorage.getItem('mmserve-playground /')"
+COUNT_SAVED_PICTURES = """() => new Promise((done) => {
+    indexedDB.open("mmserve-playground").onsuccess = ({target: {result: database}}) => {
+        const count = database.transaction("urls").objectStore("urls").count();
+        count.onsuccess = () => done(count.result);
+    };
+})"""
 
 
 def png_bytes(part):
@@ -47,6 +65,7 @@ class Playground:
         self.page = page
         self.message = page.get_by_label("Message", exact=True)
         self.error = page.get_by_role("alert")
+        self.warning = page.get_by_role("status")
         self.attachments = page.get_by_label("Attached pictures").get_by_role("img")
         self.answers = page.get_by_label("Answer", exact=True)
         self.content = self.answers.last.locator(".content")
@@ -76,6 +95,16 @@ class Playground:
         self.message.fill(text)
         self.message.press("Enter")
 
+    def write(self, text):
+        """Adds to an answer that is held by HOLD_ANSWERS."""
+        chunk = {"choices": [{"delta": {"content": text}}], "usage": {"completion_tokens": 1}}
+        self.page.evaluate("data => stream.enqueue(data)", f"data: {json.dumps(chunk)}\n\n")
+        expect(self.content).to_contain_text(text)
+        self.page.evaluate(TWO_FRAMES)
+
+    def wait_for_saved_pictures(self, count):
+        wait_for(lambda: self.page.evaluate(COUNT_SAVED_PICTURES) == count, "saved pictures")
+
     def ask(self, text):
         """Returns the text of the finished answer."""
         count = self.answers.count()
@@ -94,8 +123,8 @@ def shared_server(checkpoint):
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -237,6 +266,13 @@ def test_an_answer_keeps_to_the_schema(ui):
     ui.send("again")
     expect(ui.error).to_contain_text(re.compile("400: .*float"))
     expect(ui.message).to_have_value("again")
+    field = ui.page.get_by_label("JSON schema")
+    expect(field).to_have_attribute("aria-invalid", "true")
+    ui.message.fill("another message does not mend it")
+    expect(ui.error).to_contain_text("float")
+    field.fill('{"type": "number"}')
+    expect(ui.error).to_be_empty()
+    expect(field).not_to_have_attribute("aria-invalid", "true")
 
 
 def test_a_wrong_key_is_asked_for_again(ui, server):
@@ -244,9 +280,12 @@ def test_a_wrong_key_is_asked_for_again(ui, server):
     key.fill("wrong")
     key.press("Enter")  # would submit a plain form, and put its fields in the URL
     expect(ui.error).to_have_text("The server refused this API key.")
-    ui.send("hello")
-    expect(key).to_be_focused()
-    expect(ui.message).to_have_value("hello")
+    with ui.page.expect_response(CHAT):
+        ui.send("hello")
+    expect(key).to_have_attribute("aria-invalid", "true")
+    ui.page.keyboard.type(" there")
+    expect(ui.message).to_have_value("hello there")
+    expect(key).to_have_value("wrong")
 
     key.fill(KEY)
     assert ui.ask("hello") == api_text(server, [user("hello")])
@@ -289,17 +328,23 @@ def test_escape_before_the_first_token_hands_the_draft_back(ui, server):
 
 
 def test_a_refused_request_keeps_the_draft_and_stays_out_of_the_history(ui, server):
-    ui.pick("good.png", png_bytes(RED))
-    ui.pick("broken.png", b"not a picture")
+    history = [user("hello"), {"role": "assistant", "content": ui.ask("hello")}]
+    for name in ("first", "second", "broken", "fourth"):
+        ui.deliver("drop", f"{name}.png", b"not a picture" if name == "broken" else png_bytes(RED))
     ui.send("describe")
-    expect(ui.error).to_contain_text("The server answered 400")
+    expect(ui.error).to_contain_text("The server answered 400: broken.png")
     expect(ui.message).to_have_value("describe")
-    expect(ui.attachments).to_have_count(2)
-    expect(ui.answers).to_have_count(0)
+    expect(ui.attachments).to_have_count(4)
+    expect(ui.answers).to_have_count(1)
+    expect(ui.page.locator("#attachments [aria-invalid] img")).to_have_attribute(
+        "alt", "broken.png"
+    )
 
+    ui.button("Remove first.png").click()
+    expect(ui.error).to_contain_text("broken.png")
     ui.button("Remove broken.png").click()
-    assert ui.ask("describe") == api_text(server, [user("describe", RED)])
     expect(ui.error).to_be_empty()
+    assert ui.ask("describe") == api_text(server, [*history, user("describe", RED, RED)])
 
 
 def test_a_broken_connection_or_stream_keeps_the_draft(ui):
@@ -332,3 +377,192 @@ def test_a_narrow_screen_fits_and_unfolds_a_bad_setting(ui):
     for node in (ui.page.locator("html"), ui.page.get_by_role("log")):
         assert node.evaluate("node => node.scrollWidth") <= 320
     expect(ui.button("Send")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [PHONE["width"], 1280])
+def test_a_double_click_is_one_action(ui, width):
+    ui.page.set_viewport_size(PHONE | {"width": width})
+    ui.page.evaluate(HOLD_ANSWERS)
+
+    def click_twice(name):
+        """The second is too slow to count as a double click, and must do no harm either."""
+        box = ui.button(name).bounding_box()
+        middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        ui.page.mouse.dblclick(*middle, delay=30)
+        ui.page.mouse.click(*middle)
+
+    ui.message.fill("hello")
+    click_twice("Send")
+    ui.write("Once upon")
+    expect(ui.answers).to_have_attribute("aria-busy", "true")
+
+    ui.page.keyboard.type("half a mess")
+    click_twice("Stop")
+    expect(ui.figures.last).to_have_text("Stopped")
+    expect(ui.message).to_have_value("half a mess")
+    expect(ui.message).to_be_focused()
+    assert ui.page.evaluate("numSent") == 1
+
+    for name in ("a.png", "b.png"):
+        ui.deliver("drop", name, png_bytes(RED))
+    expect(ui.attachments).to_have_count(2)
+    ui.button("Remove a.png").dblclick(delay=30)
+    expect(ui.attachments).to_have_attribute("alt", "b.png")
+
+
+def test_the_view_follows_the_answer_until_the_reader_scrolls_up(ui):
+    def below():
+        log = ui.page.get_by_role("log")
+        return log.evaluate("log => log.scrollHeight - log.scrollTop - log.clientHeight")
+
+    ui.page.evaluate(HOLD_ANSWERS)
+    ui.send("hello")
+    ui.write("a\n" * 60)
+    ui.deliver("drop", "a.png", png_bytes(RED))
+    expect(ui.attachments).to_have_count(1)
+    ui.write("b\n" * 5)
+    assert below() < 2
+    ui.message.fill("line\n" * 6)
+    ui.button("Remove a.png").click()
+    ui.page.set_viewport_size(PHONE)
+    ui.write("c\n" * 5)
+    assert below() < 2
+
+    ui.page.get_by_role("log").evaluate("log => log.scrollBy(0, -300)")
+    ui.page.evaluate(TWO_FRAMES)
+    ui.write("d\n" * 5)
+    assert below() > 300
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "stream.error(new TypeError())",
+        "stream.close()",
+        """stream.enqueue('data: {"error": {"message": "the server is stopping"}}\\n\\n')""",
+    ],
+    ids=["reset", "closed", "error"],
+)
+def test_an_answer_that_breaks_off_is_kept_and_marked(ui, ending):
+    ui.page.evaluate(HOLD_ANSWERS)
+    ui.send("hello")
+    ui.write("Once upon")
+    ui.page.evaluate(ending)
+    expect(ui.figures.last).to_have_text("Interrupted before the end")
+    expect(ui.content).to_have_text("Once upon")
+    expect(ui.error).not_to_be_empty()
+    expect(ui.message).to_be_empty()
+
+
+def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(ui, server, force):
+    ui.add_to_requests(logit_bias=force("Ġcat"))
+    ui.set("Seed", 7)
+    ui.page.get_by_label("Keep the key").check()
+    ui.deliver("drop", "red.png", png_bytes(RED))
+    answer = {"role": "assistant", "content": ui.ask(MARKUP)}
+    shown = ui.page.get_by_role("log").inner_html()
+    ui.deliver("drop", "blue.png", png_bytes(BLUE))
+    ui.wait_for_saved_pictures(2)
+    ui.message.fill("and this")
+
+    def leave_and_come_back():
+        ui.page.goto(f"{server.url}/health")
+        ui.page.go_back()
+
+    for visit in (ui.page.reload, leave_and_come_back):
+        visit()
+        expect(ui.answers).to_have_count(1)
+        assert ui.page.get_by_role("log").inner_html() == shown
+        expect(ui.message).to_have_value("and this")
+        expect(ui.warning).to_be_empty()
+
+    with ui.page.expect_request(CHAT) as sent:
+        ui.ask("and this")
+    body = sent.value.post_data_json
+    assert body["messages"] == [user(MARKUP, RED), answer, user("and this", BLUE)]
+    assert (body["seed"], body["temperature"], body["max_tokens"]) == (7, 0, 12)
+
+    ui.button("New chat").click()
+    ui.wait_for_saved_pictures(0)
+    assert "cat" not in ui.page.evaluate(SAVED)
+
+
+def test_a_reload_in_mid_answer_keeps_the_text_so_far_and_not_the_key(ui, server):
+    with server.engine_paused():
+        ui.send("hello")
+        expect(ui.answers).to_have_count(1)
+        ui.page.reload()
+        expect(ui.message).to_have_value("hello")
+    assert KEY not in ui.page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    expect(ui.error).to_have_text("This server needs an API key.")
+
+    ui.page.evaluate(HOLD_ANSWERS)
+    ui.send("hello")
+    ui.write("Once upon")
+    ui.page.reload()
+    expect(ui.content).to_have_text("Once upon")
+    expect(ui.figures.last).to_have_text("Interrupted before the end")
+
+
+def open_with_saved_chat(page, server, text):
+    page.goto(f"{server.url}/health")
+    page.evaluate("text => sessionStorage.setItem('mmserve-playground /', text)", text)
+    page.goto(server.url)
+    return Playground(page)
+
+
+def test_a_chat_of_version_1_opens_and_a_missing_picture_is_named(page, server):
+    saved = Path(__file__).with_name("playground_chat_v1.json").read_text()
+    ui = open_with_saved_chat(page, server, saved)
+    expect(ui.warning).to_have_text("Not restored, and no longer sent to the model: cat.png.")
+    expect(page.get_by_label("Your message")).to_have_text("What is this?")
+    expect(ui.answers.locator(".reasoning .text")).to_have_text("Whiskers.")
+    expect(ui.content).to_have_text("A cat")
+    expect(ui.content.locator(".drafted")).to_have_text("cat")
+    expect(ui.figures).to_have_text(["2 tokens", "Cut off at the token limit"])
+    expect(ui.message).to_have_value("And its name?")
+    expect(page.get_by_label("Temperature")).to_have_value("0.5")
+
+
+@pytest.mark.parametrize("saved", ['{"version": 2, "chats": []}', '{"version": 1, "tur'])
+def test_a_chat_that_cannot_be_read_is_not_written_over(page, server, saved):
+    ui = open_with_saved_chat(page, server, saved)
+    expect(ui.warning).to_contain_text("The saved chat cannot be restored")
+    ui.message.fill("hello")
+    page.reload()
+    expect(ui.warning).to_contain_text("until you press New chat")
+    assert page.evaluate(SAVED) == saved
+
+    ui.button("New chat").click()
+    expect(ui.warning).to_be_empty()
+    assert json.loads(page.evaluate(SAVED))["turns"] == []
+
+
+def test_a_full_store_is_named_until_there_is_room(ui):
+    ui.page.evaluate("""() => {
+        for (let size = 2 ** 23; size >= 1; size /= 2) {
+            try { sessionStorage.setItem(`filler ${size}`, "x".repeat(size)); } catch {}
+        }
+    }""")
+    ui.ask("hello " * 20)
+    expect(ui.warning).to_contain_text("This chat cannot be saved")
+    ui.page.evaluate("sessionStorage.clear()")
+    ui.message.fill("more")
+    expect(ui.warning).to_be_empty()
+    assert "hello" in ui.page.evaluate(SAVED)
+
+
+@pytest.mark.parametrize(
+    ("store", "warning"),
+    [("sessionStorage", "This chat cannot be saved"), ("indexedDB", "Pictures cannot be saved")],
+)
+def test_the_chat_works_where_a_store_is_blocked(page, server, store, warning):
+    blocked = "{get() { throw new DOMException('Access is denied.', 'SecurityError'); }}"
+    page.add_init_script(f"Object.defineProperty(window, '{store}', {blocked})")
+    page.goto(server.url)
+    ui = Playground(page)
+    for label, value in (("API key", KEY), ("Temperature", 0), ("Max tokens", 12)):
+        ui.set(label, value)
+    ui.deliver("drop", "red.png", png_bytes(RED))
+    assert ui.ask("hello") == api_text(server, [user("hello", RED)])
+    expect(ui.warning).to_contain_text(warning)
