@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 from mmserve.config import ConfigError
 
-from .data import Sample
+from .data import PLACE, Sample, token_limit
 from .options import BenchOptions, Load
 from .stream import Answer, error_message, read_stream
 
@@ -56,15 +57,20 @@ class Client:
 
     def encode(self, samples: Sequence[Sample], novelty: str) -> list[bytes]:
         """All are made before the clock starts. The same `novelty` gives the same pictures."""
-        options = self.options
-        wash = None if options.reuse_images else random.Random(novelty)
-        settings = {"model": self.model, "temperature": 0}
-        settings |= {"max_completion_tokens": options.max_tokens}
-        settings |= {"ignore_eos": True} if options.ignore_eos else {}
-        settings |= {"seed": options.seed} if options.repeatability else {}
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        bodies = (settings | sample | streaming | (options.extra_body or {}) for sample in samples)
+        wash = None if self.options.reuse_images else random.Random(novelty)
+        bodies = map(self._body, samples)
         return [json.dumps(body, default=lambda p: p.url(wash)).encode() for body in bodies]
+
+    def _body(self, sample: Sample) -> dict[str, Any]:
+        """The sample's fields override the defaults, and the flags override both."""
+        options = self.options
+        body: dict[str, Any] = {"model": self.model, "temperature": 0}
+        body |= {"seed": options.seed} if options.repeatability else {}
+        body |= {name: value for name, value in sample.items() if name not in (PLACE, "max_tokens")}
+        body["max_completion_tokens"] = min(token_limit(sample), options.max_tokens)
+        body |= {"ignore_eos": True} if options.ignore_eos else {}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        return body | (options.extra_body or {})
 
     async def send(self, body: bytes) -> Answer:
         url, sent = f"{self.target.url}/v1/chat/completions", time.perf_counter()

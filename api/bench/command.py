@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import math
 import secrets
 import sys
 from collections.abc import Sequence
@@ -10,12 +12,14 @@ from pathlib import Path
 from mmserve.config import ConfigError
 
 from .client import Target, connect, parse_target
-from .data import load_dataset
+from .data import load_dataset, token_limit
 from .measure import measure, warm_up
 from .options import BenchOptions
 from .page import render_page
 from .results import Run, read_runs, to_json
 from .table import as_text
+
+logger = logging.getLogger("mmserve")
 
 
 def bench(sources: Sequence[str], options: BenchOptions) -> None:
@@ -55,6 +59,8 @@ def save(runs: list[Run], options: BenchOptions) -> None:
 
 async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: list[Run]) -> None:
     dataset = load_dataset(options.dataset, options.num_prompts, options.seed)
+    if cut := sum(options.max_tokens < token_limit(s) < math.inf for s in dataset.samples):
+        logger.warning("--max-tokens %d lowers the limit of %d requests", options.max_tokens, cut)
     # Not from the seed: a server may remember the pictures of the last benchmark.
     novelty = secrets.token_hex()
     async with contextlib.AsyncExitStack() as stack:

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import logging
+import math
 import random
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +18,8 @@ from mmserve.training.data_file import read_examples
 
 from .pictures import Picture
 
+logger = logging.getLogger("mmserve")
+
 # The repository's datasets/ in a checkout, and mmserve/datasets/ once installed.
 BUNDLED = Path(__file__).parents[2] / "datasets"
 STAND_IN = "bundled stand-in for VisionArena"
@@ -24,8 +29,9 @@ DESCRIBE = "Describe this image in detail."
 _PROMPT_COLUMNS = ("turns", "conversation")
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".tif", ".tiff", ".bmp", ".heic"}
 
-# A request's `messages` and what else shapes its prompt, with a Picture in place of each URL.
+# A request's `messages` and its other fields, with a Picture in place of each URL.
 Sample = dict[str, Any]
+PLACE = "place"  # a sample's file and line, which is not sent
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,12 @@ def about_picture(picture: Picture, prompt: str) -> Sample:
     return {"messages": [{"role": "user", "content": parts}]}
 
 
+def token_limit(sample: Sample) -> float:
+    """The sample's own, or infinity."""
+    limits: list[float] = [sample.get(n, math.inf) for n in ("max_tokens", "max_completion_tokens")]
+    return min(limits)
+
+
 def _read(source: str | None, count: int) -> Iterable[Sample]:
     if source is None:
         return _stand_in()
@@ -61,7 +73,8 @@ def _read(source: str | None, count: int) -> Iterable[Sample]:
         if not shards:
             pictures = (file for file in files if file.suffix.lower() in _SUFFIXES)
             return (about_picture(Picture(file, str(file)), DESCRIBE) for file in pictures)
-        return _arena(shards, count)
+        train = [file for file in shards if _is_train(file.relative_to(path).as_posix())]
+        return _arena(train or shards, count)
     if path.is_file():
         return _arena([path], count)
     if source in HUB_SETS:
@@ -90,20 +103,25 @@ def _chat_requests(file: Path) -> Iterator[Sample]:
         for message in example.messages:
             if isinstance(parts := message.get("content"), list):
                 message["content"] = [_chat_part(part, example.place) for part in parts]
-        tools = {"tools": example.tools} if example.tools else {}
-        yield {"messages": example.messages, **tools, **example.prompt_options}
+        yield {"messages": example.messages, **example.request_fields, PLACE: example.place}
 
 
 def _chat_part(part: dict[str, Any], place: str) -> dict[str, Any]:
     if part.get("type") != "image":
         return part
-    source = part["image"]
+    # Other keys, such as max_pixels, stay. A data frame fills the keys of other parts with null.
+    options = {key: value for key, value in part.items() if value is not None}
+    source = options.pop("image")
     if source.startswith("file:"):
         source = Path(url2pathname(urlsplit(source).path))
     elif not source.startswith(("data:", "http:", "https:")):
         source = Path(source)
-    detail = {"detail": part["detail"]} if "detail" in part else {}
-    return {"type": "image_url", "image_url": {"url": Picture(source, place), **detail}}
+    detail = {"detail": options.pop("detail")} if "detail" in options else {}
+    return options | {"type": "image_url", "image_url": {"url": Picture(source, place), **detail}}
+
+
+def _is_train(shard: str) -> bool:
+    return "train" in re.split("[^a-z]", shard)
 
 
 def _hub_shards(name: str) -> Iterator[Path]:
@@ -112,7 +130,7 @@ def _hub_shards(name: str) -> Iterator[Path]:
 
     try:
         for file in sorted(huggingface_hub.list_repo_files(name, repo_type="dataset")):
-            if file.endswith(".parquet") and "train" in file:
+            if file.endswith(".parquet") and _is_train(file):
                 yield Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset"))
     except Exception as error:  # the hub's client and its HTTP library share no narrower type
         raise ConfigError(
@@ -137,8 +155,11 @@ def _arena_rows(file: Path) -> Iterator[Sample]:
             batches = table.iter_batches(batch_size=32, columns=["images", column])
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
+                place = f"{file}, row {number}"
                 if row["images"]:
-                    yield _arena_sample(row["images"], row[column], f"{file}, row {number}")
+                    yield _arena_sample(row["images"], row[column], place)
+                else:
+                    logger.warning("%s has no picture, and is skipped", place)
     except (OSError, pyarrow.ArrowException) as error:
         raise ConfigError(f"cannot read {file} as Parquet: {error}") from error
 

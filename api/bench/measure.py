@@ -7,18 +7,21 @@ from datetime import UTC, datetime
 from mmserve.config import ConfigError
 
 from .client import Client
-from .data import Dataset
+from .data import PLACE, Dataset, Sample
 from .options import REPLAYS, Load
 from .results import Repeatability, Run, summarise, timings
 from .stream import Answer
 
 _SETTINGS = ("max_tokens", "ignore_eos", "seed", "reuse_images", "extra_body")
+_REFUSALS = ("HTTP 400", "HTTP 413", "HTTP 422")
 
 
 async def warm_up(client: Client, dataset: Dataset, novelty: str) -> None:
     """A server's first request pays for its start, and shows whether the rest can work."""
     (body,) = client.encode(dataset.samples[-1:], f"{novelty} warm-up")
-    if error := (await client.send(body)).error:
+    answer = await client.send(body)
+    _name_the_line(answer, dataset.samples[-1])
+    if error := answer.error:
         raise ConfigError(f"{client.target.name} failed the warm-up request: {error!r}")
 
 
@@ -26,6 +29,8 @@ async def measure(client: Client, dataset: Dataset, load: Load, novelty: str) ->
     options, target = client.options, client.target
     bodies, started = client.encode(dataset.samples, novelty), datetime.now(UTC)
     answers = await client.send_all(bodies, load, f"{target.name}, {load}")
+    for answer, sample in zip(answers, dataset.samples, strict=True):
+        _name_the_line(answer, sample)
     return Run(
         name=target.name,
         url=target.url,
@@ -38,6 +43,12 @@ async def measure(client: Client, dataset: Dataset, load: Load, novelty: str) ->
         repeatability=await _replay(client, bodies, answers) if options.repeatability else None,
         requests=timings(answers),
     )
+
+
+def _name_the_line(answer: Answer, sample: Sample) -> None:
+    """Only where the request is at fault: other errors are counted together."""
+    if PLACE in sample and answer.error and answer.error.startswith(_REFUSALS):
+        answer.error = f"{sample[PLACE]}: {answer.error}"
 
 
 async def _replay(

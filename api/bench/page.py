@@ -9,32 +9,63 @@ from pathlib import Path
 import jinja2
 
 from .results import Run
-from .table import LATENCIES, notes, number, rows
+from .sweeps import labels
+from .table import LATENCIES, notes, number, tables
 
 Point = tuple[float, float]
+
+_COLOURS = ("#3b6fe0", "#d06c0c", "#168a68", "#c2479b", "#737882", "#94820a", "#128aa8", "#d1453b")
+_GOLDEN_ANGLE = 137.5  # steps of it keep any number of hues apart
+
+
+@dataclass(frozen=True)
+class Series:
+    """A run as the page shows it. Its number and colour are the same in every plot."""
+
+    run: Run
+    number: int
+    sweep: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.sweep}, {self.run.load}"
+
+    @property
+    def colour(self) -> str:
+        if self.number <= len(_COLOURS):
+            return _COLOURS[self.number - 1]
+        return f"hsl({self.number * _GOLDEN_ANGLE % 360:g} 55% {35 + self.number % 3 * 6}%)"
 
 
 @dataclass(frozen=True)
 class Bar:
-    run: Run
+    series: Series
     value: float
     tail: float | None = None  # drawn paler, behind the value
 
 
 @dataclass(frozen=True)
-class Curves:
+class Line:
+    series: Series  # gives it its colour
+    label: str
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Plot:
     title: str
     x_title: str
     y_title: str
-    lines: list[tuple[Run, list[Point]]]  # the run gives a line its colour
-    has_dots: bool = False
+    lines: list[Line]
+    dots: list[tuple[Series, Point]]
 
     def ticks(self, axis: int) -> list[float]:
         """Round values from zero to past the largest."""
-        top = max(point[axis] for _, line in self.lines for point in line) or 1
-        power = 10.0 ** math.floor(math.log10(abs(top) / 5))
-        step = next(power * factor for factor in (1, 2, 5, 10) if top <= 5 * power * factor)
-        return [step * count for count in range(math.ceil(abs(top) / step) + 1)]
+        points = [p for line in self.lines for p in line.points] + [p for _, p in self.dots]
+        top = max(abs(point[axis]) for point in points) or 1
+        power = 10.0 ** math.floor(math.log10(top / 5))
+        step = next((power * f for f in (1, 2, 5) if top <= 5 * power * f), 10 * power)
+        return [step * count for count in range(math.ceil(top / step) + 1)]
 
 
 def render_page(runs: Sequence[Run]) -> str:
@@ -46,43 +77,56 @@ def render_page(runs: Sequence[Run]) -> str:
         lstrip_blocks=True,
     )
     environment.filters["number"] = number
+    series = list(map(Series, runs, range(1, len(runs) + 1), labels(runs)))
+    plots = (_latency_plot(series), _first_token_plot(series))
     return environment.get_template("page.html").render(
-        servers=list(dict.fromkeys(run.name for run in runs)),
-        rows=rows(runs),
+        all_series=series,
+        tables=tables(runs),
         notes=notes(runs),
-        bar_charts={title: bars for title, bars in _bar_charts(runs) if bars},
-        curves=[curves for curves in _curves(runs) if curves.lines],
+        bar_charts={title: bars for title, bars in _bar_charts(series) if bars},
+        plots=[plot for plot in plots if plot.lines or plot.dots[1:]],
     )
 
 
-def _bar_charts(runs: Sequence[Run]) -> Iterator[tuple[str, list[Bar]]]:
+def _bar_charts(series: list[Series]) -> Iterator[tuple[str, list[Bar]]]:
     # Those under the same load are the ones to compare, so they stand together.
-    loads = list(dict.fromkeys((run.dataset, run.load) for run in runs))
-    runs = sorted(runs, key=lambda run: loads.index((run.dataset, run.load)))
-    yield "Output tokens a second", [Bar(run, run.figures.tokens_per_second) for run in runs]
-    yield "Requests a second", [Bar(run, run.figures.requests_per_second) for run in runs]
+    loads = list(dict.fromkeys((s.run.dataset, s.run.load) for s in series))
+    series = sorted(series, key=lambda s: loads.index((s.run.dataset, s.run.load)))
+    yield "Output tokens a second", [Bar(s, s.run.figures.tokens_per_second) for s in series]
+    yield "Requests a second", [Bar(s, s.run.figures.requests_per_second) for s in series]
     for name, title in LATENCIES.items():
-        spreads = ((run, getattr(run.figures, name)) for run in runs)
-        bars = [Bar(run, 1000 * s.p50, 1000 * s.p99) for run, s in spreads if s]
+        spreads = ((s, getattr(s.run.figures, name)) for s in series)
+        bars = [Bar(s, 1000 * spread.p50, 1000 * spread.p99) for s, spread in spreads if spread]
         yield f"{title}, ms: median and p99", bars
 
 
-def _curves(runs: Sequence[Run]) -> Iterator[Curves]:
-    sweeps: defaultdict[tuple[str, str], list[tuple[Run, Point]]] = defaultdict(list)
-    for run in runs:
-        if latency := run.figures.end_to_end:
-            sweeps[run.name, run.dataset].append(
-                (run, (run.figures.tokens_per_second, latency.p50))
-            )
-    yield Curves(
-        "Latency against throughput",
-        "Output tokens a second",
-        "Median end to end, s",
-        [(sweep[0][0], [point for _, point in sweep]) for sweep in sweeps.values() if sweep[1:]],
-        has_dots=True,
-    )
-    lines = [(run, _share_within(run)) for run in runs if run.figures.ttft]
-    yield Curves("First tokens, a line for each run", "TTFT, s", "Requests, %", lines)
+def _latency_plot(series: list[Series]) -> Plot:
+    """A dot for each run. A line joins those of a sweep, from the lightest load up."""
+    dots = [
+        (s, (s.run.figures.tokens_per_second, latency.p50))
+        for s in sorted(series, key=_load_order)
+        if (latency := s.run.figures.end_to_end)
+    ]
+    groups: defaultdict[str, list[tuple[Series, Point]]] = defaultdict(list)
+    for s, point in dots:
+        loads = [other.run.load for other in series if other.sweep == s.sweep]
+        rates = {load.request_rate for load in loads}
+        # A sweep of both the rate and the concurrency has a line for each rate.
+        is_grid = 1 < len(rates) < len(loads)
+        rate = f"{s.run.load.request_rate or math.inf:g} a second"
+        groups[f"{s.sweep}, {rate}" if is_grid else s.sweep].append((s, point))
+    lines = [Line(g[0][0], label, [p for _, p in g]) for label, g in groups.items() if g[1:]]
+    titles = "Latency against throughput", "Output tokens a second", "Median end to end, s"
+    return Plot(*titles, lines, dots)
+
+
+def _load_order(series: Series) -> tuple[float, float]:
+    return series.run.load.request_rate or math.inf, series.run.load.max_concurrency or math.inf
+
+
+def _first_token_plot(series: list[Series]) -> Plot:
+    lines = [Line(s, s.label, _share_within(s.run)) for s in series if s.run.figures.ttft]
+    return Plot("First tokens, a line for each run", "TTFT, s", "Requests, %", lines, [])
 
 
 def _share_within(run: Run) -> list[Point]:

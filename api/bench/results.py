@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mmserve.config import ConfigError
 
@@ -76,6 +76,7 @@ class Run(_Record):
     figures: Figures
     repeatability: Repeatability | None
     requests: list[Timing]
+    file: Path | None = Field(None, exclude=True)  # that it was read from
 
     def errors(self) -> list[tuple[str, int]]:
         return Counter(r.error for r in self.requests if r.error is not None).most_common()
@@ -147,7 +148,9 @@ def read_runs(file: Path) -> list[Run]:
     if (version := stored.get("version")) != VERSION:
         raise ConfigError(f"{file} has version {version!r}, and this mmserve reads {VERSION}")
     try:
-        return Results.model_validate(stored).runs
+        return [
+            run.model_copy(update={"file": file}) for run in Results.model_validate(stored).runs
+        ]
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .results import Run, Spread
+from .sweeps import labels
 
 LATENCIES = {
     "ttft": "TTFT",
@@ -20,30 +21,31 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
-def rows(runs: Sequence[Run]) -> list[list[str]]:
-    """Each is a heading, then a cell for each run."""
-    columns = [_cells(run) for run in runs]
-    table = [[heading, *(cells[heading] for cells in columns)] for heading in columns[0]]
-    return [row for row in table if set(row[1:]) != {"-"}]
+def tables(runs: Sequence[Run]) -> Iterator[tuple[int, list[list[str]]]]:
+    """A few runs at a time, with the first one's index. A row is a heading and a cell for each."""
+    every_column = list(map(_cells, runs, labels(runs)))
+    for start in range(0, len(runs), _RUNS_ACROSS):
+        columns = every_column[start : start + _RUNS_ACROSS]
+        table = [[heading, *(cells[heading] for cells in columns)] for heading in columns[0]]
+        yield start, [row for row in table if set(row[1:]) != {"-"}]
 
 
 def notes(runs: Sequence[Run]) -> Iterator[str]:
-    for dataset, model, name in dict.fromkeys((run.dataset, run.model, run.name) for run in runs):
-        yield f"{name}: {model} on {dataset}"
-    for run in runs:
+    labelled = list(zip(labels(runs), runs, strict=True))
+    yield from dict.fromkeys(f"{label}: {run.model} on {run.dataset}" for label, run in labelled)
+    for label, run in labelled:
         errors = run.errors()
         for error, count in errors[:_MAX_ERRORS]:
-            yield f"{run.name}, {run.load}: {count} failed with {error}"
+            yield f"{label}, {run.load}: {count} failed with {error}"
         if rest := sum(count for _, count in errors[_MAX_ERRORS:]):
-            yield f"{run.name}, {run.load}: {rest} failed in other ways"
+            yield f"{label}, {run.load}: {rest} failed in other ways"
         if count := run.figures.without_usage:
-            yield f"{run.name}, {run.load}: {count} came with no usage, so chunks count as tokens"
+            yield f"{label}, {run.load}: {count} came with no usage, so chunks count as tokens"
 
 
 def as_text(runs: Sequence[Run]) -> str:
-    groups = (runs[start : start + _RUNS_ACROSS] for start in range(0, len(runs), _RUNS_ACROSS))
-    tables = [aligned(rows(group)) for group in groups]
-    return "\n\n".join([*tables, "\n".join(map(_printable, notes(runs)))])
+    texts = [aligned(rows) for _, rows in tables(runs)]
+    return "\n\n".join([*texts, "\n".join(map(_printable, notes(runs)))])
 
 
 def aligned(table: Sequence[Sequence[str]]) -> str:
@@ -54,13 +56,13 @@ def aligned(table: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _cells(run: Run) -> dict[str, str]:
+def _cells(run: Run, label: str) -> dict[str, str]:
     figures, replay = run.figures, run.repeatability
     good = [request for request in run.requests if request.error is None]
     prompts = [request.prompt_tokens for request in good if request.prompt_tokens is not None]
     share = figures.cached_share
     return {
-        "Server": run.name,
+        "Server": label,
         "Load": str(run.load),
         "Requests": str(len(run.requests)),
         "Failed": str(figures.failed),

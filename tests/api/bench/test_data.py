@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import io
 import json
 import random
@@ -12,8 +13,11 @@ from PIL import Image
 
 from mmserve.api.bench.data import BUNDLED, HUB_SETS, load_dataset
 from mmserve.api.bench.pictures import Picture
+from mmserve.api.schemas import UNSUPPORTED, ChatBody
 from mmserve.config import ConfigError
+from mmserve.training.data_file import read_examples
 from support.images import encoded, photo
+from support.mock_chat import words
 
 
 def parts(sample):
@@ -30,8 +34,10 @@ def write_arena(file, column, numbers):
 
     def row(n):
         images = [{"bytes": encoded(Image.new("RGBA", (w, 30))), "path": None} for w in (40 + n, 9)]
-        texts = (("user", f"question {n}"), ("assistant", "an answer"))
-        turns = [[{"role": role, "content": text}] for role, text in texts]
+        texts = [("user", f"question {n}"), ("assistant", "an answer"), ("user", "a follow-up")]
+        # Either a list for each message, or one for each exchange.
+        messages = [{"role": role, "content": text} for role, text in texts]
+        turns = [[one] for one in messages] if n % 2 else [messages[:2], messages[2:]]
         return {"question_id": str(n), "images": images, column: turns}
 
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row(n) for n in numbers]), file)
@@ -78,6 +84,16 @@ def test_both_arena_layouts(tmp_path, column):
             ("question 0", 40),
             ("question 1", 41),
         ]
+
+
+def test_a_copy_of_an_arena_set_gives_its_train_split(tmp_path, caplog):
+    (data := tmp_path / "data").mkdir()
+    write_arena(data / "test-00000-of-00001.parquet", "turns", [7])
+    write_arena(data / "train-00001-of-00002.parquet", "turns", [1])
+    bare = {"images": [[]], "turns": [[[{"content": "no picture"}]]]}
+    pyarrow.parquet.write_table(pyarrow.table(bare), data / "train-00000-of-00002.parquet")
+    assert arena_rows(load_dataset(str(tmp_path), 2, 0)) == [("question 1", 41)] * 2
+    assert "00000-of-00002.parquet, row 1 has no picture" in caplog.text
 
 
 def test_a_hub_set_downloads_only_the_shards_that_it_needs(tmp_path, monkeypatch):
@@ -135,6 +151,59 @@ def test_chat_requests_keep_their_turns_and_get_their_pictures(bench, mock, pict
     assert [part["image_url"]["detail"] for part in others] == ["low", "low"]
     urls = {part["image_url"]["url"] for part in (first, *others)}
     assert [opened(url).size for url in urls] == [(64, 48)] * 3
+
+
+def write_lines(folder, *lines):
+    (folder / "requests.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return folder / "requests.jsonl"
+
+
+ASK = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
+def test_a_lines_pictures_and_fields_are_sent(bench, mock, pictures):
+    photo("cat", (50, 40)).save(pictures / "cat.png")
+    fields = {"response_format": {"type": "json_object"}, "temperature": 0.5, "stop": ["."]}
+    fields |= {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}
+    content = [{"type": "image", "max_pixels": 3136}, {"type": "text", "text": " or <image>?"}]
+    line = {"messages": [{"role": "user", "content": content}], "images": ["cat.png", "white.png"]}
+    bench(mock.url, "--num-prompts=1", dataset=write_lines(pictures, line | fields | {"id": 7}))
+
+    body = mock.bodies[-1]
+    cat, between, white, mark = body.pop("messages")[0]["content"]
+    assert [opened(part["image_url"]["url"]).width for part in (cat, white)] == [50, 64]
+    assert (cat["max_pixels"], between["text"], mark["text"]) == (3136, " or ", "?")
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    assert body == fields | streaming | {"model": "mock", "max_completion_tokens": 128}
+
+
+def test_the_flags_override_a_line(bench, mock, tmp_path, caplog):
+    lines = (ASK | {"max_tokens": n, "temperature": 1, "ignore_eos": False} for n in (3, 30))
+    flags = ("--num-prompts=2", "--max-tokens=9", "--ignore-eos", '--extra-body={"temperature": 2}')
+    bench(mock.url, *flags, dataset=write_lines(tmp_path, *lines))
+    sent = {(b["max_completion_tokens"], b["temperature"], b["ignore_eos"]) for b in mock.bodies}
+    assert sent == {(3, 2, True), (9, 2, True)}
+    assert "--max-tokens 9 lowers the limit of 1 requests" in caplog.text
+
+
+def test_no_field_that_the_server_heeds_is_ignored(tmp_path):
+    same_answer = {"model", "stream", "stream_options", "cache_salt", "n"}
+    same_answer |= {"logprobs", "top_logprobs"}
+    ignored = set()
+    for name in {*UNSUPPORTED, *ChatBody.model_fields}:
+        with contextlib.suppress(ConfigError):
+            ignored |= set(read_examples(write_lines(tmp_path, ASK | {name: 7}))[0].ignored_fields)
+    assert ignored == same_answer
+
+
+def test_a_line_that_the_server_refuses_is_named(bench, mock, tmp_path):
+    data = write_lines(tmp_path, ASK, ASK | {"seed": 13})
+    flags = ("--num-prompts=2", "--max-concurrency=1")
+    mock.reply = lambda n: (
+        (400, b"unlucky") if n and "seed" in mock.bodies[n] else (200, words("a"))
+    )
+    (run,) = bench(mock.url, *flags, dataset=data, exits="failed")
+    assert run.errors() == [(f"{data}:2: HTTP 400: unlucky", 1)]
 
 
 def test_a_picture_at_a_url_needs_reuse(bench, mock, tmp_path):

@@ -1,0 +1,51 @@
+"""Finds which runs belong to one sweep, and gives each sweep a label of its own."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from .results import Run
+
+# What may tell two sweeps of one server apart, best first.
+_QUALIFIERS: tuple[Callable[[Run], str], ...] = (
+    lambda run: run.file.name if run.file else "new",
+    lambda run: run.dataset,
+    lambda run: run.model,
+    lambda run: f"{run.started:%Y-%m-%d %H:%M:%S %Z}".strip(),
+)
+
+
+def labels(runs: Sequence[Run]) -> list[str]:
+    """For each run, its sweep's label: the server's name, with no more than it takes to differ."""
+    sweeps = _find_sweeps(runs)
+    by_name: defaultdict[str, list[Run]] = defaultdict(list)
+    for first, *_ in sweeps:
+        by_name[first.name].append(first)
+    unused = {name: iter(_tell_apart(name, firsts)) for name, firsts in by_name.items()}
+    return [label for sweep in sweeps for label in [next(unused[sweep[0].name])] * len(sweep)]
+
+
+def _find_sweeps(runs: Sequence[Run]) -> list[list[Run]]:
+    """A file may hold several benchmarks. A load that comes again starts the next."""
+    sweeps: list[list[Run]] = []
+    for run in runs:
+        last = sweeps[-1] if sweeps else []
+        if last and all(_setup(other) == _setup(run) and other.load != run.load for other in last):
+            last.append(run)
+        else:
+            sweeps.append([run])
+    return sweeps
+
+
+def _setup(run: Run) -> tuple[object, ...]:
+    return run.file, run.name, run.url, run.model, run.dataset, run.settings
+
+
+def _tell_apart(name: str, runs: list[Run]) -> list[str]:
+    texts = [name] * len(runs)
+    for qualifier in _QUALIFIERS:
+        longer = [f"{text}, {qualifier(run)}" for text, run in zip(texts, runs, strict=True)]
+        if len(set(longer)) > len(set(texts)):
+            texts = longer
+    if len(set(texts)) < len(texts):
+        texts = [f"{text} #{count}" for count, text in enumerate(texts, 1)]
+    return texts
