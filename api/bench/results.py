@@ -76,7 +76,7 @@ class Run(_Record):
     figures: Figures
     repeatability: Repeatability | None
     requests: list[Timing]
-    file: Path | None = Field(None, exclude=True)  # that it was read from
+    file: Path | None = Field(default=None, exclude=True)  # that it was read from
 
     def errors(self) -> list[tuple[str, int]]:
         return Counter(r.error for r in self.requests if r.error is not None).most_common()

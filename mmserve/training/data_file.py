@@ -26,8 +26,10 @@ _PROMPT_FIELDS = {
     "continue_final_message",
     "reasoning_effort",
 }
+_BOOLEAN_FIELDS = {f.name for f in fields(SamplingParams) if f.type is bool} - {"logprobs"}
+_BOOLEAN_FIELDS |= {"parallel_tool_calls", "add_generation_prompt", "continue_final_message"}
 _REQUEST_FIELDS = _SAMPLING_FIELDS | _TOOL_FIELDS | _PROMPT_FIELDS
-_REFUSED_FIELDS = UNSUPPORTED_FIELDS | dict.fromkeys(("video", "videos", "audios"), ([],))
+_REFUSED_FIELDS = UNSUPPORTED_FIELDS | {"video": (), "videos": ([],), "audios": ([],)}
 # Earlier releases recorded answers without these. A line that has one gets a name of its own, so
 # that such an answer is not taken for its answer.
 _ONCE_IGNORED = {
@@ -119,6 +121,10 @@ def _parse(body: Any, place: str, folder: Path, copies: Counter[str]) -> Example
     request = {key: value for key, value in body.items() if key in _REQUEST_FIELDS}
     # Data frames write 20 as 20.0 once a column has a gap.
     request |= {k: int(v) for k, v in request.items() if isinstance(v, float) and v.is_integer()}
+    for key in sorted(request.keys() & _BOOLEAN_FIELDS):
+        if request[key] not in (False, True):  # the text "false" would count as true
+            raise RequestError(f"{key} must be true or false, not {excerpt(request[key])}")
+        request[key] = bool(request[key])
     if isinstance(request.get("tools"), str):
         request["tools"] = _tools_from_text(request["tools"])
     if not request.get("tools"):

@@ -162,6 +162,7 @@ def test_layouts_of_messages_and_pictures(folder, line, expected):
         (line_of(("user", "<video>"), videos=["a.mp4"]), "videos is not supported"),
         (line_of(("user", "Hi"), extra_body={"guided_json": {}}), "guided_json is not supported"),
         (line_of(("user", "Hi"), tools="[{"), "tools is text that is not JSON"),
+        (line_of(("user", "Hi"), ignore_eos="false"), "ignore_eos must be true or false"),
         (LINE + ",", "no comma after it"),
         ('{"messages": ' + "[" * 5000, "not a chat request"),
     ],
