@@ -46,7 +46,8 @@ def load_dataset(source: str | None, count: int, seed: int) -> Dataset:
     if not samples:
         raise ConfigError(f"{source} has no pictures")
     random.Random(seed).shuffle(samples)
-    return Dataset(source or STAND_IN, list(itertools.islice(itertools.cycle(samples), count)))
+    chosen = map(_page_by_page, samples)
+    return Dataset(source or STAND_IN, list(itertools.islice(itertools.cycle(chosen), count)))
 
 
 def about_picture(picture: Picture, prompt: str) -> Sample:
@@ -59,6 +60,21 @@ def token_limit(sample: Sample) -> float:
     """The sample's own, or infinity."""
     limits: list[float] = [sample.get(n, math.inf) for n in ("max_tokens", "max_completion_tokens")]
     return min(limits)
+
+
+def _page_by_page(sample: Sample) -> Sample:
+    """Pictures are sent as JPEG, so each page of a TIFF needs a part of its own."""
+
+    def pages(part: dict[str, Any]) -> list[dict[str, Any]]:
+        if part.get("type") != "image_url":
+            return [part]
+        image = part["image_url"]
+        return [part | {"image_url": image | {"url": page}} for page in image["url"].pages()]
+
+    for message in sample["messages"]:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [page for part in parts for page in pages(part)]
+    return sample
 
 
 def _read(source: str | None, count: int) -> Iterable[Sample]:

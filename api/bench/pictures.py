@@ -3,10 +3,10 @@
 import base64
 import io
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image
+from PIL import ExifTags, Image, ImageSequence, TiffImagePlugin
 
 from mmserve.config import ConfigError
 from mmserve.request import RequestError
@@ -16,6 +16,8 @@ from mmserve.vision.decode import decode_image
 # over the whole picture outlives both, and hides nothing.
 _WASH_CELLS = 8
 _WASH_STRENGTH = 0.04
+_THUMBNAIL_OR_MASK = 0b101  # of a TIFF frame's NewSubfileType
+_BASE64_TIFF_STARTS = ("SUkq", "SUkr", "TU0A")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,21 @@ class Picture:
     source: Path | bytes | str  # a file, its content, or a URL
     place: str  # for errors
     long_side: int | None = None
+    frame: int = 0  # of a TIFF
+
+    def pages(self) -> list["Picture"]:
+        """Itself, or each page of a TIFF."""
+        data = self._read()
+        if isinstance(data, str) or data[:4] not in TiffImagePlugin.PREFIXES:
+            return [self]
+        try:
+            return [
+                replace(self, frame=frame.tell())
+                for frame in ImageSequence.Iterator(Image.open(io.BytesIO(data)))
+                if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
+            ] or [self]
+        except Exception as error:  # Pillow raises many types on bad data
+            raise ConfigError(f"{self.place}: the image is damaged or cut short") from error
 
     def url(self, wash: random.Random | None) -> str:
         if isinstance(self.source, str) and self.source.startswith(("http:", "https:")):
@@ -42,12 +59,24 @@ class Picture:
         image.save(file, "JPEG", quality=90)
         return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
-    def _decode(self) -> Image.Image:
+    def _read(self) -> bytes | str:
+        """A URL stays one, unless it holds a TIFF."""
         try:
-            source = self.source.read_bytes() if isinstance(self.source, Path) else self.source
+            if not isinstance(self.source, str):
+                return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+            payload = self.source.partition(";base64,")[2]
+            is_tiff = payload.startswith(_BASE64_TIFF_STARTS)
+            return base64.urlsafe_b64decode(payload + "==") if is_tiff else self.source
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"{self.place}: cannot read the picture ({error})") from error
+
+    def _decode(self) -> Image.Image:
+        source: Image.Image | bytes | str = self._read()
+        if self.frame and isinstance(source, bytes):
+            source = Image.open(io.BytesIO(source))
+            source.seek(self.frame)
+        try:
             return decode_image(source, self.place)
-        except OSError as error:
-            raise ConfigError(f"{self.place}: cannot read {error.filename}") from error
         except RequestError as error:
             raise ConfigError(str(error)) from error
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from mmserve.api.bench.data import BUNDLED, HUB_SETS, load_dataset
 from mmserve.api.bench.pictures import Picture
@@ -175,6 +175,27 @@ def test_a_lines_pictures_and_fields_are_sent(bench, mock, pictures):
     assert (cat["max_pixels"], between["text"], mark["text"]) == (3136, " or ", "?")
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     assert body == fields | streaming | {"model": "mock", "max_completion_tokens": 128}
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF data")
+def test_each_page_of_a_tiff_is_sent_in_order(bench, mock, tmp_path):
+    first, *others = (Image.new("RGB", (width, 40)) for width in (50, 8, 60, 70))
+    others[0].encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}  # a thumbnail
+    tiff = encoded(first, "TIFF", save_all=True, append_images=others)
+    (folder := tmp_path / "scans").mkdir()
+    (folder / "scan.tif").write_bytes(tiff)
+
+    def sent(dataset):
+        bench(mock.url, "--num-prompts=2", dataset=dataset)
+        *images, _ = mock.bodies[-1]["messages"][0]["content"]
+        return [opened(part["image_url"]["url"]).width for part in images]
+
+    assert sent(folder) == [50, 60, 70]
+    inline = "data:image/tiff;base64," + base64.b64encode(tiff).decode()
+    assert sent(write_lines(folder, ASK | {"images": ["scan.tif", inline]})) == [50, 60, 70] * 2
+
+    (folder / "scan.tif").write_bytes(tiff[: len(tiff) // 2])
+    bench(mock.url, dataset=folder, exits=r"scan\.tif: the image is damaged or cut short")
 
 
 def test_the_flags_override_a_line(bench, mock, tmp_path, caplog):
