@@ -1,13 +1,13 @@
 """One HTML page of plots, with no script and nothing to fetch. Jinja escapes all of its text."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
+from .options import Load
 from .results import Run
 from .sweeps import labels
 from .table import LATENCIES, notes, number, tables
@@ -46,7 +46,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Line:
-    series: Series  # gives it its colour
+    colour: str
     label: str
     points: list[Point]
 
@@ -84,7 +84,7 @@ def render_page(runs: Sequence[Run]) -> str:
         tables=tables(runs),
         notes=notes(runs),
         bar_charts={title: bars for title, bars in _bar_charts(series) if bars},
-        plots=[plot for plot in plots if plot.lines or plot.dots[1:]],
+        plots=[plot for plot in plots if plot.lines or len(plot.dots) > 1],
     )
 
 
@@ -107,17 +107,21 @@ def _latency_plot(series: list[Series]) -> Plot:
         for s in sorted(series, key=_load_order)
         if (latency := s.run.figures.end_to_end)
     ]
-    groups: defaultdict[str, list[tuple[Series, Point]]] = defaultdict(list)
+    lines: dict[str, Line] = {}
     for s, point in dots:
-        loads = [other.run.load for other in series if other.sweep == s.sweep]
-        rates = {load.request_rate for load in loads}
-        # A sweep of both the rate and the concurrency has a line for each rate.
-        is_grid = 1 < len(rates) < len(loads)
-        rate = f"{s.run.load.request_rate or math.inf:g} a second"
-        groups[f"{s.sweep}, {rate}" if is_grid else s.sweep].append((s, point))
-    lines = [Line(g[0][0], label, [p for _, p in g]) for label, g in groups.items() if g[1:]]
+        label = _line_label(s, series)
+        lines.setdefault(label, Line(s.colour, label, [])).points.append(point)
+    joined = [line for line in lines.values() if len(line.points) > 1]
     titles = "Latency against throughput", "Output tokens a second", "Median end to end, s"
-    return Plot(*titles, lines, dots)
+    return Plot(*titles, joined, dots)
+
+
+def _line_label(one: Series, series: list[Series]) -> str:
+    """A sweep of both the rate and the concurrency has a line for each rate."""
+    rates = [s.run.load.request_rate for s in series if s.sweep == one.sweep]
+    if len(set(rates)) in (1, len(rates)):
+        return one.sweep
+    return f"{one.sweep}, {Load(request_rate=one.run.load.request_rate)}"
 
 
 def _load_order(series: Series) -> tuple[float, float]:
@@ -125,7 +129,7 @@ def _load_order(series: Series) -> tuple[float, float]:
 
 
 def _first_token_plot(series: list[Series]) -> Plot:
-    lines = [Line(s, s.label, _share_within(s.run)) for s in series if s.run.figures.ttft]
+    lines = [Line(s.colour, s.label, _share_within(s.run)) for s in series if s.run.figures.ttft]
     return Plot("First tokens, a line for each run", "TTFT, s", "Requests, %", lines, [])
 
 

@@ -42,10 +42,8 @@ def sweep(loads, day=1, slowness=1, **fields):
     """Runs whose throughput and latency grow with their load."""
     first, runs = read_runs(STORED)[0], []
     for load in loads:
-        run, size = (
-            first.model_copy(deep=True, update={"load": load} | fields),
-            load.max_concurrency,
-        )
+        run = first.model_copy(deep=True, update={"load": load} | fields)
+        size = load.max_concurrency
         run.started = datetime.datetime(2026, 1, day, tzinfo=datetime.UTC)
         run.figures.tokens_per_second = 700.0 * size
         for spread in (run.figures.ttft, run.figures.end_to_end):
@@ -111,7 +109,7 @@ def test_two_files_from_one_server_are_two_lines(page, show, later):
 
 def test_a_sweep_of_rates_and_concurrency_has_a_line_for_each_rate(page, show):
     show(today=sweep([Load(rate, limit) for rate in (2, None) for limit in (1, 4)]))
-    assert list(lines(page, "Latency against")) == ["tiny, 2 a second", "tiny, inf a second"]
+    assert list(lines(page, "Latency against")) == ["tiny, 2 a second", "tiny, all at once"]
 
 
 def test_sweeps_in_one_file_are_told_apart():
