@@ -1,6 +1,5 @@
 """Finds which runs belong to one sweep, and gives each sweep a label of its own."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from .results import Run
@@ -17,11 +16,13 @@ _QUALIFIERS: tuple[Callable[[Run], str], ...] = (
 def labels(runs: Sequence[Run]) -> list[str]:
     """For each run, its sweep's label: the server's name, with no more than it takes to differ."""
     sweeps = _find_sweeps(runs)
-    by_name: defaultdict[str, list[Run]] = defaultdict(list)
-    for first, *_ in sweeps:
-        by_name[first.name].append(first)
-    unused = {name: iter(_tell_apart(name, firsts)) for name, firsts in by_name.items()}
-    return [label for sweep in sweeps for label in [next(unused[sweep[0].name])] * len(sweep)]
+    result: list[str] = []
+    for index, sweep in enumerate(sweeps):
+        name = sweep[0].name
+        namesakes = [i for i, other in enumerate(sweeps) if other[0].name == name]
+        texts = _tell_apart(name, [sweeps[i][0] for i in namesakes])
+        result += [texts[namesakes.index(index)]] * len(sweep)
+    return result
 
 
 def _find_sweeps(runs: Sequence[Run]) -> list[list[Run]]:

@@ -86,9 +86,9 @@ def _split(part: Part) -> list[Part]:
         return [part]
     pieces: list[Part] = []
     for text in part["text"].split(_PLACEHOLDER):
-        pieces += (
-            [{"type": "image"}, {"type": "text", "text": text}] if text else [{"type": "image"}]
-        )
+        pieces.append({"type": "image"})
+        if text:
+            pieces.append({"type": "text", "text": text})
     return pieces[1:]
 
 

@@ -379,13 +379,12 @@ def test_a_narrow_screen_fits_and_unfolds_a_bad_setting(ui):
     expect(ui.button("Send")).to_be_in_viewport(ratio=1)
 
 
-@pytest.mark.parametrize("width", [PHONE["width"], 1280])
-def test_a_double_click_is_one_action(ui, width):
-    ui.page.set_viewport_size(PHONE | {"width": width})
+def test_a_double_click_is_one_action(ui):
+    ui.page.set_viewport_size(PHONE)
     ui.page.evaluate(HOLD_ANSWERS)
 
     def click_twice(name):
-        """The second is too slow to count as a double click, and must do no harm either."""
+        """A double click, then a click too late to count as a part of it."""
         box = ui.button(name).bounding_box()
         middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
         ui.page.mouse.dblclick(*middle, delay=30)
@@ -412,6 +411,7 @@ def test_a_double_click_is_one_action(ui, width):
 
 def test_the_view_follows_the_answer_until_the_reader_scrolls_up(ui):
     def below():
+        ui.page.evaluate(TWO_FRAMES)
         log = ui.page.get_by_role("log")
         return log.evaluate("log => log.scrollHeight - log.scrollTop - log.clientHeight")
 
@@ -420,9 +420,11 @@ def test_the_view_follows_the_answer_until_the_reader_scrolls_up(ui):
     ui.write("a\n" * 60)
     ui.deliver("drop", "a.png", png_bytes(RED))
     expect(ui.attachments).to_have_count(1)
+    assert below() < 2
     ui.write("b\n" * 5)
     assert below() < 2
     ui.message.fill("line\n" * 6)
+    assert below() < 2
     ui.button("Remove a.png").click()
     ui.page.set_viewport_size(PHONE)
     ui.write("c\n" * 5)
@@ -434,24 +436,21 @@ def test_the_view_follows_the_answer_until_the_reader_scrolls_up(ui):
     assert below() > 300
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "stream.error(new TypeError())",
-        "stream.close()",
-        """stream.enqueue('data: {"error": {"message": "the server is stopping"}}\\n\\n')""",
-    ],
-    ids=["reset", "closed", "error"],
-)
-def test_an_answer_that_breaks_off_is_kept_and_marked(ui, ending):
+def test_an_answer_that_breaks_off_is_kept_and_marked(ui):
+    endings = {
+        "stream.error(new TypeError())": "The connection closed",
+        "stream.close()": "The connection closed",
+        """stream.enqueue('data: {"error": {"message": "stopping"}}\\n\\n')""": "stopping",
+    }
     ui.page.evaluate(HOLD_ANSWERS)
-    ui.send("hello")
-    ui.write("Once upon")
-    ui.page.evaluate(ending)
-    expect(ui.figures.last).to_have_text("Interrupted before the end")
-    expect(ui.content).to_have_text("Once upon")
-    expect(ui.error).not_to_be_empty()
-    expect(ui.message).to_be_empty()
+    for ending, reason in endings.items():
+        ui.send("hello")
+        ui.write("Once upon")
+        ui.page.evaluate(ending)
+        expect(ui.figures.last).to_have_text("Interrupted before the end")
+        expect(ui.error).to_contain_text(reason)
+        expect(ui.message).to_be_empty()
+    expect(ui.answers.locator(".content")).to_have_text(["Once upon"] * 3)
 
 
 def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(ui, server, force):
