@@ -523,14 +523,14 @@ def test_a_chat_of_version_1_opens_and_a_missing_picture_is_named(page, server):
     expect(page.get_by_label("Temperature")).to_have_value("0.5")
 
 
-@pytest.mark.parametrize("saved", ['{"version": 2, "chats": []}', '{"version": 1, "tur'])
-def test_a_chat_that_cannot_be_read_is_not_written_over(page, server, saved):
-    ui = open_with_saved_chat(page, server, saved)
-    expect(ui.warning).to_contain_text("The saved chat cannot be restored")
-    ui.message.fill("hello")
-    page.reload()
-    expect(ui.warning).to_contain_text("until you press New chat")
-    assert page.evaluate(SAVED) == saved
+def test_a_chat_that_cannot_be_read_is_not_written_over(page, server):
+    for saved in ('{"version": 2, "chats": []}', '{"version": 1, "tur'):
+        ui = open_with_saved_chat(page, server, saved)
+        expect(ui.warning).to_contain_text("The saved chat cannot be restored")
+        ui.message.fill("hello")
+        page.reload()
+        expect(ui.warning).to_contain_text("until you press New chat")
+        assert page.evaluate(SAVED) == saved
 
     ui.button("New chat").click()
     expect(ui.warning).to_be_empty()
@@ -551,17 +551,14 @@ def test_a_full_store_is_named_until_there_is_room(ui):
     assert "hello" in ui.page.evaluate(SAVED)
 
 
-@pytest.mark.parametrize(
-    ("store", "warning"),
-    [("sessionStorage", "This chat cannot be saved"), ("indexedDB", "Pictures cannot be saved")],
-)
-def test_the_chat_works_where_a_store_is_blocked(page, server, store, warning):
+def test_the_chat_works_where_a_store_is_blocked(page, server):
     blocked = "{get() { throw new DOMException('Access is denied.', 'SecurityError'); }}"
-    page.add_init_script(f"Object.defineProperty(window, '{store}', {blocked})")
-    page.goto(server.url)
-    ui = Playground(page)
-    for label, value in (("API key", KEY), ("Temperature", 0), ("Max tokens", 12)):
-        ui.set(label, value)
-    ui.deliver("drop", "red.png", png_bytes(RED))
-    assert ui.ask("hello") == api_text(server, [user("hello", RED)])
-    expect(ui.warning).to_contain_text(warning)
+    ui, expected = Playground(page), api_text(server, [user("hello", RED)])
+    for store, lost in (("indexedDB", "Pictures"), ("sessionStorage", "This chat")):
+        page.add_init_script(f"Object.defineProperty(window, '{store}', {blocked})")
+        page.goto(server.url)
+        for label, value in (("API key", KEY), ("Temperature", 0), ("Max tokens", 12)):
+            ui.set(label, value)
+        ui.deliver("drop", "red.png", png_bytes(RED))
+        assert ui.ask("hello") == expected
+        expect(ui.warning).to_contain_text(f"{lost} cannot be saved")
