@@ -1,19 +1,25 @@
 """Grows each image token of a rendered template into its image's markup and spans."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from mmserve.config import ConfigError, ModelConfig
-from mmserve.prompt.image_cache import ImageCache
+from mmserve.prompt.image_cache import ImageCache, digest_of
+from mmserve.prompt.image_loader import ImageLoader, Page, PendingImage
 from mmserve.prompt.messages import ImagePart, Message
 from mmserve.prompt.tokenizer import Tokenizer
 from mmserve.prompt.work import Work
 from mmserve.request import ImageSpan, Prompt, RequestError, context_exceeded
 from mmserve.sampling.blame import blame
-from mmserve.vision.decode import decode_image
+from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
 from mmserve.vision.positions import mrope_positions
 from mmserve.vision.preprocess import PreparedImage, Preprocessor, load_preprocessor
+
+_NO_PIXELS = np.empty(0, np.uint8)
 
 
 class PromptImages:
@@ -29,20 +35,40 @@ class PromptImages:
         self._max_images, self._max_pixels = max_images, max_pixels
         self._preprocessor = self._load_preprocessor(options)
         self.cache = ImageCache()
+        self._loader = self._preprocessor and ImageLoader(
+            self._preprocessor, self.cache, max_pixels
+        )
 
     def admit(
         self, messages: list[Message], images: list[ImagePart], work: Work
     ) -> tuple[list[Message], list[ImagePart]]:
-        """The parsed messages and their images, as the template is to see them."""
+        """The parsed messages and their images, as the template is to see them: page by page."""
         if images and self._preprocessor is None:
             name = images[0].name
             raise RequestError(f"{name} is an image, but this model takes only text", name)
-        if len(images) > self._max_images:
-            raise RequestError(
-                f"messages take at most {self._max_images} images (max_images), not {len(images)}",
-                "messages",
-            )
-        return messages, images
+        self._check_count(len(images))
+        pages: list[list[ImagePart]] = []
+        count = len(images)
+        for part in images:
+            pages.append(self._pages(part, work))
+            count += len(pages[-1]) - 1
+            self._check_count(count, ", counting each page of a TIFF")
+        if count > len(images):
+            messages = _repeat_image_parts(messages, map(len, pages))
+        return messages, [page for of_one_part in pages for page in of_one_part]
+
+    def _check_count(self, count: int, note: str = "") -> None:
+        if count > (most := self._max_images):
+            message = f"messages take at most {most} images (max_images), not {count}{note}"
+            raise RequestError(message, "messages")
+
+    def _pages(self, part: ImagePart, work: Work) -> list[ImagePart]:
+        with image_errors(part.name, self._max_pixels):
+            if isinstance(part.source, Image.Image) or not is_tiff(part.source):
+                return [part]
+            data = read_file(part.source, work.check)
+            fields = vars(part) | {"source": data}
+            return [Page(**fields, frame=frame) for frame in tiff_pages(data, work.check)]
 
     def _load_preprocessor(self, options: Mapping[str, Any]) -> Preprocessor | None:
         vision = self._config.vision
@@ -87,19 +113,14 @@ class PromptImages:
                 f"{places}; some templates take images only from the user",
                 "messages",
             )
+        waiting = self._load(images, options, len(template_ids), max_tokens, cache_salt, work)
         token_ids: list[int] = []
         spans: list[ImageSpan] = []
-        waiting = iter(images)
-        for index, template_id in enumerate(template_ids):
+        for template_id in template_ids:
             if template_id != vision.image_token_id:
                 token_ids.append(template_id)
                 continue
-            at_least = len(token_ids) + len(template_ids) - index
-            if max_tokens is not None and at_least > max_tokens:
-                problem = f"the prompt has at least {at_least} tokens"
-                raise context_exceeded(max_tokens, problem, "messages")
-            work.check()
-            prepared = self._prepare(next(waiting), options)
+            prepared = next(waiting)
             unplaced = iter(prepared.spans)
             for token_id in self._tokenizer.encode(self._tokenizer.mark(prepared.markup)):
                 if token_id == vision.image_token_id:
@@ -112,15 +133,55 @@ class PromptImages:
             positions = mrope_positions(len(token_ids), spans, vision.merge_size)
         return Prompt(token_ids, tuple(spans), positions)
 
-    def _prepare(self, part: ImagePart, options: dict[str, Any]) -> PreparedImage:
-        preprocessor = self._preprocessor
-        assert preprocessor is not None
-        with blame(f"{part.name}:", part.name):
-            options = options | preprocessor.check(part.options)
+    def _load(
+        self,
+        parts: list[ImagePart],
+        options: dict[str, Any],
+        num_template_tokens: int,
+        max_tokens: int | None,
+        cache_salt: str,
+        work: Work,
+    ) -> Iterator[PreparedImage]:
+        """All headers are read first, so a prompt that cannot fit is refused with no decoding."""
+        assert self._loader is not None
+        if not isinstance(cache_salt, str):
+            raise RequestError("cache_salt must be a string", "cache_salt")
+        salt = digest_of(cache_salt) if cache_salt else b""
+        at_least = num_template_tokens
 
-        def prepare() -> PreparedImage:
-            image = decode_image(part.source, part.name, self._max_pixels)
-            with blame(f"{part.name}:", part.name):
-                return preprocessor.prepare(image, options, part.low_detail)
+        def check_length() -> None:
+            if max_tokens is not None and at_least > max_tokens:
+                problem = f"the prompt has at least {at_least} tokens"
+                raise context_exceeded(max_tokens, problem, "messages")
 
-        return self.cache.get(part.source, (options, part.low_detail), prepare)
+        inspected = []
+        digests: dict[int, bytes] = {}
+        for part in parts:
+            work.check()
+            check_length()
+            inspected.append(self._loader.inspect(part, options, salt, digests, work))
+            at_least += inspected[-1].num_tokens - 1  # in place of the template's image token
+        for image in inspected:
+            check_length()
+            prepared = self._loader.load(image, work) if isinstance(image, PendingImage) else image
+            at_least += prepared.num_tokens - image.num_tokens
+            if not work.needs_pixels:
+                spans = [replace(span, pixels=_NO_PIXELS) for span in prepared.spans]
+                prepared = replace(prepared, spans=spans)
+            yield prepared
+
+
+def _repeat_image_parts(messages: list[Message], counts: Iterator[int]) -> list[Message]:
+    def repeat(parts: list[dict[str, str]]) -> list[dict[str, str]]:
+        return [
+            dict(part)
+            for part in parts
+            for _ in range(next(counts) if part["type"] == "image" else 1)
+        ]
+
+    return [
+        message | {"content": repeat(message["content"])}
+        if isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]

@@ -4,27 +4,50 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from mmserve.config import ModelConfig, VisionConfig
-from mmserve.request import ImageSpan, RequestError
+from mmserve.request import ImageSpan, RequestError, excerpt
+from mmserve.vision.decode import DecodedImage
 from mmserve.vision.patches import cut_patches
+from mmserve.vision.resize import Resize, resize
 
 LOW_DETAIL_TOKENS = 128  # Qwen's; SmolVLM takes one tile
 _MAX_ASPECT_RATIO = 200  # Qwen's
 
-# The tower normalises on its device, so that a pixel travels as one byte.
-_RAW_PIXELS: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+# The processor gets an image that is already resized. The tower normalises on its device, so that
+# a pixel travels as one byte.
+_RAW_PIXELS: dict[str, Any] = {
+    "input_data_format": "channels_first",
+    "do_resize": False,
+    "do_rescale": False,
+    "do_normalize": False,
+    "return_tensors": "pt",
+}
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    """What follows from an image's size, before it is decoded."""
+
+    resize: Resize
+    min_tokens: int
 
 
 @dataclass(frozen=True)
 class PreparedImage:
     markup: str  # what stands for the image in the prompt, with one image token for each span
     spans: list[ImageSpan]  # each at offset 0
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(span.num_tokens for span in self.spans)
 
 
 class Preprocessor(Protocol):
@@ -37,10 +60,13 @@ class Preprocessor(Protocol):
     max_tokens: int  # in one span
 
     def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options in the form that `prepare` takes."""
+        """The options in the form that `plan` and `prepare` take."""
 
-    def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
-        """`low` is OpenAI's low detail."""
+    def plan(self, size: tuple[int, int], options: dict[str, Any], low: bool) -> ImagePlan:
+        """`size` is the width and height. `low` is OpenAI's low detail."""
+
+    def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
+        """Closes the image as soon as it can, to free its memory."""
 
 
 def load_preprocessor(config: ModelConfig, options: Mapping[str, Any]) -> Preprocessor:
@@ -87,33 +113,43 @@ class _QwenPreprocessor:
             raise RequestError("resized_height and resized_width must be given together")
         return checked
 
-    def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
+    def plan(self, size: tuple[int, int], options: dict[str, Any], low: bool) -> ImagePlan:
+        side = self._token_side
         most = min(options.get("max_pixels", self._max_pixels), self._max_pixels)
         if low:
-            most = min(most, LOW_DETAIL_TOKENS * self._token_side**2)
+            most = min(most, LOW_DETAIL_TOKENS * side**2)
         least = min(options.get("min_pixels", self._min_pixels), most)
-        height = options.get("resized_height", image.height)
-        width = options.get("resized_width", image.width)
+        height = options.get("resized_height", size[1])
+        width = options.get("resized_width", size[0])
         if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
             raise RequestError(
                 f"the model takes aspect ratios up to {_MAX_ASPECT_RATIO}, not {width}x{height}"
             )
-        while True:
-            rows, columns = self._smart_resize(height, width, self._token_side, least, most)
-            if rows * columns <= self._max_pixels or least <= self._min_pixels:
-                break
-            least = max(least * 9 // 10, self._min_pixels)  # enlarging rounded up past the cap
+        rows, columns = self._smart_resize(height, width, side, least, most)
+        # Enlarging rounds up, and so can pass a cap.
+        while rows * columns > self._max_pixels and least > self._min_pixels:
+            least = max(least * 9 // 10, self._min_pixels)
+            rows, columns = self._smart_resize(height, width, side, least, most)
+        if low:
+            while rows * columns > LOW_DETAIL_TOKENS * side**2 and least:
+                least = least * 9 // 10
+                rows, columns = self._smart_resize(height, width, side, least, most)
+            # A thin image is one token thick, and may still be too long.
+            rows, columns = (min(length, LOW_DETAIL_TOKENS * side) for length in (rows, columns))
 
-        if "resized_height" in options:
-            image = image.resize((columns, rows), Image.Resampling.BICUBIC)
-            sizing: dict[str, Any] = {"do_resize": False}
+        if "resized_height" in options:  # as qwen-vl-utils does it
+            step = Resize(columns, rows, Image.Resampling.BICUBIC, by_pillow=True)
         else:
-            sizing = {"do_resize": True, "size": {"shortest_edge": least, "longest_edge": most}}
-        output = self._processor(images=[image], **sizing, **_RAW_PIXELS)
+            step = Resize(columns, rows, Image.Resampling(self._processor.resample))
+        return ImagePlan(step, rows * columns // side**2)
+
+    def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
+        pixels = resize(image, self.plan(image.size, options, low).resize)
+        # One frame is enough, as all of an image's frames are the same.
+        output = self._processor(images=[pixels], temporal_patch_size=1, **_RAW_PIXELS)
         _, grid_height, grid_width = output["image_grid_thw"][0].tolist()
-        frames = output["pixel_values"].numpy()
-        frames = frames.reshape(len(frames), 3, -1, self._config.patch_size**2)
-        span = _span(frames[:, :, 0], (grid_height, grid_width), self._config)
+        patches = output["pixel_values"].numpy().reshape(-1, 3, self._config.patch_size**2)
+        span = _span(patches, (grid_height, grid_width), self._config)
         return PreparedImage(self.image_token, [span])
 
 
@@ -127,8 +163,9 @@ class _TilePreprocessor:
         from transformers.utils.import_utils import is_torchvision_greater_or_equal
 
         # As AutoProcessor chooses: an older torchvision would swap the Lanczos filter for another.
-        suffix = "" if is_torchvision_greater_or_equal("0.27") else "Pil"
-        kind = getattr(idefics3, f"Idefics3ImageProcessor{suffix}")
+        self._by_pillow = not is_torchvision_greater_or_equal("0.27")
+        kind = getattr(idefics3, "Idefics3ImageProcessor" + "Pil" * self._by_pillow)
+        self._output_size = import_module(kind.__module__).get_resize_output_image_size
         self._processor: Any = kind.from_pretrained(folder)
         self.max_tokens = (config.position_table_side // config.merge_size) ** 2
         self._config = config
@@ -140,16 +177,28 @@ class _TilePreprocessor:
         given = _allowed(options, ("do_image_splitting", "size"))
         splits = given.get("do_image_splitting", True)
         if not isinstance(splits, bool):
-            raise RequestError(f"do_image_splitting must be true or false, not {splits!r}")
+            raise RequestError(f"do_image_splitting must be true or false, not {excerpt(splits)}")
         size = _size(given, ("longest_edge",))
         return {name: value for name, value in given.items() if name != "size"} | size
 
-    def prepare(self, image: Image.Image, options: dict[str, Any], low: bool) -> PreparedImage:
-        longest_edge = min(options.get("longest_edge", self._longest_edge), self._longest_edge)
+    def plan(self, size: tuple[int, int], options: dict[str, Any], low: bool) -> ImagePlan:
+        width, height = size
+        if self._processor.do_resize:
+            longest_edge = min(options.get("longest_edge", self._longest_edge), self._longest_edge)
+            shape_only = torch.empty(3, height, width, device="meta")
+            height, width = self._output_size(shape_only, longest_edge)
+        tile = self._processor.max_image_size["longest_edge"]
+        tiles = (width // tile) * (height // tile) if self._is_split(options, low) else 1
+        step = Resize(width, height, Image.Resampling(self._processor.resample), self._by_pillow)
+        return ImagePlan(step, max(tiles, 1) * self.max_tokens)
+
+    def _is_split(self, options: dict[str, Any], low: bool) -> bool:
+        return bool(self._splits and options.get("do_image_splitting", True) and not low)
+
+    def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
         output = self._processor(
-            images=[[image]],
-            do_image_splitting=self._splits and options.get("do_image_splitting", True) and not low,
-            size={"longest_edge": longest_edge},
+            images=[[resize(image, self.plan(image.size, options, low).resize)]],
+            do_image_splitting=self._is_split(options, low),
             do_pad=False,
             return_row_col_info=True,
             **_RAW_PIXELS,
@@ -180,12 +229,12 @@ def _span(pixels: NDArray[np.uint8], grid: tuple[int, int], config: VisionConfig
 
 def _allowed(options: object, names: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(options, Mapping):
-        raise RequestError(f"expected an object with {' or '.join(names)}, not {options!r}")
-    given = {name: value for name, value in options.items() if value is not None}
-    for name in given:
-        if name not in names:
-            raise RequestError(f"this model has no option {name!r}; it takes {', '.join(names)}")
-    return given
+        raise RequestError(f"expected an object with {' or '.join(names)}, not {excerpt(options)}")
+    for name, value in options.items():
+        if value is not None and name not in names:
+            known = ", ".join(names)
+            raise RequestError(f"this model has no option {excerpt(name)}; it takes {known}")
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _size(options: dict[str, Any], edges: tuple[str, ...]) -> dict[str, int]:
@@ -197,5 +246,5 @@ def _count(name: str, value: object) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, int) or isinstance(value, bool) or not 0 < value < 2**53:
-        raise RequestError(f"{name} must be a positive integer, not {value!r}")
+        raise RequestError(f"{name} must be a positive integer, not {excerpt(value)}")
     return value

@@ -1,0 +1,69 @@
+"""Resizes a decoded image in strips, to the same bits as one call would give."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms.v2 import functional
+from transformers.image_utils import pil_torch_interpolation_mapping
+
+from mmserve.vision.decode import STRIP_PIXELS, DecodedImage
+
+# The weights are computed again for each strip, at about the cost of resizing this many lines.
+_MIN_STRIP_LINES = 8
+
+
+@dataclass(frozen=True)
+class Resize:
+    width: int
+    height: int
+    filter: Image.Resampling
+    by_pillow: bool = False  # or else by torchvision, which rounds differently
+
+    def memory(self, size: tuple[int, int]) -> int:
+        """About what `resize` needs beside a decoded image of this size, whichever way is up."""
+        halfway = max(size) * self.width
+        if self.by_pillow:
+            return 4 * max(size[0] * size[1], halfway)
+        return 3 * size[1] * self.width
+
+
+def resize(image: DecodedImage, to: Resize) -> torch.Tensor:
+    """[3, height, width] in uint8. It closes the image."""
+    if to.by_pillow:  # its versions differ in which pass comes first, so it gets the whole image
+        whole = image.whole()
+        image.close()
+        return _to_tensor(whole.resize((to.width, to.height), to.filter))
+
+    # torch resizes the rows, rounds to bytes, and then resizes the columns.
+    width, height = image.size
+    halfway = torch.empty(3, height, to.width, dtype=torch.uint8)
+    for top, strip in image.strips(_lines_per_strip(max(width, to.width))):
+        rows = _resize(_to_tensor(strip), strip.height, to.width, to.filter)
+        halfway[:, top : top + strip.height] = rows
+    image.close()
+    if height == to.height:
+        return halfway
+    result = torch.empty(3, to.height, to.width, dtype=torch.uint8)
+    step = _lines_per_strip(max(height, to.height))
+    for source, target in zip(halfway.split(step, 2), result.split(step, 2), strict=True):
+        image.check()
+        target.copy_(_resize(source.contiguous(), to.height, source.shape[2], to.filter))
+    return result
+
+
+def _lines_per_strip(length: int) -> int:
+    return max(STRIP_PIXELS // length, _MIN_STRIP_LINES)
+
+
+def _to_tensor(image: Image.Image) -> torch.Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def _resize(
+    pixels: torch.Tensor, height: int, width: int, filter: Image.Resampling
+) -> torch.Tensor:
+    mode = pil_torch_interpolation_mapping[filter]
+    resized: torch.Tensor = functional.resize(pixels, [height, width], mode, antialias=True)
+    return resized
