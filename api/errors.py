@@ -2,22 +2,31 @@
 
 from typing import Any
 
-from mmserve.request import EngineError, RequestError
+from mmserve.request import Cancelled, EngineError, RequestError
+
+# A library's message may quote a client's value whole.
+MAX_MESSAGE_LENGTH = 2000
 
 
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(_shortened(message))
         self.status = status
-        self.param = param
+        self.param = param and _shortened(param)
         self.code = code
 
     def to_json(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+
+def _shortened(text: str) -> str:
+    """Keeps the end too, where the cause often stands."""
+    half = MAX_MESSAGE_LENGTH // 2
+    return text if len(text) <= MAX_MESSAGE_LENGTH else f"{text[:half]}...{text[3 - half :]}"
 
 
 def shutting_down() -> ApiError:
@@ -29,6 +38,12 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.param, error.code)
+    if isinstance(error, Cancelled):  # after a hang-up nobody would read it
+        return shutting_down()
     if isinstance(error, EngineError):
         return ApiError(500, str(error), code="engine_error")
     return ApiError(500, "the server failed; its log has the cause")
+
+
+def drop_frames(error: BaseException) -> None:
+    error.__traceback__ = error.__cause__ = error.__context__ = None

@@ -9,7 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError, shutting_down
 from .options import ServerOptions
+from .parsing import ValueCounter
 from .responses import error_response
+from .spool import Spool
 
 
 class Gate:
@@ -54,20 +56,26 @@ class Gate:
         return matches and scheme.lower() == "bearer"
 
 
-async def read_body(http: Request, options: ServerOptions) -> bytearray:
-    """Stops at the limit, whether or not the client declared a length."""
-    message = f"the request body has over {options.max_body_bytes:,} bytes (--max-body-bytes)"
-    if int(http.headers.get("content-length", 0)) > options.max_body_bytes:
-        raise ApiError(413, message)
-    body, clock = bytearray(), asyncio.get_running_loop().time
+async def read_body(http: Request, body: Spool, options: ServerOptions) -> int:
+    """Fills `body` and counts its JSON values. Stops at a limit, whatever length was declared."""
+    most_bytes, most_values = options.max_body_bytes, options.max_body_values
+    too_long = f"the request body has over {most_bytes:,} bytes (--max-body-bytes)"
+    too_many = f"the request body has over {most_values:,} values (--max-body-values)"
+    if int(http.headers.get("content-length", 0)) > most_bytes:
+        raise ApiError(413, too_long)
+    values, clock = ValueCounter(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(options.client_timeout) as stall:
             async for piece in http.stream():
-                body += piece
-                if len(body) > options.max_body_bytes:
-                    raise ApiError(413, message)
+                if body.size + len(piece) > most_bytes:
+                    raise ApiError(413, too_long)
+                # Parsed, a run of tiny values takes 25 times its size.
+                values.feed(piece)
+                if values.count > most_values:
+                    raise ApiError(413, too_many)
+                body.write(piece)
                 stall.reschedule(clock() + options.client_timeout)
     except TimeoutError:
         message = f"the request body stalled for {options.client_timeout:g} s (--client-timeout)"
         raise ApiError(408, message) from None
-    return body
+    return values.count

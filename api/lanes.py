@@ -1,31 +1,103 @@
-"""Runs the blocking work that prepares requests, off the event loop."""
+"""Runs the blocking work that prepares requests, off the event loop and within budgets."""
 
 import asyncio
-import os
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
+from contextlib import ExitStack, closing, contextmanager
+from typing import TypeVar
+
+from mmserve.config import MIB
+from mmserve.prompt.budget import Budget, Lane, Reservation
+from mmserve.prompt.work import Work
+
+from .errors import drop_frames
+from .memory import trim_heap
 
 Result = TypeVar("Result")
 
-# Each kind of blocking work has its own threads, so that a quick job never waits for a slow kind.
-Lane = Literal["text", "upload", "image", "grammar"]
-
-# An image thread holds a whole decoded image and takes a core from the engine.
-_HALF_THE_CORES = min(8, max(1, (os.cpu_count() or 1) // 2))
-_THREADS: dict[Lane, int] = {"text": 2, "upload": 1, "image": _HALF_THE_CORES, "grammar": 8}
+KIB = 2**10
+_TRIM_AFTER_BYTES = 256 * KIB
 
 
 class Lanes:
-    def __init__(self, check_open: Callable[[], None]) -> None:
-        self._check_open = check_open
-        self._pools = {lane: ThreadPoolExecutor(count, lane) for lane, count in _THREADS.items()}
+    def __init__(self, max_open_requests: int) -> None:
+        # By bytes of text: jobs that parse or tokenise, and jobs that compile a grammar.
+        self.text = Budget(
+            Lane(16 * KIB, max_jobs=2),
+            Lane(256 * KIB, max_jobs=2),
+            Lane(4 * MIB, max_jobs=1),
+            Lane(math.inf, max_jobs=1),
+        )
+        self.grammars = Budget(Lane(16 * KIB, max_jobs=8), Lane(math.inf, max_jobs=8))
+        # By bytes of memory. A request holds one of each, so one budget for both could deadlock.
+        self.bodies, self.fetched = _memory_budget(), _memory_budget()
+        # The budgets bound the jobs that run. A job also keeps its thread while it waits to decode.
+        self._threads = ThreadPoolExecutor(max_open_requests, "prepare")
+        self._open: set[Work] = set()
+        self._closed = False
 
-    async def prepare(self, job: Callable[[], Result], lane: Lane) -> Result:
-        """Runs a blocking job off the event loop. Cancelling drops a job that has not begun."""
+    @contextmanager
+    def prepare(self, work: Work) -> Iterator["Preparation"]:
+        self._open.add(work)
+        if self._closed:
+            work.cancel()
+        try:
+            with ExitStack() as held:
+                yield Preparation(work, self._threads, held)
+        finally:
+            self._open.remove(work)
 
-        def run() -> Result:
-            self._check_open()
-            return job()
+    def close(self) -> None:
+        self._closed = True
+        for work in self._open:
+            work.cancel()
 
-        return await asyncio.get_running_loop().run_in_executor(self._pools[lane], run)
+
+def _memory_budget() -> Budget:
+    return Budget(
+        Lane(256 * KIB),
+        Lane(2 * MIB, capacity=32 * MIB),
+        Lane(16 * MIB, capacity=64 * MIB),
+        Lane(math.inf, capacity=96 * MIB),
+    )
+
+
+class Preparation:
+    """One request's way through the lanes. Cancelling the task that awaits it cancels the work."""
+
+    def __init__(self, work: Work, threads: ThreadPoolExecutor, held: ExitStack) -> None:
+        self._work, self._threads, self._held = work, threads, held
+
+    async def hold(self, budget: Budget, size: int) -> None:
+        """Waits for room, and keeps it until the preparation ends."""
+        await _granted(self._held.enter_context(closing(budget.reserve(size))))
+
+    async def run(self, job: Callable[[], Result], budget: Budget, size: int) -> Result:
+        def run_job() -> Result:
+            try:
+                self._work.check()
+                return job()
+            finally:
+                if size > _TRIM_AFTER_BYTES:
+                    trim_heap()
+
+        with closing(budget.reserve(size)) as turn:
+            await _granted(turn)
+            self._work.turn = turn
+            result = asyncio.get_running_loop().run_in_executor(self._threads, run_job)
+            try:
+                await asyncio.wait([result])
+            except asyncio.CancelledError:
+                self._work.cancel()
+                # The thread has its memory until it stops, so the room is kept for that long.
+                await asyncio.wait([result])
+                if error := result.exception():
+                    drop_frames(error)
+                raise
+            return result.result()
+
+
+async def _granted(reservation: Reservation) -> None:
+    if not reservation.granted.done():
+        await asyncio.wrap_future(reservation.granted)

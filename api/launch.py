@@ -4,12 +4,14 @@ import contextlib
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.engine.torchrun import torchrun_place
 
+from .memory import limit_cached_memory
 from .options import ServerOptions
 
 
@@ -39,6 +41,9 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
 
         # Each image thread would start a pool of its own, to spin on the engine's cores.
         torch.set_num_threads(1)
+        limit_cached_memory()
+        # A small request takes the GIL hundreds of times, each time from a thread with a long job.
+        sys.setswitchinterval(0.001)
         server = HttpServer(frontend, engine_options, options)
         _drop_stalled_readers(listener, options.client_timeout)
         # Until now connections were refused, which every health check reads as "not ready".

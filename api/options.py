@@ -22,7 +22,7 @@ class ServerOptions:
     api_key: str | None = option(None, f"what clients must send (default: ${API_KEY_VARIABLE})")
     max_open_requests: int = option(4096, "requests being prepared, queued or answered")
     max_body_bytes: int = option(128 * MIB, "a request's body, and again all that it has fetched")
-    max_body_values: int = option(2**22, "values in a body's JSON, counted by commas and brackets")
+    max_body_values: int = option(2**22, "a body's commas and opening brackets, outside strings")
     max_prompts: int = option(256, "prompts in one request for completions")
     max_unread_chunks: int = option(16384, "how far a stream's client may fall behind")
     client_timeout: float = option(60.0, "seconds that a client may stall, sending or reading")

@@ -3,12 +3,15 @@
 import json
 import logging
 import math
+import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from mmserve.prompt.work import Work
 from mmserve.request import RequestError
 
 from .errors import ApiError
@@ -18,36 +21,73 @@ logger = logging.getLogger(__name__)
 
 MAX_DEPTH = 100
 MAX_LOGGED_NAMES = 100
-MAX_LOGGED_NAME_LENGTH = 64
+MAX_NAME_LENGTH = 64  # of a client's key, in the log or in an error
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 FieldPath = tuple[str | int, ...]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PIECE_LENGTH = 2**16  # of a string, for a call that holds the GIL
 
 _logged_names: set[str] = set()
 _logged_names_lock = threading.Lock()
 
 
-def parse_body(raw: bytearray, schema: type[AnyBody], max_values: int) -> AnyBody:
-    # Parsed, a run of tiny values takes 25 times its size, and holds the GIL all the while.
-    if sum(map(raw.count, b",[{")) > max_values:
-        raise ApiError(413, f"the request body has over {max_values:,} values (--max-body-values)")
-    fields = {name: value for name, value in _load_object(raw).items() if value is not None}
-    _check_values(fields, ())
+class ValueCounter:
+    """Counts the commas and opening brackets outside strings, as JSON arrives in pieces."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._in_string = False
+        self._open_escape = b""
+        self._is_utf8 = True
+
+    def feed(self, piece: bytes) -> None:
+        # JSON in UTF-16 has zero bytes, and a quote's byte may be half of another character.
+        self._is_utf8 &= b"\0" not in piece
+        if self._is_utf8:
+            piece = self._outside_strings(piece)
+        self.count += sum(map(piece.count, b",[{"))
+
+    def _outside_strings(self, piece: bytes) -> bytes:
+        piece = self._open_escape + piece
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if piece.endswith(b"\\") else b""
+        runs = piece.split(b'"')
+        outside = b"".join(runs[self._in_string :: 2])
+        self._in_string ^= len(runs) % 2 == 0
+        return outside
+
+
+def parse_body(read: Callable[[], bytes], schema: type[AnyBody], work: Work) -> AnyBody:
+    fields = _load_object(read, work)
+    _refuse_unsupported(fields, schema)
+    _check_values(fields, (), work)
     known = schema.model_fields
-    others = {name: value for name, value in fields.items() if name not in known}
-    _refuse_unsupported(others)
-    _log_unknown(sorted(others.keys() - UNSUPPORTED.keys() - IGNORED))
+    expected = known.keys() | UNSUPPORTED.keys() | IGNORED
+    _log_unknown(name for name in fields if name not in expected and fields[name] is not None)
     try:
-        return schema.model_validate(fields)
+        return schema.model_validate({n: fields[n] for n in known if fields.get(n) is not None})
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_input=False)[0]
         path = tuple(step for step in first["loc"] if step != "[key]")
         raise _field_error(path, first["msg"].removeprefix("Value error, ")) from None
 
 
-def _load_object(raw: bytearray) -> dict[str, Any]:
+def _load_object(read: Callable[[], bytes], work: Work) -> dict[str, Any]:
+    def pause(value: dict[str, Any]) -> dict[str, Any]:
+        work.check()
+        return value
+
     try:
-        body = json.loads(raw)
+        # The parser holds the GIL, except in hooks that are written in Python.
+        body = json.loads(
+            read(),
+            object_hook=pause,
+            parse_int=lambda digits: int(digits),
+            parse_float=lambda digits: float(digits),
+        )
     except (ValueError, RecursionError) as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
@@ -55,38 +95,46 @@ def _load_object(raw: bytearray) -> dict[str, Any]:
     return body
 
 
-def _check_values(value: Any, path: FieldPath) -> None:
+def _check_values(container: Any, path: FieldPath, work: Work) -> None:
     """Refuses what Python's JSON parser lets through and later stages would choke on."""
-    if isinstance(value, str):
-        if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise _field_error(path, "holds a lone surrogate, which is not text") from None
-    elif isinstance(value, float):
-        if not math.isfinite(value):
-            raise _field_error(path, "must be a finite number")
-    elif len(path) > MAX_DEPTH:
+    work.check()
+    if len(path) > MAX_DEPTH:
         raise _field_error(path[:1], f"is nested more than {MAX_DEPTH} deep")
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            _check_values(item, (*path, index))
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            _check_values(key, path)
-            _check_values(item, (*path, key))
+    is_object = isinstance(container, dict)
+    for key, value in container.items() if is_object else enumerate(container):
+        if is_object and not key.isascii() and _has_surrogate(key):
+            raise _field_error(path, "holds a lone surrogate, which is not text")
+        kind = type(value)
+        if kind is str:
+            # In a message, the prompt builder replaces it.
+            if not value.isascii() and path[:1] != ("messages",) and _has_surrogate(value):
+                raise _field_error((*path, key), "holds a lone surrogate, which is not text")
+        elif kind is dict or kind is list:
+            _check_values(value, (*path, key), work)
+        elif kind is float and not math.isfinite(value):
+            raise _field_error((*path, key), "must be a finite number")
+
+
+def _has_surrogate(text: str) -> bool:
+    starts = range(0, len(text), _PIECE_LENGTH)
+    return any(_SURROGATE.search(text, start, start + _PIECE_LENGTH) for start in starts)
 
 
 def _field_error(path: FieldPath, problem: str) -> RequestError:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
-    name = "".join(steps).removeprefix(".")
+    def spell(step: str | int) -> str:
+        if isinstance(step, int):
+            return f"[{step}]"
+        return f".{step[:MAX_NAME_LENGTH]}" + "..." * (len(step) > MAX_NAME_LENGTH)
+
+    name = "".join(map(spell, path)).removeprefix(".")
     return RequestError(f"{name or 'the request body'}: {problem}", name or None)
 
 
-def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
-            allowed = " or ".join(map(json.dumps, UNSUPPORTED[name]))
+def _refuse_unsupported(fields: dict[str, Any], schema: type[Body]) -> None:
+    for name, neutral in UNSUPPORTED.items():
+        value = fields.get(name)
+        if value is not None and value not in neutral and name not in schema.model_fields:
+            allowed = " or ".join(map(json.dumps, neutral))
             message = f"{name} is not supported" + (f", except as {allowed}" if allowed else "")
             raise ApiError(400, message, name, "unsupported_parameter")
 
@@ -94,8 +142,8 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
 def _log_unknown(names: Iterable[str]) -> None:
     # The names are the client's, so their number and length are bounded and they are escaped.
     with _logged_names_lock:
-        for name in names:
-            name = name[:MAX_LOGGED_NAME_LENGTH]
+        for name in islice(names, MAX_LOGGED_NAMES):
+            name = name[:MAX_NAME_LENGTH]
             if name not in _logged_names and len(_logged_names) < MAX_LOGGED_NAMES:
                 _logged_names.add(name)
                 logger.warning("Ignoring the unknown request field %a", name)

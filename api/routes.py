@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
@@ -12,14 +14,15 @@ from starlette.requests import ClientDisconnect
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
-from mmserve.request import EngineError, Request, RequestError
+from mmserve.prompt.work import Work
+from mmserve.request import Cancelled, EngineError, Request, RequestError, excerpt
 
 from .bridge import Bridge
-from .errors import ApiError, as_api_error
+from .errors import ApiError, as_api_error, drop_frames
 from .formats import AnswerFormat, ChatFormat, CompletionFormat, Json
 from .gate import read_body
-from .lanes import Lanes, Result
-from .media.fetch import fetch_images
+from .lanes import Lanes, Preparation, Result
+from .media.fetch import fetch_images, survey_images
 from .metrics import Metrics
 from .options import ServerOptions
 from .parsing import AnyBody, parse_body
@@ -29,13 +32,20 @@ from .schemas import (
     CompletionBody,
     DetokenizeBody,
     GenerationBody,
-    Messages,
     TokenizeBody,
-    has_media,
+    messages_of,
 )
+from .spool import Spool
 from .static import playground_file
 
-LARGE_BODY_BYTES = 2**20
+AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
+
+# For the budgets. A parsed body takes about this much memory:
+_MEMORY_PER_BYTE, _MEMORY_PER_VALUE = 2, 128
+# Parsing or hashing this many bytes is about as much work as tokenising one.
+_CHEAP_BYTES = 16
+
+_EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
 
 
 def create_app(routes: "Routes") -> FastAPI:
@@ -52,7 +62,7 @@ def create_app(routes: "Routes") -> FastAPI:
     app.add_route("/", playground_file, ["GET"])
     app.add_route("/playground/{name}", playground_file, ["GET"])
     # Starlette logs a traceback only for what reaches the handler of Exception itself.
-    for kind in (ApiError, RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
+    for kind in (*_EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
 
@@ -70,7 +80,7 @@ class Routes:
         self._options = options
         self._frontend = frontend
         self._bridge = bridge
-        self._lanes = Lanes(bridge.check_open)
+        self._lanes = Lanes(options.max_open_requests)
         self._metrics = metrics
         self._model_card: Json = {
             "id": frontend.model_name,
@@ -81,52 +91,57 @@ class Routes:
             "max_model_len": frontend.info.max_model_len,
         }
 
+    def close(self) -> None:
+        """Ends the requests that are still being prepared."""
+        self._lanes.close()
+
     async def chat(self, http: HttpRequest) -> Response:
-        arrival = time.monotonic()
-        body = await self._read_body(http, ChatBody)
-        job = partial(
-            self._frontend.build_chat,
-            body.messages,
-            body.sampling_params(),
-            cache_salt=body.cache_salt,
-            **body.prompt_options(),
-        )
-        pending = await self._prepare(http, job, body.messages)
-        return self._answer(await self._constrain(http, [pending]), ChatFormat, body, arrival)
+        def build(body: ChatBody, work: Work) -> list[PendingRequest]:
+            params, options = body.sampling_params(), body.prompt_options()
+            return [
+                self._frontend.build_chat(
+                    body.messages, params, cache_salt=body.cache_salt, work=work, **options
+                )
+            ]
+
+        return await self._generate(http, ChatBody, build, ChatFormat)
 
     async def completions(self, http: HttpRequest) -> Response:
-        arrival = time.monotonic()
-        body = await self._read_body(http, CompletionBody)
-        if len(body.prompt) > (most := self._options.max_prompts):
-            raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
-        if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
-            raise RequestError(f"logprobs takes at most {most} (--max-top-logprobs)", "logprobs")
-        job = partial(
-            self._frontend.build_texts,
-            body.prompt,
-            body.sampling_params(),
-            add_special_tokens=body.add_special_tokens,
-            cache_salt=body.cache_salt,
-        )
-        pending = await self._prepare(http, job, [])
-        return self._answer(await self._constrain(http, pending), CompletionFormat, body, arrival)
+        def build(body: CompletionBody, work: Work) -> list[PendingRequest]:
+            if len(body.prompt) > (most := self._options.max_prompts):
+                raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
+            if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
+                message = f"logprobs takes at most {most} (--max-top-logprobs)"
+                raise RequestError(message, "logprobs")
+            return self._frontend.build_texts(
+                body.prompt,
+                body.sampling_params(),
+                add_special_tokens=body.add_special_tokens,
+                cache_salt=body.cache_salt,
+                work=work,
+            )
+
+        return await self._generate(http, CompletionBody, build, CompletionFormat)
 
     async def tokenize(self, http: HttpRequest) -> Response:
-        body = await self._read_body(http, TokenizeBody)
-        if body.messages and body.prompt is None:
-            job = partial(self._frontend.tokenize_chat, body.messages, **body.prompt_options())
-        elif body.prompt is not None and not body.messages:
-            job = partial(self._frontend.tokenize, body.prompt, body.add_special_tokens)
-        else:
-            raise RequestError("send either prompt or messages", "prompt")
-        tokens = await self._prepare(http, job, body.messages or [])
-        context = self._frontend.info.max_model_len
-        return JsonResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+        def respond(body: TokenizeBody, work: Work) -> Response:
+            if body.messages and body.prompt is None:
+                options = body.prompt_options()
+                tokens = self._frontend.tokenize_chat(body.messages, work=work, **options)
+            elif body.prompt is not None and not body.messages:
+                tokens = self._frontend.tokenize(body.prompt, body.add_special_tokens, work=work)
+            else:
+                raise RequestError("send either prompt or messages", "prompt")
+            context = self._frontend.info.max_model_len
+            return JsonResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+        return await self._compute(http, TokenizeBody, respond)
 
     async def detokenize(self, http: HttpRequest) -> Response:
-        body = await self._read_body(http, DetokenizeBody)
-        text = await self._prepare(http, partial(self._frontend.detokenize, body.tokens), [])
-        return JsonResponse({"prompt": text})
+        def respond(body: DetokenizeBody, work: Work) -> Response:
+            return JsonResponse({"prompt": self._frontend.detokenize(body.tokens)})
+
+        return await self._compute(http, DetokenizeBody, respond)
 
     async def models(self, http: HttpRequest) -> Response:
         return JsonResponse({"object": "list", "data": [self._model_card]})
@@ -147,34 +162,75 @@ class Routes:
         await asyncio.to_thread(self._frontend.flush_cache)
         return JsonResponse({"status": "ok"})
 
-    async def _read_body(self, http: HttpRequest, schema: type[AnyBody]) -> AnyBody:
-        raw = await read_body(http, self._options)
-        job = partial(parse_body, raw, schema, self._options.max_body_values)
-        body = await self._lanes.prepare(job, "upload" if len(raw) > LARGE_BODY_BYTES else "text")
-        self._check_model(body.model)
-        return body
+    async def _generate(
+        self,
+        http: HttpRequest,
+        schema: type[AnyGenerationBody],
+        build: Callable[[AnyGenerationBody, Work], list[PendingRequest]],
+        answer_format: type[AnswerFormat],
+    ) -> Response:
+        arrival, work = time.monotonic(), Work()
+
+        async def finish(body: AnyGenerationBody, size: int, preparation: Preparation) -> Response:
+            pending = await preparation.run(partial(build, body, work), self._lanes.text, size)
+            job = partial(self._frontend.constrain_all, pending, work=work)
+            if pending[0].needs_grammar:
+                requests = await preparation.run(job, self._lanes.grammars, size)
+            else:
+                requests = job()
+            return self._answer(requests, answer_format, body, arrival)
+
+        return await self._prepare(http, schema, work, finish)
+
+    async def _compute(
+        self, http: HttpRequest, schema: type[AnyBody], respond: Callable[[AnyBody, Work], Response]
+    ) -> Response:
+        """For a route that does not need the engine."""
+        work = Work(needs_pixels=False)
+
+        async def finish(body: AnyBody, size: int, preparation: Preparation) -> Response:
+            return await preparation.run(partial(respond, body, work), self._lanes.text, size)
+
+        return await self._prepare(http, schema, work, finish)
 
     async def _prepare(
-        self, http: HttpRequest, job: Callable[[], Result], messages: Messages
+        self,
+        http: HttpRequest,
+        schema: type[AnyBody],
+        work: Work,
+        finish: Callable[[AnyBody, int, Preparation], Awaitable[Result]],
     ) -> Result:
-        """Fetches the messages' images and then runs the job, for as long as the client stays."""
+        """Reads the body, fetches its images and calls `finish`, for as long as the client stays.
 
-        async def fetch_and_run() -> Result:
-            await fetch_images(messages, self._options, self._engine_options.max_images)
-            return await self._lanes.prepare(job, "image" if has_media(messages) else "text")
+        `finish` gets the size of its job, in bytes of text.
+        """
+        lanes, max_images = self._lanes, self._engine_options.max_images
 
-        return await unless_hung_up(http.receive, fetch_and_run())
+        def parse() -> tuple[AnyBody, int, bool]:
+            body = parse_body(raw.take, schema, work)
+            self._check_model(body.model)
+            return body, *survey_images(messages_of(body))
 
-    async def _constrain(self, http: HttpRequest, pending: list[PendingRequest]) -> list[Request]:
-        job = partial(self._frontend.constrain_all, pending)
-        if not pending[0].needs_grammar:
-            return job()
-        return await unless_hung_up(http.receive, self._lanes.prepare(job, "grammar"))
+        async def prepare() -> Result:
+            with lanes.prepare(work) as preparation:
+                memory = raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE
+                await preparation.hold(lanes.bodies, memory)
+                size = raw.size // _CHEAP_BYTES + num_values
+                body, image_bytes, has_urls = await preparation.run(parse, lanes.text, size)
+                text_bytes = raw.size - image_bytes
+                if has_urls:
+                    messages, hold = messages_of(body), partial(preparation.hold, lanes.fetched)
+                    image_bytes += await fetch_images(messages, self._options, max_images, hold)
+                return await finish(body, text_bytes + image_bytes // _CHEAP_BYTES, preparation)
+
+        with closing(Spool()) as raw:
+            num_values = await read_body(http, raw, self._options)
+            return await unless_hung_up(http.receive, prepare())
 
     def _check_model(self, name: str | None) -> None:
         served = self._frontend.model_name
         if name is not None and name.rstrip("/") != served.rstrip("/"):
-            message = f"The model `{name}` does not exist. This server has `{served}`."
+            message = f"The model {excerpt(name)} does not exist. This server has {served!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
     def _answer(
@@ -189,6 +245,9 @@ class Routes:
 
 
 async def _error_response(http: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, _EXPECTED_ERRORS):
+        # Its frames hold the body, in a cycle that only a full collection would free.
+        drop_frames(error)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)  # nobody is left to read it
     if isinstance(error, HTTPException):

@@ -47,6 +47,44 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "typical_p": (1,),
     "use_beam_search": (False,),
     "web_search_options": (),
+    # vLLM's
+    "add_special_tokens": (False,),  # only where a route has no such field
+    "guided_whitespace_pattern": (),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
+    "logprob_token_ids": ([],),
+    "lora_request": (),
+    "media_io_kwargs": ({},),
+    "multi_modal_data": ({},),
+    "repetition_detection": ({},),
+    "thinking_token_budget": (-1,),
+    "vllm_xargs": ({},),
+    # SGLang's
+    "audio_data": ([],),
+    "custom_logit_processor": ("",),
+    "custom_params": ({},),
+    "extra_key": ("",),
+    "image_data": ([],),
+    "input_embeds": (),
+    "input_ids": ([],),
+    "lora_id": ("",),
+    "lora_path": ("", [], [None]),
+    "max_dynamic_patch": (),
+    "min_dynamic_patch": (),
+    "min_new_tokens": (0,),
+    "no_stop_trim": (False,),
+    "return_hidden_states": (False,),
+    "return_logprob": (False,),
+    "return_routed_experts": (False,),
+    "sampling_params": ({},),
+    "sampling_seed": (),
+    "separate_reasoning": (True,),
+    "session_params": ({},),
+    "stop_regex": ("", []),
+    "stream_reasoning": (True,),
+    "token_ids_logprob": ([],),
+    "top_logprobs_num": (0,),
+    "video_data": ([],),
 }
 
 # OpenAI's fields that have no bearing on the answer here.
@@ -68,8 +106,17 @@ def _whole_float_to_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _digits_to_int(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isdecimal() else value
+def _to_token_id(value: Any) -> Any:
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() else value
+    return _whole_float_to_int(value)
+
+
+def _check_object(value: Any) -> dict[str, Any]:
+    """pydantic's own check would copy the object, and hold the GIL all the while."""
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    return value
 
 
 def _string_to_list(value: Any) -> Any:
@@ -90,8 +137,11 @@ def _to_prompt_list(value: Any) -> list[str | list[int]]:
 
 
 Integer = Annotated[int, BeforeValidator(_whole_float_to_int)]
-TokenId = Annotated[Integer, BeforeValidator(_digits_to_int)]
-Messages = Annotated[list[dict[str, Any]], Field(min_length=1)]
+TokenId = Annotated[int, BeforeValidator(_to_token_id)]
+JsonObject = Annotated[dict[str, Any], PlainValidator(_check_object)]
+# Or pydantic builds an error for each item: a million of them take a gigabyte.
+FAIL_FAST = Field(fail_fast=True)
+Messages = Annotated[list[JsonObject], FAIL_FAST, Field(min_length=1)]
 
 
 class StreamOptions(BaseModel):
@@ -110,8 +160,8 @@ class SamplingFields(BaseModel):
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
     min_tokens: Integer | None = None
-    stop: Annotated[list[str], BeforeValidator(_string_to_list)] | None = None
-    stop_token_ids: list[TokenId] | None = None
+    stop: Annotated[list[str], FAIL_FAST, BeforeValidator(_string_to_list)] | None = None
+    stop_token_ids: Annotated[list[TokenId], FAIL_FAST] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
@@ -122,11 +172,11 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[TokenId, float] | None = None
+    logit_bias: Annotated[dict[TokenId, float], FAIL_FAST] | None = None
     seed: Integer | None = None
     n: Integer | None = None
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
+    response_format: JsonObject | None = None
+    structured_outputs: JsonObject | None = None
 
     def _sampling_params(self, **extra: Any) -> SamplingParams:
         values = {name: getattr(self, name) for name in SamplingFields.model_fields} | extra
@@ -138,14 +188,14 @@ class PromptFields(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    tools: list[dict[str, Any]] | None = None
+    tools: Annotated[list[JsonObject], FAIL_FAST] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    mm_processor_kwargs: JsonObject | None = None
 
     def prompt_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PromptFields.model_fields}
@@ -161,6 +211,11 @@ class GenerationBody(Body, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str = ""
+    max_new_tokens: Annotated[Integer, Field(ge=1)] | None = None  # SGLang's name
+
+    def _token_limit(self) -> int | None:
+        limits = (self.max_tokens, self.max_new_tokens)
+        return min((limit for limit in limits if limit is not None), default=None)
 
 
 class ChatBody(GenerationBody, PromptFields):
@@ -169,7 +224,9 @@ class ChatBody(GenerationBody, PromptFields):
     top_logprobs: Integer = 0
 
     def sampling_params(self) -> SamplingParams:
-        return self._sampling_params(logprobs=self.logprobs, top_logprobs=self.top_logprobs)
+        return self._sampling_params(
+            max_tokens=self._token_limit(), logprobs=self.logprobs, top_logprobs=self.top_logprobs
+        )
 
 
 class CompletionBody(GenerationBody):
@@ -178,9 +235,9 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
     def sampling_params(self) -> SamplingParams:
-        has_limit = self.max_tokens is not None or self.max_completion_tokens is not None
+        has_limit = self._token_limit() is not None or self.max_completion_tokens is not None
         return self._sampling_params(
-            max_tokens=self.max_tokens if has_limit else DEFAULT_COMPLETION_TOKENS,
+            max_tokens=self._token_limit() if has_limit else DEFAULT_COMPLETION_TOKENS,
             logprobs=self.logprobs is not None,
             top_logprobs=self.logprobs,
         )
@@ -193,13 +250,8 @@ class TokenizeBody(Body, PromptFields):
 
 
 class DetokenizeBody(Body):
-    tokens: list[Integer]
+    tokens: Annotated[list[Integer], FAIL_FAST]
 
 
-def has_media(messages: Messages) -> bool:
-    return any(
-        isinstance(part, dict) and part.get("type") != "text"
-        for message in messages
-        if isinstance(message.get("content"), list)
-        for part in message["content"]
-    )
+def messages_of(body: Body) -> Messages:
+    return (body.messages or []) if isinstance(body, ChatBody | TokenizeBody) else []

@@ -40,8 +40,8 @@ class HttpServer(uvicorn.Server):
         self._drain_deadline: float | None = None
         metrics = Metrics(frontend)
         self._bridge = Bridge(frontend, metrics, options.max_unread_chunks)
-        routes = Routes(frontend, self._bridge, metrics, engine_options, options)
-        self._gate = Gate(create_app(routes), options)
+        self._routes = Routes(frontend, self._bridge, metrics, engine_options, options)
+        self._gate = Gate(create_app(self._routes), options)
         metrics.open_requests.set_function(lambda: self._gate.num_open_requests)
         config = uvicorn.Config(
             self._gate,
@@ -103,6 +103,7 @@ class HttpServer(uvicorn.Server):
         logger.info("Shutting down")
         self._status_task.cancel()
         self._bridge.close()
+        self._routes.close()
         await super().shutdown(sockets)
 
     def _on_engine_death(self) -> None:

@@ -1,12 +1,15 @@
 """Reads an http or https URL, from allowed addresses only."""
 
 import errno
+import re
 import socket
 from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
+from yarl import URL
 
 from mmserve.request import RequestError
 
@@ -15,6 +18,10 @@ from .addresses import is_allowed
 
 # Some image hosts refuse a library's own name.
 _HEADERS = {"user-agent": "mmserve (image fetcher)", "accept": "image/*,*/*;q=0.5"}
+MAX_HEADER_BYTES = 2**16  # one line of the answer's headers
+
+# What RFC 3986 does not allow in a path or a query.
+_ILLEGAL = re.compile(r"[^\w.~:/?\[\]@!$&'()*+,;=%-]|%(?![0-9a-fA-F]{2})", re.ASCII)
 
 
 async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, None]:
@@ -25,13 +32,18 @@ async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, No
         connector=aiohttp.TCPConnector(socket_factory=guard, resolver=aiohttp.ThreadedResolver()),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers=_HEADERS,
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+        # A signature covers the URL's very bytes, and aiohttp would undo escapes such as %2F.
+        requote_redirect_url=False,
+        middlewares=[_escape_illegal],
         timeout=aiohttp.ClientTimeout(),  # the caller has the deadline
         trust_env=False,  # a proxy would connect where the guard cannot see
     )
     try:
         # aiohttp gives up on reaching its limit, not on passing it.
         request = partial(session.get, max_redirects=options.max_fetch_redirects + 1)
-        async with session, request(url) as response:
+        async with session, request(_as_written(url)) as response:
             if response.status != 200:
                 raise RequestError(f"the URL answered with status {response.status}")
             async for piece in response.content.iter_any():
@@ -40,6 +52,24 @@ async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, No
         raise
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise RequestError(_explain(error, options)) from None
+
+
+def _as_written(url: str) -> URL:
+    """The host is normalised, as its name may need IDNA."""
+    return _with_target(URL(url), URL(url, encoded=True).raw_path_qs)
+
+
+def _with_target(url: URL, path_and_query: str) -> URL:
+    return URL(f"{url.scheme}://{url.raw_authority}{path_and_query}", encoded=True)
+
+
+async def _escape_illegal(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """People and redirects both leave spaces and accents in URLs."""
+    target = _ILLEGAL.sub(lambda m: quote(m[0], errors="surrogateescape"), request.url.raw_path_qs)
+    request.url = _with_target(request.url, target)
+    return await send(request)
 
 
 def _socket_if_allowed(networks: list[Network], address_info: tuple[Any, ...]) -> socket.socket:
@@ -64,6 +94,8 @@ def _explain(error: Exception, options: ServerOptions) -> str:
         if error.errno == errno.EACCES:
             return "the URL leads to an address that is not public (--allowed-media-networks)"
         return "the URL's host cannot be reached"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"the URL's answer is damaged, or has a header of over {MAX_HEADER_BYTES:,} bytes"
     if isinstance(error, ValueError):
         return "the URL is not valid"
     return "the URL's answer is damaged or cut short"

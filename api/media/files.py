@@ -1,32 +1,34 @@
-"""Reads a file:// URL, from the allowed folder only."""
+"""Opens a file:// URL, from the allowed folder only."""
 
 import os
 import stat
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from mmserve.request import RequestError
 
 
-def read_file(url: str, folder: Path | None, max_bytes: int) -> bytes:
+def open_file(url: str, folder: Path | None) -> BinaryIO:
     if folder is None:
         raise RequestError("local files are not allowed (--allowed-local-media-path)")
     try:
-        return _read_within(url, folder.resolve(), max_bytes)
+        return _open_within(url, folder.resolve())
     except (OSError, ValueError):
         # One message for every cause, so that it tells nothing of what exists elsewhere.
         raise RequestError("there is no such file under --allowed-local-media-path") from None
 
 
-def _read_within(url: str, folder: Path, max_bytes: int) -> bytes:
+def _open_within(url: str, folder: Path) -> BinaryIO:
     parts = urlsplit(url)
     path = Path(os.path.realpath(unquote(parts.path), strict=True))
     if parts.netloc not in ("", "localhost") or not path.is_relative_to(folder):
         raise PermissionError
-    with open(path, "rb", opener=_open_at_once) as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise PermissionError
-        return file.read(max_bytes)
+    file = open(path, "rb", opener=_open_at_once)  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise PermissionError
+    return file
 
 
 def _open_at_once(path: str, flags: int) -> int:

@@ -36,7 +36,7 @@ def test_body_that_is_no_json_object(server, body):
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["hi"]}, "messages[0]"),
-        (CHAT, saying("a\ud800"), "messages[0].content"),
+        (COMPLETIONS, {"prompt": ["a\ud800"]}, "prompt[0]"),
         (CHAT, {"chat_template_kwargs": {"\udfff": 1}}, "chat_template_kwargs"),
         (CHAT, {"metadata": json.loads("[" * 200 + "]" * 200)}, "metadata"),
         (CHAT, {"temperature": math.nan}, "temperature"),
