@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from mmserve.model.checkpoint import load_model_config
-from mmserve.prompt import PromptBuilder, builder
+from mmserve.prompt import PromptBuilder
 from mmserve.prompt.image_cache import ImageCache
 from mmserve.request import ImageSpan, RequestError
+from mmserve.vision.decode import EncodedImage
 from mmserve.vision.preprocess import PreparedImage
 from support.images import data_url, encoded, photo, summary, user_turn
 
@@ -20,8 +21,8 @@ def config(checkpoint):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    calls, decode = [], builder.decode_image
-    monkeypatch.setattr(builder, "decode_image", lambda *a: calls.append(a) or decode(*a))
+    calls, decode = [], EncodedImage.decode
+    monkeypatch.setattr(EncodedImage, "decode", lambda *a: calls.append(a) or decode(*a))
     return calls
 
 
@@ -38,6 +39,14 @@ def test_a_picture_is_decoded_once_until_a_flush(config, decoded, source):
     assert later.images[0].offset > first[1][0][0] and len(decoded) == 1
     prompts.image_cache.clear()
     assert summary(prompts.chat(turn(source))) == first and len(decoded) == 2
+
+
+def test_a_salt_parts_both_image_caches(config, decoded):
+    prompts, url = PromptBuilder(config), data_url(CAT)
+    spans = [prompts.chat(turn(url), cache_salt=s).images[0] for s in ("", "a", "b", "a", "")]
+    assert len(decoded) == len({span.digest for span in spans}) == 3
+    assert all(np.array_equal(span.pixels, spans[0].pixels) for span in spans)
+    assert prompts.chat(turn(CAT), cache_salt="a").images[0].digest == spans[1].digest
 
 
 def test_other_options_give_what_a_cold_cache_gives(config):
@@ -74,8 +83,11 @@ def test_the_longest_unused_leaves_first_and_a_giant_is_not_kept():
     cache, made = ImageCache(max_bytes=250_000), []
 
     def get(name, size=100_000):
-        span = ImageSpan(0, 1, b"", np.zeros(size, np.uint8), (1, 1))
-        return cache.get(name, None, lambda: made.append(name) or PreparedImage(name, [span]))
+        if not (image := cache.get(name)):
+            made.append(name)
+            image = PreparedImage(name, [ImageSpan(0, 1, b"", np.zeros(size, np.uint8), (1, 1))])
+            cache.put(name, image)
+        return image
 
     assert [get(name).markup for name in "abacab"] == list("abacab")
     assert made == list("abcb")

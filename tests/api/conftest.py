@@ -89,7 +89,9 @@ class ImageHandler(BaseHTTPRequestHandler):
                 self.reply(302, b"", {"Location": unquote(argument)})
             elif path == "/hops" and int(argument):
                 self.reply(302, b"", {"Location": f"/hops?{int(argument) - 1}"})
-            elif path in ("/cat", "/hops"):
+            elif path == "/header":
+                self.reply(200, host.image, {"Content-Security-Policy": "a" * int(argument)})
+            elif path in ("/cat", "/hops") or path.startswith("/cat/"):
                 self.reply(200, host.image, {"Content-Type": "text/plain"})
             else:
                 self.reply(404 if path == "/missing" else 200, b"<html>Sorry</html>")

@@ -109,6 +109,31 @@ def test_unsupported_option_is_named(server, path, name, value):
     assert name in error["message"]
 
 
+HUGE = "z" * 2**20
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": HUGE},
+        {"messages": [{"role": HUGE, "content": "hi"}]},
+        saying([{"type": HUGE}]),
+        saying([{"type": "image_url", "image_url": HUGE}]),
+        {"logit_bias": {HUGE: 1}},
+        {HUGE: math.nan},
+        {"mm_processor_kwargs": {HUGE: 1}},
+        {"mm_processor_kwargs": {"max_pixels": HUGE}},
+        {"tool_choice": HUGE},
+        {"response_format": {"type": HUGE}},
+    ],
+    ids=range(10),
+)
+def test_an_error_quotes_only_the_start_of_a_value(server, fields):
+    response = server.http.post(CHAT, content=json.dumps(VALID[CHAT] | fields))
+    assert response.status_code in (400, 404)
+    assert len(response.content) < 2500
+
+
 def test_unknown_field_is_accepted_and_logged_once_without_any_content(server):
     fields = {"odd\nfield": "secret value", "y" * 5000: 1} | saying("secret prompt")
     for _ in range(2):

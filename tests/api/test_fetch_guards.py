@@ -137,6 +137,32 @@ def test_redirects_are_bounded_and_stay_on_the_web(image_host, tmp_path):
     assert "no http or https URL" in refusal(url, allowed_local_media_path=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("written", "sent"),
+    [
+        ("/cat/a%2Fb%27%28c%29%7e//(d)'?sig=x%2Fy%2b%3D%27%28&a=/+[1]", None),
+        ("/cat/a b%/100%25?q=a b%2F#end", "/cat/a%20b%25/100%25?q=a%20b%2F"),
+    ],
+)
+def test_a_signed_url_is_sent_byte_for_byte(image_host, written, sent):
+    redirects = (f"/to?{quote(start + written, safe='')}" for start in ("", image_host.url))
+    for path in (written, *redirects):
+        assert fetch(image_host.url + path) == [image_host.image]
+        assert image_host.hits[-1] == (sent or written)
+
+
+def test_accents_in_a_url_are_encoded(image_host, network):
+    network.names["xn--caf-dma.test"] = ["127.0.0.1"]
+    assert fetch(f"http://café.test:{image_host.server_port}/cat/é") == [image_host.image]
+    assert image_host.hits == ["/cat/%C3%A9"]
+
+
+def test_long_headers_and_urls(image_host):
+    assert fetch(image_host.url + "/header?9000") == [image_host.image]
+    assert "header of over 65,536" in refusal(image_host.url + "/header?70000")
+    assert "over 65,536 characters" in refusal(image_host.url + "/cat?" + "a" * 2**16)
+
+
 def test_byte_caps(image_host):
     size, cat = len(image_host.image), image_host.url + "/cat"
     assert fetch(cat, cat, max_fetch_bytes=size, max_body_bytes=size) == [image_host.image] * 2

@@ -114,6 +114,11 @@ def test_each_flag_moves_its_limit(strict, limit, make, most):
     assert str(LIMITS[limit]) in error["message"].replace(",", "")
 
 
+def test_commas_in_text_are_no_values(strict):
+    text = '[{"a,\\' * LIMITS["max-body-values"]
+    assert strict.http.post(CHAT, json=HELLO | {"user": text}).status_code == 200
+
+
 def test_a_body_may_reach_the_limit_and_not_pass_it(strict):
     body = json.dumps(HELLO).ljust(LIMITS["max-body-bytes"]).encode()
     for wrap in (bytes, lambda data: iter([data[:50], data[50:]])):

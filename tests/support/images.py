@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 from pathlib import Path
 
 from PIL import Image
@@ -19,6 +21,13 @@ def encoded(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def png_that_claims(width, height):
+    """A small file with another size in its header."""
+    png = encoded(Image.new("RGB", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:41] + b"damaged"
 
 
 def data_url(image):

@@ -1,16 +1,14 @@
 import base64
-import struct
-import zlib
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from mmserve.request import RequestError
 from mmserve.vision.decode import FORMATS, decode_image
-from support.images import encoded, photo
+from support.images import encoded, photo, png_that_claims
 
 PART = "messages[0].content[1]"
 SAMPLES = Path(__file__).parents[3] / "shared" / "image-samples"
@@ -106,9 +104,26 @@ def test_data_urls_are_read_leniently():
     assert [distance(url, CAT) for url in urls] == [0] * len(urls)
 
 
-def png_that_claims(width, height):
-    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
-    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+def test_a_long_data_url_may_be_cut_anywhere():
+    image = photo("cat", (200, 150))
+    text = base64.encodebytes(encoded(image)).decode()
+    for spaces in range(4):
+        assert distance("data:;base64," + " " * spaces + quote(text, safe=""), image) == 0
+
+
+def png_with_metadata(size, copies=1):
+    """Turned by its XMP, which is compressed, as is its colour profile."""
+    chunks = PngImagePlugin.PngInfo()
+    for _ in range(copies):
+        chunks.add_itxt("XML:com.adobe.xmp", 'tiff:Orientation="3"'.ljust(size), zip=True)
+    return encoded(CAT.rotate(180), pnginfo=chunks, icc_profile=bytes(2 * 2**20))
+
+
+def test_large_png_metadata_is_read_within_a_bound():
+    assert distance(png_with_metadata(2 * 2**20), CAT) == 0
+    for file in (png_with_metadata(2**24 + 1), png_with_metadata(2**23, copies=4)):
+        with pytest.raises(RequestError, match="unpack to over 16,777,216 bytes"):
+            pixels(file)
 
 
 BAD_IMAGES = {
@@ -124,6 +139,7 @@ BAD_IMAGES = {
     "are not fetched": "file:///cat.png",
     "9000x9000": png_that_claims(9000, 9000),
     "over 80,000,000 pixels": png_that_claims(60000, 60000),
+    "a side may have 1,048,576": png_that_claims(1, 2**20 + 1),
     "0x0": Image.new("RGB", (0, 0)),
 }
 

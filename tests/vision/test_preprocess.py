@@ -2,14 +2,16 @@ import functools
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
+from transformers import AutoImageProcessor
 
 from mmserve.config import ConfigError
 from mmserve.model.checkpoint import load_model_config
 from mmserve.prompt import PromptBuilder
 from mmserve.request import RequestError
+from mmserve.vision import decode, resize
 from support.checkpoints import VISION_FAMILIES
-from support.images import data_url, photo, user_turn
+from support.images import data_url, encoded, photo, user_turn
 
 TOKEN_AREA = 28 * 28
 CAT = photo("cat")
@@ -53,6 +55,30 @@ def test_low_detail_gives_fewer_tokens(spans, family):
         return count(spans(family, {"type": "image_url", "image_url": url}))
 
     assert tokens("low") < tokens("high") == tokens("auto")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (45, 30), (451, 300), (3, 500), (6000, 30)])
+def test_low_detail_holds_under_a_high_min_pixels(spans, size):
+    part = {"type": "image", "image": Image.new("RGB", size), "detail": "low"}
+    assert 64 < count(spans("qwen2_vl", part, {"min_pixels": 256 * TOKEN_AREA})) <= 128
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_strips_give_the_bits_of_one_call(checkpoint, spans, monkeypatch, orientation):
+    image = CAT.copy()
+    image.putalpha(photo("coffee", CAT.size).convert("L"))
+    image.getexif()[0x0112] = orientation
+    upright = ImageOps.exif_transpose(image)
+    flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    processor = AutoImageProcessor.from_pretrained(checkpoint("qwen2_vl"))
+    expected = processor(images=[flat], do_rescale=False, do_normalize=False)["pixel_values"]
+
+    for module in (decode, resize):
+        monkeypatch.setattr(module, "STRIP_PIXELS", 5000)
+    file = encoded(image, exif=image.getexif(), compress_level=0)
+    (span,) = spans("qwen2_vl", file)
+    assert np.array_equal(span.pixels, np.asarray(expected).reshape(-1, 3, 2, 14 * 14)[:, :, 0])
+    assert decode.decode_image(file, "part").tobytes() == flat.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""Jobs on the server's threads, held still by events."""
+
+import asyncio
+import threading
+
+import pytest
+
+from mmserve.api.lanes import Lanes
+from mmserve.prompt.work import Work
+from mmserve.request import Cancelled
+
+GIANT = 2**27
+
+
+async def request(lanes, job, size, work=None):
+    with lanes.prepare(work or Work()) as preparation:
+        await preparation.hold(lanes.bodies, size)
+        return await preparation.run(job, lanes.text, size)
+
+
+def test_giants_run_one_at_a_time_and_a_hang_up_ends_them():
+    started, may_stop, ran, work = threading.Event(), threading.Event(), [], Work()
+
+    def giant():
+        started.set()
+        work.cancelled.wait(60)
+        may_stop.wait(60)
+        ran.append("first")
+        work.check()
+
+    async def scenario():
+        lanes = Lanes(16)
+        first = asyncio.create_task(request(lanes, giant, GIANT, work))
+        second, third = (
+            asyncio.create_task(request(lanes, lambda name=name: ran.append(name), GIANT))
+            for name in ("second", "third")
+        )
+        await asyncio.to_thread(started.wait, 60)
+        second.cancel(), first.cancel()
+        for size in (100, 100_000, 1_000_000):
+            await request(lanes, lambda: ran.append("small"), size)
+        assert work.cancelled.is_set()
+        may_stop.set()
+        await third
+
+    asyncio.run(scenario())
+    assert ran == ["small"] * 3 + ["first", "third"]
+
+
+def test_shutdown_cancels_open_work_and_new_work():
+    work = Work()
+
+    async def scenario():
+        lanes = Lanes(16)
+        running = request(lanes, lambda: (work.cancelled.wait(60), work.check()), 1, work)
+        asyncio.get_running_loop().call_soon(lanes.close)
+        for job in (running, request(lanes, list, 1)):
+            with pytest.raises(Cancelled):
+                await job
+
+    asyncio.run(scenario())
