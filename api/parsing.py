@@ -100,9 +100,8 @@ def _check_values(container: Any, path: FieldPath, work: Work) -> None:
     work.check()
     if len(path) > MAX_DEPTH:
         raise _field_error(path[:1], f"is nested more than {MAX_DEPTH} deep")
-    is_object = isinstance(container, dict)
-    for key, value in container.items() if is_object else enumerate(container):
-        if is_object and not key.isascii() and _has_surrogate(key):
+    for key, value in container.items() if type(container) is dict else enumerate(container):
+        if type(key) is str and not key.isascii() and _has_surrogate(key):
             raise _field_error(path, "holds a lone surrogate, which is not text")
         kind = type(value)
         if kind is str:

@@ -35,9 +35,9 @@ class PromptImages:
         self._max_images, self._max_pixels = max_images, max_pixels
         self._preprocessor = self._load_preprocessor(options)
         self.cache = ImageCache()
-        self._loader = self._preprocessor and ImageLoader(
-            self._preprocessor, self.cache, max_pixels
-        )
+        self._loader: ImageLoader | None = None
+        if self._preprocessor is not None:
+            self._loader = ImageLoader(self._preprocessor, self.cache, max_pixels)
 
     def admit(
         self, messages: list[Message], images: list[ImagePart], work: Work
@@ -67,7 +67,7 @@ class PromptImages:
             if isinstance(part.source, Image.Image) or not is_tiff(part.source):
                 return [part]
             data = read_file(part.source, work.check)
-            fields = vars(part) | {"source": data}
+            fields: dict[str, Any] = vars(part) | {"source": data}
             return [Page(**fields, frame=frame) for frame in tiff_pages(data, work.check)]
 
     def _load_preprocessor(self, options: Mapping[str, Any]) -> Preprocessor | None:

@@ -188,7 +188,7 @@ def tiff_pages(data: bytes, check: Check) -> list[int]:
     """The frames that are pages, and not thumbnails or masks."""
     image = open_file(data, check)
     assert isinstance(image, TiffImagePlugin.TiffImageFile)
-    pages = []
+    pages: list[int] = []
     for frame in range(MAX_TIFF_FRAMES + 1):
         try:
             image.seek(frame)

@@ -83,14 +83,14 @@ class _QwenPreprocessor:
     def __init__(self, folder: str, config: VisionConfig, options: Mapping[str, Any]) -> None:
         from transformers.models.qwen2_vl import image_processing_qwen2_vl as qwen
 
-        self._processor = qwen.Qwen2VLImageProcessor.from_pretrained(folder)
+        self._processor: Any = qwen.Qwen2VLImageProcessor.from_pretrained(folder)
         self._smart_resize = qwen.smart_resize
         self._config = config
         self._token_side = config.patch_size * config.merge_size
         options = self.check(options)
         if options.keys() & {"resized_height", "resized_width"}:
             raise RequestError("resized_height and resized_width belong to one image")
-        size: Any = self._processor.size
+        size = self._processor.size
         self._max_pixels = options.get("max_pixels", size["longest_edge"])
         self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self._max_pixels)
         # Rounding can pass the cap: a side has at least one token, and enlarging rounds both up.
