@@ -20,6 +20,7 @@ from .schemas import IGNORED, UNSUPPORTED, Body
 logger = logging.getLogger(__name__)
 
 MAX_DEPTH = 100
+MAX_KEYS = 2**20  # in a row: the parser holds the GIL until an object ends
 MAX_LOGGED_NAMES = 100
 MAX_NAME_LENGTH = 64  # of a client's key, in the log or in an error
 
@@ -38,6 +39,7 @@ class ValueCounter:
 
     def __init__(self) -> None:
         self.count = 0
+        self._keys_in_a_row = 0
         self._in_string = False
         self._open_escape = b""
         self._is_utf8 = True
@@ -48,6 +50,12 @@ class ValueCounter:
         if self._is_utf8:
             piece = self._outside_strings(piece)
         self.count += sum(map(piece.count, b",[{"))
+        runs = piece.replace(b"}", b"{")
+        self._keys_in_a_row += runs.partition(b"{")[0].count(b":")
+        if self._keys_in_a_row > MAX_KEYS:
+            raise RequestError(f"an object in the request body has over {MAX_KEYS:,} keys")
+        if b"{" in runs:
+            self._keys_in_a_row = runs.rpartition(b"{")[2].count(b":")
 
     def _outside_strings(self, piece: bytes) -> bytes:
         piece = self._open_escape + piece

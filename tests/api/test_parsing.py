@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from mmserve.api.errors import ApiError, as_api_error
-from mmserve.api.parsing import ValueCounter, parse_body
+from mmserve.api.parsing import MAX_KEYS, ValueCounter, parse_body
 from mmserve.api.schemas import ChatBody, CompletionBody, DetokenizeBody
 from mmserve.prompt.work import Work
 from mmserve.request import Cancelled, RequestError, SamplingParams
@@ -82,6 +82,14 @@ def test_only_commas_and_brackets_outside_strings_count():
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
             counter.feed(raw[start:end])
         assert counter.count == count_values(value), raw
+
+
+def test_the_keys_of_one_object_are_bounded():
+    counter, half = ValueCounter(), b'"a:":1,' * (MAX_KEYS // 2)
+    for piece in (b"[{", half, half[:-1], b"},{" + half, half):
+        counter.feed(piece)
+    with pytest.raises(RequestError, match="over 1,048,576 keys"):
+        counter.feed(b'"b":1}]')
 
 
 def test_utf_16_hides_no_values():
