@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -17,7 +18,7 @@ from .memory import trim_heap
 Result = TypeVar("Result")
 
 KIB = 2**10
-_TRIM_AFTER_BYTES = 256 * KIB
+_TRIM_AFTER_CPU_SECONDS = 0.5  # after a shorter job, trimming would cost more than it frees
 
 
 class Lanes:
@@ -75,11 +76,12 @@ class Preparation:
 
     async def run(self, job: Callable[[], Result], budget: Budget, size: int) -> Result:
         def run_job() -> Result:
+            start = time.thread_time()
             try:
                 self._work.check()
                 return job()
             finally:
-                if size > _TRIM_AFTER_BYTES:
+                if time.thread_time() - start > _TRIM_AFTER_CPU_SECONDS:
                     trim_heap()
 
         with closing(budget.reserve(size)) as turn:
