@@ -36,7 +36,7 @@ def test_body_that_is_no_json_object(server, body):
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["hi"]}, "messages[0]"),
-        (CHAT, saying("a\ud800"), "messages[0].content"),
+        (COMPLETIONS, {"prompt": ["a\ud800"]}, "prompt[0]"),
         (CHAT, {"chat_template_kwargs": {"\udfff": 1}}, "chat_template_kwargs"),
         (CHAT, {"metadata": json.loads("[" * 200 + "]" * 200)}, "metadata"),
         (CHAT, {"temperature": math.nan}, "temperature"),
@@ -107,6 +107,31 @@ def test_unsupported_option_is_named(server, path, name, value):
     error = refusal(server, path, {name: value})
     assert (error["param"], error["code"]) == (name, "unsupported_parameter")
     assert name in error["message"]
+
+
+HUGE = "z" * 2**20
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": HUGE},
+        {"messages": [{"role": HUGE, "content": "hi"}]},
+        saying([{"type": HUGE}]),
+        saying([{"type": "image_url", "image_url": HUGE}]),
+        {"logit_bias": {HUGE: 1}},
+        {HUGE: math.nan},
+        {"mm_processor_kwargs": {HUGE: 1}},
+        {"mm_processor_kwargs": {"max_pixels": HUGE}},
+        {"tool_choice": HUGE},
+        {"response_format": {"type": HUGE}},
+    ],
+    ids=range(10),
+)
+def test_an_error_quotes_only_the_start_of_a_value(server, fields):
+    response = server.http.post(CHAT, content=json.dumps(VALID[CHAT] | fields))
+    assert response.status_code in (400, 404)
+    assert len(response.content) < 2500
 
 
 def test_unknown_field_is_accepted_and_logged_once_without_any_content(server):
