@@ -10,7 +10,7 @@ from mmserve.request import Delta, Token
 
 @dataclass(slots=True)
 class CollectedChoice:
-    """As objects, a token with 20 top logprobs would take eight times the memory."""
+    """As objects, a token with 20 top logprobs would take several times the memory."""
 
     last: Delta | None = None
     _text: bytearray = field(default_factory=bytearray)

@@ -4,87 +4,17 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
+from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
 from mmserve.request import SamplingParams
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions only
 
-# Options of OpenAI's and other servers that would change the answer, so ignoring them would
-# mislead. Each comes with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),  # this and the next three only where a route has no such field
     "tool_choice": ("none", "auto"),
     "continue_final_message": (False,),
     "reasoning_effort": ("none",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "structural_tag": (),
-    "ebnf": (),
-    "grammar": (),
-    "json_schema": (),
-    "regex": (),
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "documents": ([],),
-    "echo": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "modalities": (["text"],),
-    "priority": (0,),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "return_token_ids": (False,),
-    "return_token_strs": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "web_search_options": (),
-    # vLLM's
-    "add_special_tokens": (False,),  # only where a route has no such field
-    "guided_whitespace_pattern": (),
-    "include_reasoning": (True,),
-    "kv_transfer_params": ({},),
-    "logprob_token_ids": ([],),
-    "lora_request": (),
-    "media_io_kwargs": ({},),
-    "multi_modal_data": ({},),
-    "repetition_detection": ({},),
-    "thinking_token_budget": (-1,),
-    "vllm_xargs": ({},),
-    # SGLang's
-    "audio_data": ([],),
-    "custom_logit_processor": ("",),
-    "custom_params": ({},),
-    "extra_key": ("",),
-    "image_data": ([],),
-    "input_embeds": (),
-    "input_ids": ([],),
-    "lora_id": ("",),
-    "lora_path": ("", [], [None]),
-    "max_dynamic_patch": (),
-    "min_dynamic_patch": (),
-    "min_new_tokens": (0,),
-    "no_stop_trim": (False,),
-    "return_hidden_states": (False,),
-    "return_logprob": (False,),
-    "return_routed_experts": (False,),
-    "sampling_params": ({},),
-    "sampling_seed": (),
-    "separate_reasoning": (True,),
-    "session_params": ({},),
-    "stop_regex": ("", []),
-    "stream_reasoning": (True,),
-    "token_ids_logprob": ([],),
-    "top_logprobs_num": (0,),
-    "video_data": ([],),
+    **UNSUPPORTED_FIELDS,
 }
 
 # OpenAI's fields that have no bearing on the answer here.

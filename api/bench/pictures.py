@@ -3,21 +3,22 @@
 import base64
 import io
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageSequence, TiffImagePlugin
+from PIL import Image
 
-from mmserve.config import ConfigError
+from mmserve.config import ConfigError, EngineOptions
 from mmserve.request import RequestError
-from mmserve.vision.decode import decode_image
+from mmserve.vision.decode import EncodedImage
+from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
 
 # A changed pixel would be lost to JPEG or to the server's resizing. A faint wash of random colours
 # over the whole picture outlives both, and hides nothing.
 _WASH_CELLS = 8
 _WASH_STRENGTH = 0.04
-_THUMBNAIL_OR_MASK = 0b101  # of a TIFF frame's NewSubfileType
-_BASE64_TIFF_STARTS = ("SUkq", "SUkr", "TU0A")
 
 
 @dataclass(frozen=True)
@@ -29,27 +30,22 @@ class Picture:
 
     def pages(self) -> list["Picture"]:
         """Itself, or each page of a TIFF."""
-        data = self._read()
-        if isinstance(data, str) or data[:4] not in TiffImagePlugin.PREFIXES:
+        if self._is_remote:
             return [self]
-        try:
-            return [
-                replace(self, frame=frame.tell())
-                for frame in ImageSequence.Iterator(Image.open(io.BytesIO(data)))
-                if not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
-            ] or [self]
-        except Exception as error:  # Pillow raises many types on bad data
-            raise ConfigError(f"{self.place}: the image is damaged or cut short") from error
+        with self._opened() as data:
+            frames = tiff_pages(data, lambda: None) if is_tiff(data) else [0]
+        return [replace(self, frame=frame) for frame in frames]
 
     def url(self, wash: random.Random | None) -> str:
-        if isinstance(self.source, str) and self.source.startswith(("http:", "https:")):
+        if self._is_remote:
             if wash is None:
-                return self.source
+                return str(self.source)
             raise ConfigError(
                 f"{self.place}: a picture at a URL cannot be made distinct; "
                 "give its path, or pass --reuse-images"
             )
-        image = self._decode()
+        with self._opened() as data:
+            image = EncodedImage(data, EngineOptions.max_image_pixels, self.frame).decode().whole()
         if self.long_side:
             scale = self.long_side / max(image.size)
             image = image.resize((round(image.width * scale), round(image.height * scale)))
@@ -59,24 +55,19 @@ class Picture:
         image.save(file, "JPEG", quality=90)
         return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
-    def _read(self) -> bytes | str:
-        """A URL stays one, unless it holds a TIFF."""
-        try:
-            if not isinstance(self.source, str):
-                return self.source.read_bytes() if isinstance(self.source, Path) else self.source
-            payload = self.source.partition(";base64,")[2]
-            is_tiff = payload.startswith(_BASE64_TIFF_STARTS)
-            return base64.urlsafe_b64decode(payload + "==") if is_tiff else self.source
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"{self.place}: cannot read the picture ({error})") from error
+    @property
+    def _is_remote(self) -> bool:
+        return isinstance(self.source, str) and self.source.startswith(("http:", "https:"))
 
-    def _decode(self) -> Image.Image:
-        source: Image.Image | bytes | str = self._read()
-        if self.frame and isinstance(source, bytes):
-            source = Image.open(io.BytesIO(source))
-            source.seek(self.frame)
+    @contextmanager
+    def _opened(self) -> Iterator[bytes]:
+        """The file's content. An error in reading or decoding it names the place."""
         try:
-            return decode_image(source, self.place)
+            source = self.source.read_bytes() if isinstance(self.source, Path) else self.source
+            with image_errors(self.place, EngineOptions.max_image_pixels):
+                yield read_file(source, lambda: None)
+        except OSError as error:
+            raise ConfigError(f"{self.place}: cannot read {error.filename}") from error
         except RequestError as error:
             raise ConfigError(str(error)) from error
 

@@ -19,7 +19,7 @@ from mmserve.vision.image_file import image_errors
 from mmserve.vision.preprocess import PreparedImage, Preprocessor
 
 # An image may take this many bytes of memory for each pixel of max_image_pixels.
-MAX_BYTES_PER_PIXEL = 11
+MAX_BYTES_PER_PIXEL = 16  # what WebP and AVIF need
 # The processor's copies of a resized image take about this many bytes for each pixel.
 _PROCESSOR_BYTES_PER_PIXEL = 10
 

@@ -30,7 +30,7 @@ _BOOLEAN_FIELDS = {f.name for f in fields(SamplingParams) if f.type is bool} - {
 _BOOLEAN_FIELDS |= {"parallel_tool_calls", "add_generation_prompt", "continue_final_message"}
 _REQUEST_FIELDS = _SAMPLING_FIELDS | _TOOL_FIELDS | _PROMPT_FIELDS
 _OTHER_MEDIA: dict[str, tuple[Any, ...]] = {"video": (), "videos": ([],), "audios": ([],)}
-_REFUSED_FIELDS = UNSUPPORTED_FIELDS | _OTHER_MEDIA
+_REFUSED_FIELDS = UNSUPPORTED_FIELDS | _OTHER_MEDIA | {"max_new_tokens": ()}
 # Earlier releases recorded answers without these. A line that has one gets a name of its own, so
 # that such an answer is not taken for its answer.
 _ONCE_IGNORED = {

@@ -23,7 +23,7 @@ with suppress(ImportError):
     FORMATS += ("HEIF",)
 
 MAX_PNG_CHUNK_BYTES = 16 * MIB  # text or a colour profile, once decompressed
-MAX_PNG_METADATA_BYTES = 32 * MIB  # all such chunks together
+MAX_PNG_METADATA_BYTES = 64 * MIB  # all such chunks together
 MAX_TIFF_FRAMES = 1024  # pages and thumbnails
 
 # Pillow's own limit of 1 MiB refuses files that Photoshop writes. It has no setting for one file.
