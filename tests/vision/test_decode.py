@@ -121,7 +121,7 @@ def png_with_metadata(size, copies=1):
 
 def test_large_png_metadata_is_read_within_a_bound():
     assert distance(png_with_metadata(2 * 2**20), CAT) == 0
-    for file in (png_with_metadata(2**24 + 1), png_with_metadata(2**23, copies=4)):
+    for file in (png_with_metadata(2**24 + 1), png_with_metadata(2**23, copies=8)):
         with pytest.raises(RequestError, match="unpack to over 16,777,216 bytes"):
             pixels(file)
 
