@@ -4,7 +4,6 @@ It imports xgrammar once and forks for each grammar, so a crash or a timeout cos
 request anything, and all the memory comes back.
 """
 
-import ast
 import contextlib
 import json
 import os
@@ -23,19 +22,12 @@ import psutil
 import xgrammar
 
 from mmserve.request import RequestError
+from mmserve.sampling.grammar.json_rules import json_ebnf
 from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
-from mmserve.sampling.grammar.regex import as_ebnf
 
 _MEMORY_BYTES = 4 * 2**30
 _LARGEST_RESULT_BYTES = 256 * 2**20
 _TRIAL_TOKENS = 64
-# xgrammar lets control characters and encoded surrogates into a string of bounded length.
-_COUNTED_CHARACTER = r"[^\"\\\r\n]"
-_JSON_CHARACTER = r"[^\"\\\0-\x1f\ud800-\udfff]"  # only a negated class compiles quickly
-_PATTERN_RULE = re.compile(r'^(\S+ ::= )Regex\(("(?:[^"\\]|\\.)*"), json_string=true\)', re.M)
-_SPACES = r"whitespace\w*\{0, \d+\} "
-_SPACED_RULE = re.compile(rf"^(\S+) ::= \(\({_SPACES}", re.M)
-_AFTER_COMMA = re.compile(rf'"," {_SPACES}(\w+)')
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -59,7 +51,7 @@ def main() -> None:
 
 
 def compile_source(source: str, vocabulary: Vocabulary) -> xgrammar.CompiledGrammar:
-    tag = {"type": "structural_tag", "format": _with_exact_strings(json.loads(source))}
+    tag = {"type": "structural_tag", "format": _with_json_as_ebnf(json.loads(source))}
     compiler = xgrammar.GrammarCompiler(vocabulary.info, max_threads=1, cache_enabled=False)
     return compiler.compile_structural_tag(json.dumps(tag, ensure_ascii=False))
 
@@ -102,29 +94,14 @@ def _try_out(matcher: Matcher) -> None:
             return
 
 
-def _with_exact_strings(tag: dict[str, Any]) -> dict[str, Any]:
-    if tag["type"] == "json_schema":
-        whole = json.dumps({"type": "structural_tag", "format": tag}, ensure_ascii=False)
-        rules = _PATTERN_RULE.sub(_exact_pattern, str(xgrammar.Grammar.from_structural_tag(whole)))
-        rules = _without_doubled_spaces(rules.replace(_COUNTED_CHARACTER, _JSON_CHARACTER))
-        return {"type": "grammar", "grammar": rules}
+def _with_json_as_ebnf(tag: dict[str, Any]) -> dict[str, Any]:
+    if tag["type"] == "json":
+        return {"type": "grammar", "grammar": json_ebnf(tag)}
     for key in tag.keys() & {"elements", "tags"}:
-        tag[key] = [_with_exact_strings(inner) for inner in tag[key]]
+        tag[key] = [_with_json_as_ebnf(inner) for inner in tag[key]]
     if "content" in tag:
-        tag["content"] = _with_exact_strings(tag["content"])
+        tag["content"] = _with_json_as_ebnf(tag["content"])
     return tag
-
-
-def _without_doubled_spaces(rules: str) -> str:
-    """Where a pattern or a schema governs an object's names, whitespace follows a comma twice."""
-    spaced = set(_SPACED_RULE.findall(rules))
-    return _AFTER_COMMA.sub(lambda use: f'"," {use[1]}' if use[1] in spaced else use[0], rules)
-
-
-def _exact_pattern(rule: re.Match[str]) -> str:
-    """xgrammar's automata for a schema's patterns get groups wrong: (ab+)? matches a lone b."""
-    expression = as_ebnf(ast.literal_eval(rule[2].replace("\\?", "?")))  # C's escapes, less one
-    return f"{rule[1]}({expression})" if expression else rule[0]
 
 
 if __name__ == "__main__":

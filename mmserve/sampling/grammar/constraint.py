@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmserve.config import EngineOptions
-from mmserve.request import ReplyFormat, RequestError, SamplingParams, Thinking, Tools
+from mmserve.request import ReplyFormat, RequestError, SamplingParams, Thinking, Tools, excerpt
 from mmserve.sampling.blame import blame
 from mmserve.sampling.grammar.regex import whole_text_regex
-from mmserve.sampling.grammar.schema import enforceable_schema
+from mmserve.sampling.grammar.schema import SchemaSet, check_has_keywords
 
 Tag = dict[str, Any]
 
-_MAX_WHITESPACE = 16
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _ANY_OBJECT = {"type": "object"}  # xgrammar's own JSON grammar allows arrays and endless spaces
 
@@ -24,7 +23,7 @@ class Constraint:
 
     answer: Tag | None
     tools: Tools | None
-    calls: list[Tag]  # one for each function, or none if the model is left to write them
+    call: Tag | None  # of any of the functions; None if the model is left to write them
     param: str  # to blame if it does not compile
 
     def reply_format(self, thinking: Thinking) -> ReplyFormat:
@@ -36,7 +35,7 @@ class Constraint:
             self.tools.format,
             tuple(self.tools.functions),
             calls_follow_text=amid_text,
-            calls_are_sure=self.tools.required or (amid_text and bool(self.calls)),
+            calls_are_sure=self.tools.required or (amid_text and bool(self.call)),
         )
 
     def source(self, thinking: Thinking) -> str | None:
@@ -53,10 +52,10 @@ class Constraint:
         return json.dumps(tag, ensure_ascii=False)
 
     def _calls_or_answer(self) -> Tag | None:
-        if not (self.tools and self.calls):
+        if not (self.tools and self.call):
             return self.answer
         form, required = self.tools.format, self.tools.required
-        calls = {"tags": self.calls, "stop_after_first": not self.tools.parallel}
+        calls = {"tags": [self.call], "stop_after_first": not self.tools.parallel}
         if form.opening and not (self.answer or required):
             return calls | {"type": "triggered_tags", "triggers": [form.opening]}
         calls |= {"type": "tags_with_separator", "separator": form.separator, "at_least_one": True}
@@ -80,20 +79,29 @@ def constrain(params: SamplingParams, tools: Tools | None, options: EngineOption
                 if answer:
                     raise RequestError("cannot be used together with response_format")
                 answer, param = _answer_tag(*found, options), name
-    calls = []
-    if tools and (answer or _holds_calls(tools)):
-        for name, function in tools.functions.items():
-            # A tool that is only offered, and not strict, is never refused for its schema.
-            schema: dict[str, Any] = _ANY_OBJECT
-            if tools.required or function.get("strict"):
-                parameters = dict(function.get("parameters") or {"properties": {}})
-                schema = _ANY_OBJECT | parameters | {"nullable": False}  # arguments are an object
-            with blame(f"the schema of the tool {name!r}", "tools"):
-                if schema["type"] != "object":
-                    raise RequestError('must have the "type" object')
-                arguments = _answer_tag("json", schema, options)
-            calls.append(_between(tools.format.head(name), arguments, tools.format.tail))
-    return Constraint(answer, tools, calls, "tools" if tools and tools.required else param)
+    call = _call_tag(tools, options) if tools and (answer or _holds_calls(tools)) else None
+    return Constraint(answer, tools, call, "tools" if tools and tools.required else param)
+
+
+def _call_tag(tools: Tools, options: EngineOptions) -> Tag:
+    """One tag for all the functions, so that their schemas share rules."""
+    schemas = SchemaSet(options.max_schema_depth)
+    for name, function in tools.functions.items():
+        head = tools.format.head(name).removeprefix(tools.format.opening)
+        with blame(f"the schema of the tool {excerpt(name)}", "tools"):
+            if not (tools.required or function.get("strict")):
+                schemas.add(_ANY_OBJECT, head)
+                continue
+            parameters = _as_json(dict(function.get("parameters") or {"properties": {}}), options)
+            schema = _ANY_OBJECT | parameters | {"nullable": False}  # arguments are an object
+            if schema["type"] != "object":
+                raise RequestError('must have the "type" object')
+            if function.get("strict"):
+                check_has_keywords(parameters)
+                schemas.add(schema, head)
+            else:
+                schemas.add_best_effort(schema, head)
+    return _between(tools.format.opening, schemas.tag(), tools.format.tail)
 
 
 def _holds_calls(tools: Tools | None) -> bool:
@@ -123,26 +131,31 @@ def _vllm_format(asked: object) -> tuple[str, Any]:
     items = asked.items() if isinstance(asked, Mapping) else ()
     given = {kind: value for kind, value in items if value is not None and value is not False}
     if unknown := [kind for kind in given if kind not in _KINDS]:
-        raise RequestError(f"has {unknown[0]!r}, which is not supported")
+        raise RequestError(f"has {excerpt(unknown[0])}, which is not supported")
     if len(given) != 1:
         raise RequestError(f"needs exactly one of {', '.join(_KINDS)}")
     kind, value = given.popitem()
     return ("json", _ANY_OBJECT) if kind == "json_object" else (kind, value)
 
 
-def _answer_tag(kind: str, value: Any, options: EngineOptions) -> Tag:
+def _as_json(value: Any, options: EngineOptions, is_text: bool = False) -> Any:
+    """A copy in JSON's own types, whatever a Python caller passed."""
     try:
-        if kind == "json" and isinstance(value, str):
-            value = json.loads(value)
+        value = json.loads(value) if is_text else value
         encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError) as error:
         raise RequestError(f"is not valid JSON: {error}") from error
     if len(encoded) > (most := options.max_schema_bytes):
         raise RequestError(f"has {len(encoded)} bytes, more than {most} (max_schema_bytes)")
-    value = json.loads(encoded)  # in JSON's own types, whatever a Python caller passed
+    return json.loads(encoded)
+
+
+def _answer_tag(kind: str, value: Any, options: EngineOptions) -> Tag:
+    value = _as_json(value, options, is_text=kind == "json" and isinstance(value, str))
     if kind == "json":
-        schema = enforceable_schema(value, options.max_schema_depth)
-        return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": _MAX_WHITESPACE}
+        schemas = SchemaSet(options.max_schema_depth)
+        schemas.add(value)
+        return schemas.tag()
     if kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(c, str) and c for c in value)):
             raise RequestError("needs a list of strings in choice, none of them empty")

@@ -1,14 +1,15 @@
-"""Rewrites a regular expression in the few constructs that xgrammar enforces exactly.
+"""Reads a regular expression into the few constructs that xgrammar enforces exactly.
 
-Left to itself it skips anchors in the middle, lets `.` match a newline, and matches a schema's
-pattern against the JSON text, where a quote or a backslash breaks the string.
+Left to itself it skips anchors in the middle, and lets `.` match a newline.
 """
 
+import functools
 import importlib
-import json
+import math
 import re
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from mmserve.request import RequestError
@@ -17,176 +18,187 @@ _parser = importlib.import_module("re._parser")  # the standard library has no p
 # The parser warns of what [[ or -- may one day mean. `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", "Possible (nested set|set [a-z ]+) at position", FutureWarning)
 
-_Ranges = list[tuple[int, int]]  # of code points, both ends included
+Ranges = tuple[tuple[int, int], ...]  # of code points, both ends included
 
-_CHARACTERS = [(0, 0xD7FF), (0xE000, 0x10FFFF)]
-_UNESCAPED = [(0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF)]
-_JSON_ESCAPES = {'"': r'\\"', "\\": r"\\\\", "\n": r"\\n", "\r": r"\\r", "\t": r"\\t"}
-_LINE_ENDS = [(0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029)]
+CHARACTERS = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+_LINE_ENDS = ((0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029))
 _SPACES = " \xa0\u1680\u202f\u205f\u3000"
-_DISPUTED_SPACES = [(0x1C, 0x1F), (0x85, 0x85), (0xFEFF, 0xFEFF)]  # Python and ECMAScript differ
+_DISPUTED_SPACES = ((0x1C, 0x1F), (0x85, 0x85), (0xFEFF, 0xFEFF))  # Python and ECMAScript differ
 _CATEGORIES = {  # as in ECMAScript, which JSON Schema follows
-    "DIGIT": [(0x30, 0x39)],
-    "WORD": [(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)],
-    "SPACE": [(0x09, 0x0D), (0x2000, 0x200A), *_LINE_ENDS, *((ord(c), ord(c)) for c in _SPACES)],
+    "DIGIT": ((0x30, 0x39),),
+    "WORD": ((0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)),
+    "SPACE": ((0x09, 0x0D), (0x2000, 0x200A), *_LINE_ENDS, *((ord(c), ord(c)) for c in _SPACES)),
 }
-_ONE_CHARACTER = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
-_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
+_UNSUPPORTED = (
+    "has a lookaround, back reference, flag, word boundary or inner anchor, "
+    "which cannot be enforced"
+)
+
+
+@dataclass(frozen=True)
+class Chars:
+    ranges: Ranges
+    width = (1, 1)
+
+
+@dataclass(frozen=True)
+class Anchor:
+    is_start: bool
+    width = (0, 0)
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: "tuple[Regex, ...]"
+
+    @functools.cached_property
+    def width(self) -> tuple[float, float]:
+        lows, highs = zip(*map(width, self.options), strict=True)
+        return min(lows), max(highs)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    body: "Regex"
+    low: int
+    high: int | None
+
+    @functools.cached_property
+    def width(self) -> tuple[float, float]:
+        low, high = width(self.body)
+        most = math.inf if self.high is None else self.high
+        return min(low * self.low, 2**32), float(high) * most if high and most else 0
+
+
+Item = Chars | Anchor | Choice | Repeat
+Regex = tuple[Item, ...]  # one item after another
 
 
 def whole_text_regex(pattern: str) -> str:
-    return _Writer(in_json=False).sequence(_parse(pattern), True, True)
+    return _write(without_anchors(parse(pattern)))
 
 
-def json_string_regex(pattern: str, shortest: int = 0, longest: int | None = None) -> str:
-    """For the JSON spelling of strings that match `pattern` and have a length in the bounds."""
-    # A pattern may match anywhere in a string. One with no anchor is nearly always meant for the
-    # whole of it, but one with a single anchor is a prefix or a suffix, and one of a single
-    # character is something to contain.
-    items = _parse(pattern)
-    starts, ends = (len(items) > 0 and items[i][0].name == "AT" for i in (0, -1))
-    if starts != ends and "$" not in pattern[:-1] and not re.search(r"[(|]\^", pattern):
-        items.insert(len(items) if starts else 0, _parse(".*")[0])
-    elif items[:].getwidth()[1] <= 1 and "AT_" not in repr(items):  # a copy: widths are cached
-        items.append(_parse(r"[\s\S]*")[0])
-        # A length can be bounded only with one repeat, so then the character comes first.
-        if items[0][0].name in _ONE_CHARACTER and shortest <= 1 and longest is None:
-            items.insert(0, _all_before(items[0]))
-    low, high = items.getwidth()
-    if low < shortest or (longest is not None and high > longest):
-        _bound_length(items, shortest, longest)
-    return _Writer(in_json=True).sequence(items, True, True)
-
-
-def as_ebnf(regex: str) -> str | None:
-    """The same as a result of `json_string_regex`, if that has groups; None if it has none."""
-    if "(?:" not in regex:
-        return None
-    for char, spelling in _JSON_ESCAPES.items():
-        regex = re.sub(
-            rf"(?<=[(|]){re.escape(spelling)}(?=[|)])",
-            json.dumps(json.dumps(char)[1:-1]).replace("\\", r"\\"),
-            regex,
-        )
-    return regex.replace("(?:", "(")
-
-
-def _parse(pattern: str) -> Any:
+def parse(pattern: str, portable: bool = False) -> Regex:
+    r"""With `portable`, \D and \W leave out what Unicode's \d and \w may match."""
     try:
-        items = _parser.parse(pattern)
+        items = _parser.parse(re.sub(r"(?<![\\[])\(\?<(?=\w+>)", "(?P<", pattern))
     except (re.error, OverflowError, ValueError) as error:
-        raise RequestError(f"is not a regular expression that can be read: {error}") from error
+        problem = str(error)[:100]
+        raise RequestError(f"is not a regular expression that can be read: {problem}") from error
     if items.state.flags != re.UNICODE:
         raise RequestError("has flags, which are not supported")
-    return items
+    return _convert(items, portable)
 
 
-def _all_before(character: Any) -> Any:
-    """The text up to its first occurrence: with .* there would be many ways to match."""
-    others = _complement(_ranges(character[0].name, character[1]))
-    spans = "".join(f"{_point(low)}-{_point(high)}" for low, high in others)
-    return _parse(rf"[\n{spans}]*")[0]  # with a newline, as a class cannot be empty
+def width(regex: Regex) -> tuple[float, float]:
+    """The lengths of its shortest and longest match."""
+    return sum(item.width[0] for item in regex), sum(item.width[1] for item in regex)
 
 
-def _bound_length(items: Any, shortest: int, longest: int | None) -> None:
-    """Possible where one repeated character is all that varies, as in ^id-[a-z]+$."""
-    widths = [items[i : i + 1].getwidth() for i in range(len(items))]
-    varying = [i for i, (low, high) in enumerate(widths) if low != high]
-    if len(varying) == 1 and items[varying[0]][0].name in _REPEATS:
-        kind, (low, high, body) = items[varying[0]]
-        others = sum(width for width, _ in widths) - low
-        low = max(low, shortest - others)
-        high = high if longest is None else min(high, longest - others)
-        if body.getwidth() == (1, 1) and low <= high:
-            items[varying[0]] = (kind, (low, high, body))
-            return
-    raise RequestError("cannot be enforced together with this minLength or maxLength")
+def without_anchors(regex: Regex, at_start: bool = True, at_end: bool = True) -> Regex:
+    """For a match of the whole text, where an anchor at either end says nothing."""
+    result: list[Item] = []
+    for i, item in enumerate(regex):
+        is_first, is_last = at_start and i == 0, at_end and i == len(regex) - 1
+        if isinstance(item, Choice):
+            result.append(
+                Choice(tuple(without_anchors(o, is_first, is_last) for o in item.options))
+            )
+        elif isinstance(item, Repeat):
+            result.append(Repeat(without_anchors(item.body, False, False), item.low, item.high))
+        elif isinstance(item, Chars):
+            result.append(item)
+        elif not (is_first if item.is_start else is_last):
+            raise RequestError(_UNSUPPORTED)
+    return tuple(result)
 
 
-class _Writer:
-    def __init__(self, in_json: bool) -> None:
-        self._in_json = in_json
-
-    def sequence(self, items: Any, at_start: bool, at_end: bool) -> str:
-        last = len(items) - 1
-        text = "".join(
-            self._item(kind.name, value, at_start and i == 0, at_end and i == last)
-            for i, (kind, value) in enumerate(items)
-        )
-        return text or "()"
-
-    def _item(self, kind: str, value: Any, at_start: bool, at_end: bool) -> str:
-        if kind in _ONE_CHARACTER:
-            return self._character(_ranges(kind, value))
-        if kind == "BRANCH":
-            return f"(?:{'|'.join(self.sequence(items, at_start, at_end) for items in value[1])})"
-        if kind == "SUBPATTERN" and not (value[1] or value[2]):
-            return f"(?:{self.sequence(value[3], at_start, at_end)})"
-        if kind in _REPEATS:
-            return self._repeat(*value)
-        anchor = value.name.removesuffix("_STRING") if kind == "AT" else ""
-        if (anchor == "AT_BEGINNING" and at_start) or (anchor == "AT_END" and at_end):
-            return ""
-        raise RequestError(
-            "has a lookaround, back reference, flag, word boundary or inner anchor, "
-            "which cannot be enforced"
-        )
-
-    def _repeat(self, low: int, high: int, body: Any) -> str:
-        is_endless = high == _parser.MAXREPEAT
-        text = f"({self.sequence(body, False, False)})"
-        if len(body) != 1 or body[0][0].name not in _ONE_CHARACTER:
-            return f"(?:{text}){{{low},{'' if is_endless else high}}}"
-        if (is_endless and low <= 1) or (low, high) == (0, 1):
-            return text + ("*+"[low] if is_endless else "?")
-        # It follows braces quickly only after a bare class, so JSON's escapes have to go.
-        bare = self._character(_ranges(body[0][0].name, body[0][1]), with_escapes=False)
-        return f"{bare}{{{low}}}{text}*" if is_endless else f"{bare}{{{low},{high}}}"
-
-    def _character(self, ranges: _Ranges, with_escapes: bool = True) -> str:
-        plain = _intersect(ranges, _CHARACTERS)
-        escapes = []
-        if self._in_json:
-            plain = _intersect(plain, _UNESCAPED)
-            if with_escapes or not plain:
-                escapes = [
-                    spelling
-                    for char, spelling in _JSON_ESCAPES.items()
-                    if any(low <= ord(char) <= high for low, high in ranges)
-                ]
-        spans = (_point(low) + f"-{_point(high)}" * (high > low) for low, high in plain)
-        options = [f"[{''.join(spans)}]"] * bool(plain) + escapes
-        if not options:
-            raise RequestError("needs a character that cannot be written")
-        return f"({'|'.join(options)})" if escapes else options[0]
-
-
-def _ranges(kind: str, value: Any) -> _Ranges:
-    if kind == "ANY":
-        return _complement(_LINE_ENDS)
-    if kind == "IN":
-        members = [r for k, v in value if k.name != "NEGATE" for r in _ranges(k.name, v)]
-        unwanted = members if value[0][0].name == "NEGATE" else _complement(members)
-        has_spaces = any("SPACE" in str(v) for _, v in value)
-        return _complement(unwanted + _DISPUTED_SPACES * has_spaces)
-    if kind == "CATEGORY":
-        ranges = _CATEGORIES[value.name.rpartition("_")[2]]
-    else:
-        ranges = [value if kind == "RANGE" else (value, value)]
-    return _complement(ranges) if "NOT_" in f"{kind}{value}" else ranges
-
-
-def _complement(ranges: Iterable[tuple[int, int]]) -> _Ranges:
+def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
     gaps, start = [], 0
     for low, high in [*sorted(ranges), (0x110000, 0x110000)]:
         if start < low:
             gaps.append((start, low - 1))
         start = max(start, high + 1)
-    return gaps
+    return tuple(gaps)
 
 
-def _intersect(a: _Ranges, b: _Ranges) -> _Ranges:
-    return _complement(_complement(a) + _complement(b))
+def intersect(a: Ranges, b: Ranges) -> Ranges:
+    return complement(complement(a) + complement(b))
+
+
+def spans(ranges: Ranges) -> str:
+    """The inside of a character class, in a regex or in EBNF."""
+    return "".join(_point(low) + f"-{_point(high)}" * (high > low) for low, high in ranges)
+
+
+def _convert(items: Any, portable: bool) -> Regex:
+    regex: list[Item] = []
+    for operation, value in items:
+        kind = operation.name
+        if kind in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
+            ranges = _ranges(kind, value, False)
+            if portable and kind == "IN":
+                ranges = intersect(ranges, _ranges(kind, value, True))
+            regex.append(Chars(ranges))
+        elif kind == "BRANCH":
+            regex.append(Choice(tuple(_convert(option, portable) for option in value[1])))
+        elif kind == "SUBPATTERN" and not (value[1] or value[2]):
+            regex += _convert(value[3], portable)
+        elif kind in ("MAX_REPEAT", "MIN_REPEAT"):
+            high = None if value[1] == _parser.MAXREPEAT else value[1]
+            regex.append(Repeat(_convert(value[2], portable), value[0], high))
+        elif kind == "AT" and value.name.startswith(("AT_BEGINNING", "AT_END")):
+            regex.append(Anchor("BEGINNING" in value.name))
+        else:
+            raise RequestError(_UNSUPPORTED)
+    return tuple(regex)
+
+
+def _ranges(kind: str, value: Any, as_unicode: bool) -> Ranges:
+    if kind == "ANY":
+        return complement(_LINE_ENDS)
+    if kind == "IN":
+        members = [
+            r for k, v in {*value} if k.name != "NEGATE" for r in _ranges(k.name, v, as_unicode)
+        ]
+        unwanted = tuple(members) if value[0][0].name == "NEGATE" else complement(members)
+        has_spaces = any("SPACE" in str(v) for _, v in value)
+        return complement(unwanted + _DISPUTED_SPACES * has_spaces)
+    if kind == "CATEGORY":
+        name = value.name.rpartition("_")[2]
+        ranges = _CATEGORIES[name] + (_beyond_ascii(name) if as_unicode else ())
+    else:
+        ranges = (value if kind == "RANGE" else (value, value),)
+    return complement(ranges) if "NOT_" in f"{kind}{value}" else ranges
+
+
+@functools.cache
+def _beyond_ascii(category: str) -> Ranges:
+    """What Unicode may add to a category. Its letters have too many ranges to list."""
+    if category == "DIGIT":
+        return complement(complement((c, c) for c in range(0x80, 0x20000) if chr(c).isdecimal()))
+    return ((0xAA, 0x10FFFF),) if category == "WORD" else ()
+
+
+def _write(regex: Regex) -> str:
+    return "".join(map(_write_item, regex)) or "()"
+
+
+def _write_item(item: Item) -> str:
+    if isinstance(item, Choice):
+        return f"(?:{'|'.join(map(_write, item.options))})"
+    if isinstance(item, Repeat):
+        low, high, body = item.low, item.high, _write(item.body)
+        if len(item.body) != 1 or not isinstance(item.body[0], Chars):
+            return f"(?:({body})){{{low},{'' if high is None else high}}}"
+        if (high is None and low <= 1) or (low, high) == (0, 1):
+            return f"({body})" + ("?" if high else "*+"[low])
+        # It follows braces quickly only after a bare class.
+        return f"{body}{{{low}}}({body})*" if high is None else f"{body}{{{low},{high}}}"
+    assert isinstance(item, Chars)
+    if not (ranges := intersect(item.ranges, CHARACTERS)):
+        raise RequestError("needs a character that cannot be written")
+    return f"[{spans(ranges)}]"
 
 
 def _point(code: int) -> str:

@@ -1,308 +1,325 @@
-"""Rebuilds a JSON schema from the keywords that xgrammar really enforces, and refuses any other.
+"""Rewrites JSON schemas in the few keywords that xgrammar really enforces, or refuses them.
 
 The result may allow fewer values than the original, but never one more.
 """
 
+import hashlib
+import json
 import re
 from collections.abc import Iterable
-from itertools import combinations, groupby
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any
 
-from mmserve.request import RequestError
-from mmserve.sampling.blame import blame
-from mmserve.sampling.grammar.regex import json_string_regex
+from mmserve.request import RequestError, excerpt
+from mmserve.sampling.grammar.pattern import (
+    literals_rule,
+    matches_anything,
+    may_overlap,
+    other_than_rule,
+    pattern_rule,
+    search,
+)
+from mmserve.sampling.grammar.schema_branches import Branch, Resolver, item_schemas
 from mmserve.sampling.grammar.schema_keywords import (
-    KEYWORDS_BY_TYPE,
-    WHOLE_VALUE,
+    Budget,
+    KeywordError,
+    Node,
     Schema,
-    constraints,
-    declared_types,
-    place,
+    TooComplex,
+    Unsatisfiable,
+    count_range,
+    having,
     present,
-    read,
-    read_count,
-    refuse,
 )
+from mmserve.sampling.grammar.schema_references import References
 from mmserve.sampling.grammar.schema_scalars import (
-    VALUE_TESTS,
-    enum_schema,
+    Terminal,
+    check_enum,
     number_schema,
-    string_schema,
+    string_terminal,
 )
 
-_KNOWN = {"type", *WHOLE_VALUE, *(name for names in KEYWORDS_BY_TYPE.values() for name in names)}
-_DECIMAL_AS_TEXT = "^(?!^[-+.]*$)[+-]?0*"  # how pydantic 2.12's patterns for a Decimal begin
+_ANNOTATIONS = {"title", "description", "default", "examples", "definitions", "nullable"}
+_ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}
+_DEEPEST_RECURSION = 24
+_LONGEST_INLINED = 120
+
+_Key = tuple[tuple[int, bool], ...]  # the identities of schemas, and whether each is negated
 
 
-class _Tagged(NamedTuple):
-    """A reference from a discriminated union, whose target must have the tag there only."""
+class SchemaSet:
+    """The schemas of one grammar. They share their rules, and one budget for the rewriting."""
 
-    reference: str
-    tag: str
+    def __init__(self, max_depth: int) -> None:
+        self.max_depth, self.budget = max_depth, Budget()
+        self.definitions: dict[str, Schema] = {}
+        self.terminals: dict[str, Terminal] = {}
+        self._options: list[tuple[str, Schema]] = []
+
+    def add(self, schema: object, prefix: str = "") -> None:
+        """Allow the prefix, followed by a value that is valid for the schema."""
+        if not isinstance(schema, dict) and schema is not True:
+            raise RequestError("needs a schema object or true at #")
+        root = schema if isinstance(schema, dict) else {}
+        check_has_keywords(root)
+        self._options.append((prefix, _Rewriter(root, self, f"d{len(self._options)}_").rewrite()))
+
+    def add_best_effort(self, schema: Schema, prefix: str) -> None:
+        """For an object. The keywords that cannot be enforced are deleted from `schema`."""
+        while True:
+            try:
+                return self.add(schema, prefix)
+            except KeywordError as error:
+                if error.keyword not in error.schema or (
+                    error.schema is schema and error.keyword == "type"
+                ):
+                    break
+                value = error.schema.pop(error.keyword)
+                if error.keyword == "oneOf":
+                    error.schema.setdefault("anyOf", value)
+            except TooComplex:
+                break
+        self._options.append((prefix, {"type": "object", "additionalProperties": {}}))
+        return None
+
+    def tag(self) -> dict[str, Any]:
+        """What `json_rules` turns into a grammar, in the compiler's process."""
+        roots = {f"root{i}": schema for i, (_, schema) in enumerate(self._options)}
+        prefixes = [prefix for prefix, _ in self._options]
+        options = [{"$ref": f"#/$defs/{name}"} for name in roots]  # a reference keeps its own rule
+        schema = {"anyOf": options, "$defs": roots | self.definitions}
+        return {"type": "json", "prefixes": prefixes, "schema": schema, "terminals": self.terminals}
 
 
-def enforceable_schema(schema: object, max_depth: int) -> Schema:
-    return _Rebuilder(schema, max_depth).rebuild()
+def check_has_keywords(schema: Schema) -> None:
+    """An example of the answer, sent in place of a schema, would allow any JSON at all."""
+    words = [word for word in schema if word not in _ANNOTATIONS and not re.match(r"\$|x-", word)]
+    if words and "$schema" not in schema and not Node(schema).constraints:
+        raise RequestError(
+            f"has no JSON Schema keyword, only words such as {excerpt(words[0])}. List fields as in "
+            '{"type": "object", "properties": {"subject": {"type": "string"}}}'
+        )
 
 
-class _Rebuilder:
-    def __init__(self, root: object, max_depth: int) -> None:
-        self._root, self._max_depth = root, max_depth
-        self._references: dict[str | _Tagged, str] = {}  # the new name of each
-        self._pending: list[str | _Tagged] = []
+class _Rewriter:
+    """Each combination of subschemas is rewritten once, as a definition."""
 
-    def rebuild(self) -> Schema:
-        result, definitions = self._schema(self._root, "#", 1), {}
-        for reference in self._pending:  # which grows as more are found
-            target = self._resolve(reference, "#")
-            at = reference.reference if isinstance(reference, _Tagged) else reference
-            definitions[self._references[reference]] = self._schema(target, at, 1)
-        return result | {"$defs": definitions} if definitions else result
+    def __init__(self, root: Schema, output: SchemaSet, name_prefix: str) -> None:
+        self._root, self._output, self._name_prefix = Node(root), output, name_prefix
+        self._budget = output.budget
+        self._references = References(root, self._budget)
+        self._resolver = Resolver(self._references, self._budget, output.max_depth)
+        self._unsatisfiable: dict[_Key, Unsatisfiable] = {}
 
-    def _schema(self, schema: Any, at: str, depth: int) -> Schema:
-        if depth > self._max_depth:
-            raise RequestError(f"is nested over {self._max_depth} deep (max_schema_depth)")
-        if schema is True:
+    def rewrite(self) -> Schema:
+        # A definition can turn out to allow no value after others have referred to it. Then they
+        # are all written again, with that knowledge.
+        while True:
+            self._uses: dict[_Key, Schema] = {}
+            self._reused: set[_Key] = set()
+            self._definitions: dict[str, Schema] = {}
+            self._deferred: list[tuple[_Key, list[Node]]] = []
+            result = self._value([self._root], 0)
+            for key, nodes in self._deferred:  # which grows meanwhile
+                self._define(key, nodes, 0)
+            if self._reused.isdisjoint(self._unsatisfiable):
+                self._output.definitions |= self._definitions
+                return result
+
+    def _value(self, nodes: Iterable[Node], level: int) -> Schema:
+        """For the values that match all the nodes. Raises Unsatisfiable if there are none."""
+        unique = {(id(n.schema), bool(n.negated_by)): n for n in map(self._followed, nodes)}
+        unique = {key: node for key, node in unique.items() if node.constraints or node.negated_by}
+        self._budget.spend(1 + len(unique))
+        if not (key := tuple(unique)):
             return {}
-        if not isinstance(schema, dict):
-            raise RequestError(f"needs a schema object or true at {at}")
-        if _is_nullable(schema):
-            return {
-                "anyOf": [self._schema(schema | {"nullable": False}, at, depth), {"type": "null"}]
-            }
-        schema = constraints(self._with_tags_required(schema, at))
-        if unknown := [keyword for keyword in schema if keyword not in _KNOWN]:
-            raise refuse(unknown[0], at)
-        types = declared_types(schema, at)
-        if keyword := next((keyword for keyword in WHOLE_VALUE if keyword in schema), None):
-            beside = VALUE_TESTS if keyword in ("enum", "const") else ()
-            if others := sorted(schema.keys() - {keyword, "type", *beside}):
-                raise refuse(others[0], at, f"cannot be enforced beside {keyword}")
-            return self._whole_value(keyword, schema, at, depth)
-        types = types or [kind for kind, names in KEYWORDS_BY_TYPE.items() if schema.keys() & names]
-        options = [self._typed(kind, schema, at, depth) for kind in types]
-        return {"anyOf": options} if len(options) > 1 else options[0] if options else {}
+        if key in self._uses and key not in self._unsatisfiable:
+            self._reused.add(key)
+        elif key not in self._unsatisfiable:
+            self._uses[key] = {"$ref": f"#/$defs/{self._name_prefix}{len(self._uses)}"}
+            if level < _DEEPEST_RECURSION:
+                self._define(key, [*unique.values()], level)
+            else:  # a long chain of references must not overflow the stack
+                self._deferred.append((key, [*unique.values()]))
+                self._reused.add(key)
+        if key in self._unsatisfiable:
+            raise self._unsatisfiable[key].with_traceback(None)
+        return self._uses[key]
 
-    def _typed(self, kind: str, schema: Schema, at: str, depth: int) -> Schema:
-        if kind == "array":
-            return self._array(schema, at, depth)
-        result: Schema = {"type": kind}
-        if kind == "object":
-            result |= self._object(schema, at, depth)
-        elif kind == "string":
-            result |= string_schema(schema, at)
-        elif kind in ("number", "integer"):
-            result |= number_schema(kind, schema, at)
-        return result
+    def _followed(self, node: Node) -> Node:
+        if node.depth > self._output.max_depth:
+            raise RequestError(f"is nested over {self._output.max_depth} deep (max_schema_depth)")
+        if node.constraints != ["$ref"] or node.is_nullable:
+            return node
+        return self._references.target(node)._replace(negated_by=node.negated_by)
 
-    def _whole_value(self, keyword: str, schema: Schema, at: str, depth: int) -> Schema:
-        value, types = schema[keyword], declared_types(schema, at)
-        if keyword == "$ref":
-            if types and not self._types_of({"$ref": value}, at) <= set(types):
-                raise refuse("type", at, "cannot be enforced beside this $ref")
-            self._resolve(value, at)
-            if value not in self._references:
-                self._references[value] = f"d{len(self._pending)}"
-                self._pending.append(value)
-            return {"$ref": f"#/$defs/{self._references[value]}"}
-        items = [value] if keyword == "const" else value
-        if not isinstance(items, list) or not items:
-            raise refuse(keyword, at, "must be a list that is not empty")
-        if keyword in ("enum", "const"):
-            return enum_schema(keyword, items, schema, at)
-        if keyword == "allOf" and len(items) > 1:
-            raise refuse(keyword, at, "is enforced only with a single schema")
-        branches, needless = [], _needless_branches(items) if keyword == "anyOf" else set()
-        for i, item in enumerate(items):
-            if i in needless:
-                continue
-            if types:
-                item = _narrowed(item, types, at)
-            branches.append(self._schema(item, f"{at}/{keyword}/{i}", depth + 1))
-        if keyword == "oneOf" and not self._are_exclusive(items, at):
-            raise refuse(keyword, at, "needs branches that differ in type or in a required const")
-        return {"anyOf": branches}
-
-    def _object(self, schema: Schema, at: str, depth: int) -> Schema:
-        declared = read(schema, "properties", dict, at, {})
-        required = read(schema, "required", list, at, [])
-        if not all(isinstance(name, str) for name in required):
-            raise refuse("required", at, "must be a list of names")
-        extra = schema.get("additionalProperties", True)
-        if extra is False and (missing := [name for name in required if name not in declared]):
-            raise refuse("required", at, f"names {missing[0]!r}, which is not allowed")
-        # xgrammar overlooks a required name that is not declared.
-        named = declared | {name: extra for name in required if name not in declared}
-        result: Schema = {"additionalProperties": False}
-        if named:
-            result["required"] = required
-            result["properties"] = {
-                name: self._schema(item, f"{at}/properties/{name}", depth + 1)
-                for name, item in named.items()
-            }
-        fewest, most = (
-            read_count(schema, "minProperties", at),
-            read_count(schema, "maxProperties", at),
-        )
-        # Names that are not declared may repeat, so they cannot be counted on past one.
-        if (fewest or 0) > max(len(set(required)), 1):
-            raise refuse("minProperties", at, "is enforced only up to 1, or the number required")
-        result |= present(minProperties=fewest, maxProperties=most)
-
-        keywords = [name for name in ("patternProperties", "propertyNames") if name in schema]
-        if keywords and (named or len(keywords) > 1):
-            raise refuse(keywords[0], at, "is enforced only where nothing else governs the names")
-        if patterns := read(schema, "patternProperties", dict, at, {}):
-            if len(patterns) > 1:
-                raise refuse("patternProperties", at, "is enforced only with a single pattern")
-            ((names, item),) = patterns.items()
-        elif extra is False or ("properties" in schema and "additionalProperties" not in schema):
-            return result  # whoever lists properties and says no more wants just those
-        else:
-            # xgrammar's own extra names can repeat a declared one, by spelling it with escapes.
-            names, item = f"^{_other_than(named)}$" if named else None, extra
-        value = self._schema(item, f"{at}/additionalProperties", depth + 1)
-        if names is not None:
-            with blame(place("patternProperties", at)):
-                return result | {"patternProperties": {json_string_regex(names): value}}
-        if "propertyNames" in schema:
-            rule = _narrowed(self._follow(schema["propertyNames"], at), ["string"], at)
-            result["propertyNames"] = self._schema(rule, f"{at}/propertyNames", depth + 1)
-        return result | {"additionalProperties": value}
-
-    def _array(self, schema: Schema, at: str, depth: int) -> Schema:
-        is_draft_7 = isinstance(schema.get("items"), list)
-        first, rest = ("items", "additionalItems") if is_draft_7 else ("prefixItems", "items")
-        if "prefixItems" in schema and (is_draft_7 or "additionalItems" in schema):
-            raise refuse("prefixItems", at, "cannot be mixed with an older draft's tuple")
-        items = schema.get(rest, True)
-        result = present(
-            items=items is not False and self._schema(items, f"{at}/{rest}", depth + 1),
-            minItems=read_count(schema, "minItems", at),
-            maxItems=read_count(schema, "maxItems", at),
-        )
-        for i, item in enumerate(read(schema, first, list, at, [])[: result.get("maxItems")]):
-            rebuilt = self._schema(item, f"{at}/{first}/{i}", depth + 1)
-            result.setdefault("prefixItems", []).append(rebuilt)
-        if "prefixItems" in result and not result.get("minItems"):
-            # xgrammar would allow twice the whitespace in the empty one.
-            options = {"items": False}, result | {"minItems": 1}
-            return {"anyOf": [{"type": "array"} | option for option in options]}
-        return {"type": "array"} | result
-
-    def _with_tags_required(self, schema: Schema, at: str) -> Schema:
-        """pydantic does not require a tag that has a default, though it cannot do without it."""
-        discriminator, branches = schema.get("discriminator"), schema.get("oneOf")
-        tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-        if not (isinstance(tag, str) and isinstance(branches, list)):
-            return schema
-        return schema | {"oneOf": [_requiring(branch, tag, at) for branch in branches]}
-
-    def _resolve(self, reference: object, at: str) -> Any:
-        if isinstance(reference, _Tagged):
-            return _requiring(self._resolve(reference.reference, at), reference.tag, at)
-        if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
-            raise refuse("$ref", at, "must point into this schema, as #/$defs/Name does")
-        target: Any = self._root
+    def _define(self, key: _Key, nodes: list[Node], level: int) -> None:
         try:
-            for step in unquote(reference).split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(step) if isinstance(target, list) else step]
-        except (LookupError, TypeError, ValueError):
-            raise refuse("$ref", at, f"points to {reference}, which is not there") from None
-        return target
+            schema = self._union(self._resolver.branches(nodes), level + 1)
+        except Unsatisfiable as error:
+            self._unsatisfiable[key] = error
+            return
+        text = json.dumps(schema)
+        self._budget.spend(len(text) // 16)
+        if len(text) <= _LONGEST_INLINED and key not in self._reused:
+            self._uses[key] = schema  # xgrammar makes one rule of equal schemas
+        else:
+            self._definitions[self._uses[key]["$ref"].rpartition("/")[2]] = schema
 
-    def _follow(self, schema: Any, at: str) -> Any:
-        """What a schema that is only a reference stands for."""
-        if isinstance(schema, dict) and constraints(schema).keys() == {"$ref"}:
-            return self._resolve(schema["$ref"], at)
-        return schema
-
-    def _types_of(self, schema: Any, at: str) -> set[str]:
-        target = self._follow(schema, at)
-        types = declared_types(target, at) if isinstance(target, dict) else None
-        return {*(types or KEYWORDS_BY_TYPE), *["null"] * _is_nullable(schema, target)}
-
-    def _listed_values(self, schema: Any, at: str) -> list[Any]:
-        target = self._follow(schema, at)
-        if not isinstance(target, dict):
-            return []
-        values = [target["const"]] if "const" in target else target.get("enum")
-        return values + [None] * _is_nullable(schema, target) if isinstance(values, list) else []
-
-    def _are_exclusive(self, branches: list[Any], at: str) -> bool:
-        """Whether no value can match two, so that oneOf means the same as anyOf."""
-        traits = []
+    def _union(self, branches: list[Branch], level: int) -> Schema:
+        options: list[Schema] = []
+        values: dict[str, Any] = {}
+        errors = []
         for branch in branches:
-            types = {kind.replace("integer", "number") for kind in self._types_of(branch, at)}
-            schema, tags = self._follow(branch, at), {}
-            if types - {"null"} == {"object"}:
-                declared = read(schema, "properties", dict, at, {})
-                for name in map(str, read(schema, "required", list, at, [])):
-                    tags[name] = self._listed_values(declared.get(name), at)
-            traits.append((types, self._listed_values(branch, at), tags))
-        return all(
-            not (shared := types & other_types)
-            or _are_disjoint(values, other_values)
-            or (
-                shared == {"object"}
-                and any(_are_disjoint(tags[name], other_tags.get(name)) for name in tags)
-            )
-            for (types, values, tags), (other_types, other_values, other_tags) in combinations(
-                traits, 2
-            )
-        )
+            try:
+                if branch.values is None:
+                    options += self._typed(branch, level)
+                else:
+                    check_enum(branch.nodes, branch.values.values())
+                    values |= branch.values
+            except Unsatisfiable as error:
+                errors.append(error)
+        options += [{"enum": [*values.values()]}] * bool(values)
+        if not (options := [*{json.dumps(option): option for option in options}.values()]):
+            raise errors[0]
+        return {"anyOf": options} if len(options) > 1 else options[0]
 
+    def _typed(self, branch: Branch, level: int) -> list[Schema]:
+        self._budget.spend(8 * len(branch.nodes))
+        if branch.type == "object":
+            return [self._object(branch, level)]
+        if branch.type == "array":
+            return self._array(branch.nodes, level)
+        if branch.type == "string":
+            terminal = string_terminal(branch.nodes, branch.forbidden, self._budget)
+            return [self._placeholder(terminal) if terminal else {"type": "string"}]
+        number = number_schema(branch.type, branch.nodes, self._budget)
+        return [self._placeholder(number) if isinstance(number, str) else number]
 
-def _is_nullable(*schemas: Any) -> bool:
-    """OpenAPI's way to allow null, which zod 3 uses."""
-    return any(isinstance(schema, dict) and schema.get("nullable") is True for schema in schemas)
+    def _placeholder(self, terminal: Terminal) -> Schema:
+        """xgrammar gets patterns and lengths wrong, so it sees only the name of a rule of ours."""
+        self._budget.spend(len(terminal) // 16)
+        name = f"terminal_{hashlib.sha256(str(terminal).encode()).hexdigest()[:32]}"
+        self._output.terminals[name] = terminal
+        return {"type": "string", "pattern": name}
 
+    def _object(self, branch: Branch, level: int) -> Schema:
+        name_rules = [node.child("propertyNames") for node in having(branch.nodes, "propertyNames")]
+        properties = {}
+        for name in branch.declared:
+            nodes, asker = self._resolver.member(branch, name), branch.required.get(name)
+            if (
+                name in branch.forbidden
+                or any(node.is_false for node in nodes)
+                or not self._resolver.allows(name_rules, name)
+            ):
+                if asker:
+                    problem = f"names {excerpt(name)}, which is not allowed"
+                    raise asker.unsatisfiable("required", problem)
+                continue
+            try:
+                properties[name] = self._value(nodes, level)
+            except Unsatisfiable:
+                if asker:
+                    raise
+        result: Schema = {"type": "object", "additionalProperties": False}
+        if properties:
+            result |= {"properties": properties, "required": [*branch.required]}
+        fewest, most = count_range(branch.nodes, "Properties")
+        if most is not None and most < len(branch.required):
+            raise having(branch.nodes, "maxProperties")[0].unsatisfiable("maxProperties")
+        fewest = fewest if fewest > len(branch.required) else 0
+        # Names that are not declared may repeat, so they cannot be counted on past one.
+        is_closed = fewest > 1 or most == 0 or (branch.is_closed and len(properties) >= fewest)
+        extras = {} if is_closed else self._extras(branch, name_rules, level)
+        if fewest > len(properties) and not extras:
+            problem = "is enforced only up to 1, or the number of declared names"
+            raise having(branch.nodes, "minProperties")[-1].error("minProperties", problem)
+        if most == 0:
+            return {"type": "object", "additionalProperties": False}
+        if most is not None and most >= len(properties) and not extras:
+            most = None
+        return result | extras | present(minProperties=fewest or None, maxProperties=most)
 
-def _are_disjoint(values: list[Any], others: list[Any] | None) -> bool:
-    return bool(values and others and not any(value in others for value in values))
+    def _extras(self, branch: Branch, name_rules: list[Node], level: int) -> Schema:
+        """The names that are not declared, with the schemas of their values."""
+        taken = {*branch.declared, *branch.forbidden}
+        patterns = [
+            (node, pattern)
+            for node in branch.nodes
+            for pattern in node.read("patternProperties", dict, {})
+        ]
+        if name_rules and (taken or patterns):
+            if branch.declared:
+                return {}
+            problem = "is enforced only where nothing else governs the other names"
+            raise having(branch.nodes, "propertyNames")[0].error("propertyNames", problem)
+        members = {}
+        for owner, pattern in patterns or [(None, "")]:
+            nodes = [
+                node.child("additionalProperties")
+                for node in having(branch.nodes, "additionalProperties")
+                if pattern not in node.schema.get("patternProperties", ())
+            ]
+            with (owner or self._root).reading("patternProperties"):
+                for node, other in patterns:
+                    if other == pattern or may_overlap(pattern, other, self._budget):
+                        nodes.append(node.child("patternProperties", other))
+                names = self._names(pattern, taken)
+            try:
+                if name_rules:
+                    names = self._names_of(name_rules)
+                value = self._value(nodes, level) if names else {}
+            except Unsatisfiable:
+                continue
+            for terminal in names:
+                if terminal is None:
+                    return {"additionalProperties": value}
+                members[self._placeholder(terminal)["pattern"]] = value
+        return {"patternProperties": members} if members else {}
 
+    def _names(self, pattern: str, taken: set[str]) -> list[Terminal | None]:
+        """None stands for any name. A second use of a declared one would escape its schema."""
+        if matches_anything(pattern):
+            return [other_than_rule(taken, self._budget) if taken else None]
+        if any(search(pattern, name, self._budget) for name in taken):
+            return []
+        return [pattern_rule(pattern, 0, None, self._budget)]
 
-def _narrowed(schema: Any, types: list[str], at: str) -> Any:
-    if not isinstance(schema, dict):
-        return {"type": types} if schema is True else schema
-    if not set(declared_types(schema, at)) <= set(types):
-        raise refuse("type", at, "conflicts with the type of a schema inside it")
-    return {"type": types} | schema | {"nullable": "null" in types and _is_nullable(schema)}
+    def _names_of(self, rules: list[Node]) -> list[Terminal | None]:
+        return [
+            string_terminal(branch.nodes, branch.forbidden, self._budget)
+            if branch.values is None
+            else literals_rule(branch.values.values())
+            for branch in self._resolver.branches([rules[0].derive(type="string"), *rules])
+        ]
 
-
-def _requiring(schema: Any, tag: str, at: str) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    if isinstance(schema.get("$ref"), str):
-        return schema | {"$ref": _Tagged(schema["$ref"], tag)}
-    required = read(schema, "required", list, at, [])
-    if tag in required or tag not in read(schema, "properties", dict, at, {}):
-        return schema
-    return schema | {"required": [*required, tag]}
-
-
-def _needless_branches(branches: list[Any]) -> set[int]:
-    """zod 3's branch for "undefined", and a Decimal's spelling as text beside that as a number."""
-    schemas = [constraints(branch) if isinstance(branch, dict) else {} for branch in branches]
-    has_number = any(schema.get("type") == "number" for schema in schemas)
-    needless = {
-        i
-        for i, schema in enumerate(schemas)
-        if schema == {"not": {}}
-        or (has_number and str(schema.get("pattern")).startswith(_DECIMAL_AS_TEXT))
-    }
-    return needless if len(needless) < len(branches) else set()
-
-
-def _other_than(names: Iterable[str]) -> str:
-    """A pattern for every string but these."""
-    names = sorted(names)
-    tails = {
-        first: [name[1:] for name in group]
-        for first, group in groupby(filter(None, names), key=lambda name: name[0])
-    }
-    options = [re.escape(first) + _other_than(rest) for first, rest in tails.items()]
-    options.append(f"[^{re.escape(''.join(tails))}].*" if tails else ".+")
-    return f"({'|'.join(options)}){'?' * ('' not in names)}"
+    def _array(self, nodes: tuple[Node, ...], level: int) -> list[Schema]:
+        fewest, most = count_range(nodes, "Items")
+        wanted = [node.child("contains") for node in having(nodes, "contains")]  # they come first
+        tuples = [n.schema.get(key) for n in nodes for key in ("items", "prefixItems")]
+        size = max([len(wanted), *(len(items) for items in tuples if isinstance(items, list))])
+        fewest = max(fewest, len(wanted))
+        if most is not None and most < fewest:
+            raise having(nodes, "contains")[0].error("contains")
+        items = []
+        for index in range(size + 1 if most is None else min(size + 1, most)):
+            self._budget.spend(len(nodes))
+            own = [item for n in nodes for item in item_schemas(n, index if index < size else None)]
+            try:
+                items.append(self._value(own + wanted[index : index + 1], level))
+            except Unsatisfiable:
+                if index < fewest:
+                    raise
+                most = index
+                break
+        for node in having(nodes, "uniqueItems"):
+            if node.schema["uniqueItems"] is not False and (most is None or most > 1):
+                raise node.error("uniqueItems")
+        empty = {"type": "array", "items": False}
+        result = empty | present(minItems=fewest or None, maxItems=most)
+        if len(items) > size:
+            result["items"] = items.pop()
+        if not items:
+            return [empty if most == 0 else result]
+        # xgrammar would allow twice the whitespace in an empty tuple.
+        return [empty] * (not fewest) + [result | {"prefixItems": items, "minItems": fewest or 1}]

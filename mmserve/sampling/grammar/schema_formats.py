@@ -18,16 +18,21 @@ _HOST = r"(w{1,24}(-w{1,12}){0,2}\.){1,3}(w{1,12}\.){0,2}[A-Za-z]{2,12}".replace
 _PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4})"
 _IN_URI = "[A-Za-z0-9._~/?&=+,:@()!$'*;-]"
 # Counting (character|escape) would be simpler, but makes each mask a hundred times slower.
+_ORIGIN = f"https?://({_HOST}|localhost|{_IPV4})(:{_PORT})?"
 _URI = (
-    f"https?://({_HOST}|localhost|{_IPV4})(:{_PORT})?"
+    f"{_ORIGIN}"
     f"([/?]{_IN_URI}{{0,100}}(%[0-9A-Fa-f]{{2}}{_IN_URI}{{0,40}}){{0,ESCAPES}})?"
     f"(#{_IN_URI}{{0,40}})?"
 )
 _URI_LENGTH, _LENGTH_PER_ESCAPE, _MOST_ESCAPES = 347, 43, 30
+_SEGMENT = "/[A-Za-z0-9._~-]*"
+_PATH = f"/?([A-Za-z0-9._~-]+({_SEGMENT})*)?([?]{_IN_URI}*)?(#{_IN_URI}*)?"
+_POINTER = "(/([^~]|~[01])*)?"
+_REGEX_ATOM = r"([A-Za-z0-9 _.,:;/@=<>!%&'#-]|\\[dwsDWS.*+?()/$^|\\]|\[\^?(a-z|A-Z|0-9|[_. ])+\])"
 _BASE64 = "(w{4})*(w{2}==|w{3}=)?".replace("w", "[A-Za-z0-9+/]")
 _UUID = "h{8}-h{4}-Vh{3}-[89ab]h{3}-h{12}".replace("h", "[0-9a-f]")
 _GROUPS = [f"(h(:h){{0,{n - 1}}})?::(h(:h){{0,{6 - n}}})?" for n in range(1, 7)]
-_FORMATS = {
+FORMATS = {
     "base64": _BASE64,
     "byte": _BASE64,
     "date": _DATE,
@@ -40,8 +45,16 @@ _FORMATS = {
     "ipv6": "|".join(["h(:h){7}", *_GROUPS]).replace("h", "[0-9a-f]{1,4}"),
     "uri": _URI,
     "uuid": _UUID.replace("V", "[1-8]"),
-    "uuid4": _UUID.replace("V", "4"),
+    **{f"uuid{version}": _UUID.replace("V", version) for version in "1345678"},
+    "uri-reference": f"{_URI}|{_PATH}",
+    "uri-template": rf"({_ORIGIN})?({_SEGMENT}|/\{{[A-Za-z_]{{1,24}}\}})+",
+    "json-pointer": _POINTER,
+    "relative-json-pointer": f"(0|[1-9][0-9]{{0,3}})(#|{_POINTER})",
+    "regex": rf"\^?({_REGEX_ATOM}[*+?]?|\|)*\$?",
 }
+_SYNONYMS = {"iri": "uri", "iri-reference": "uri-reference", "idn-email": "email"}
+_SYNONYMS |= {"idn-hostname": "hostname", "host-name": "hostname", "ip-address": "ipv4"}
+FORMATS |= {name: FORMATS[other] for name, other in _SYNONYMS.items()}
 
 # Two patterns cannot be followed at once. These are what zod 4 sends beside a format, each with a
 # spelling of that format which always matches it.
@@ -64,9 +77,9 @@ _ZOD_EMAILS = (
 _ZOD_UUID = "h{8}-h{4}-[1-8]h{3}-[89abAB]h{3}-h{12}".replace("h", "[0-9a-fA-F]")
 _NIL = "00000000-0000-0000-0000-000000000000"
 WITH_PATTERN = {
-    **{("email", pattern): _FORMATS["email"] for pattern in _ZOD_EMAILS},
-    ("uuid", f"^({_ZOD_UUID}|{_NIL}|{_NIL.replace('0', 'f')})$"): _FORMATS["uuid"],
-    ("uuid", f"^({_ZOD_UUID.replace('[1-8]', '4')})$"): _FORMATS["uuid4"],
+    **{("email", pattern): FORMATS["email"] for pattern in _ZOD_EMAILS},
+    ("uuid", f"^({_ZOD_UUID}|{_NIL}|{_NIL.replace('0', 'f')})$"): FORMATS["uuid"],
+    ("uuid", f"^({_ZOD_UUID.replace('[1-8]', '4')})$"): FORMATS["uuid4"],
     ("date", f"^{_ZOD_DATE}$"): _DATE,
     **{
         ("date-time", f"^{_ZOD_DATE}T(?:{time}(?:{zones}))$"): f"{_DATE}T{ours}"
@@ -78,11 +91,8 @@ WITH_PATTERN = {
 
 def format_pattern(name: str, pattern: str | None, longest: int | None) -> str:
     """For strings that have the format, and match the schema's own pattern if it has one."""
-    if name not in _FORMATS:
-        raise RequestError(f"must be one of {', '.join(_FORMATS)}")
     if pattern and (name, pattern) not in WITH_PATTERN:
         raise RequestError('cannot be enforced beside this "pattern"')
-    if name == "uri":
-        room = _MOST_ESCAPES if longest is None else (longest - _URI_LENGTH) // _LENGTH_PER_ESCAPE
-        return _URI.replace("ESCAPES", str(min(max(room, 0), _MOST_ESCAPES)))
-    return WITH_PATTERN[name, pattern] if pattern else _FORMATS[name]
+    room = _MOST_ESCAPES if longest is None else (longest - _URI_LENGTH) // _LENGTH_PER_ESCAPE
+    spelling = WITH_PATTERN[name, pattern] if pattern else FORMATS[name]
+    return f"^({spelling.replace('ESCAPES', str(min(max(room, 0), _MOST_ESCAPES)))})$"

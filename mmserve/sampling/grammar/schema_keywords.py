@@ -1,83 +1,207 @@
-"""The JSON Schema keywords that are known here, and reading them with errors that name them."""
+"""The keywords of JSON Schema, and reading them with errors that name them."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from mmserve.request import RequestError
+from mmserve.request import RequestError, excerpt
 
 Schema = dict[str, Any]
 
-_ANNOTATIONS = {
-    *("$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default"),
-    *("examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator", "nullable"),
-    *("contentMediaType", "contentEncoding", "contentSchema", "propertyOrdering", "$anchor"),
-    *("name", "optional", "strict", "externalDocs", "xml", "markdownDescription", "errorMessage"),
-    *("enumNames", "enumDescriptions"),
-}
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 KEYWORDS_BY_TYPE = {
     "object": (
         *("properties", "required", "additionalProperties", "patternProperties"),
         *("propertyNames", "minProperties", "maxProperties"),
     ),
-    "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+    "array": (
+        *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+        *("contains", "uniqueItems"),
+    ),
     "string": ("minLength", "maxLength", "pattern", "format"),
     "number": (*BOUNDS, "multipleOf"),
-    "integer": (),
+    "integer": (*BOUNDS, "multipleOf"),
     "boolean": (),
     "null": (),
 }
-WHOLE_VALUE = ("$ref", "allOf", "anyOf", "oneOf", "enum", "const")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+UNSUPPORTED = (
+    *("minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef"),
+)
+DRAFT_3_ONLY = ("extends", "disallow", "divisibleBy")
+# Every other word in a schema is an annotation, as the standard says.
+CONSTRAINTS = (
+    *("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if"),
+    *DEPENDENCIES,
+    *UNSUPPORTED,
+    *DRAFT_3_ONLY,
+    *dict.fromkeys(keyword for keywords in KEYWORDS_BY_TYPE.values() for keyword in keywords),
+)
 TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", float: "number"}
 TYPE_NAMES |= {int: "integer", type(None): "null"}
-# Formats that name a use or a storage size, and ask nothing of the JSON.
-_FREE_FORMATS = (
-    *("password", "binary", "path", "file-path", "directory-path"),
-    *("int32", "int64", "float", "double"),
-)
+
+_NOTHING: Schema = {"not": {}}
+_ANYTHING: Schema = {}
+_LONGEST_POINTER = 300
+_MAX_STEPS = 1_000_000
 
 
-def constraints(schema: Schema) -> Schema:
-    """Without the keywords that rule out no value."""
-    return {
-        keyword: value
-        for keyword, value in schema.items()
-        if keyword not in _ANNOTATIONS
-        and not keyword.startswith("x-")
-        and not (keyword == "uniqueItems" and value is False)
-        and not (keyword == "format" and value in _FREE_FORMATS)
-    }
+class KeywordError(RequestError):
+    """A keyword that is malformed or cannot be enforced."""
+
+    def __init__(self, node: "Node", keyword: str, problem: str) -> None:
+        super().__init__(f'has "{keyword}" at {node.pointer}, which {problem}')
+        self.schema, self.keyword = node.schema, keyword
 
 
-def declared_types(schema: Schema, at: str) -> list[str]:
-    declared = schema.get("type", [])
-    types = declared if isinstance(declared, list) else [declared]
-    for kind in types:
-        if not (isinstance(kind, str) and kind in KEYWORDS_BY_TYPE):
-            raise refuse("type", at, f"must be one of {', '.join(KEYWORDS_BY_TYPE)}, not {kind!r}")
-    return types
+class Unsatisfiable(KeywordError):
+    """No value is valid here. That is an error only where a value must be written."""
 
 
-def read(schema: Schema, keyword: str, kind: Any, at: str, default: Any) -> Any:
-    value = schema.get(keyword, default)
-    if keyword in schema and (not isinstance(value, kind) or isinstance(value, bool)):
-        raise refuse(keyword, at, f"cannot be a JSON {TYPE_NAMES[type(value)]}")
-    return value
+class TooComplex(RequestError):
+    pass
 
 
-def read_count(schema: Schema, keyword: str, at: str) -> int | None:
-    count: int | None = read(schema, keyword, int, at, None)
-    if not 0 <= (count or 0) < 2**31:
-        raise refuse(keyword, at, f"must be from 0 to {2**31 - 1}")
-    return count
+class Budget:
+    """Bounds the work of rewriting. It counts steps, so a busy machine changes no result."""
+
+    def __init__(self) -> None:
+        self.steps_left = _MAX_STEPS
+
+    def spend(self, steps: int = 1) -> None:
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise TooComplex(
+                f'is too complex: merging its "$ref", "allOf", "anyOf", "oneOf" and "pattern" '
+                f"keywords takes over {_MAX_STEPS:,} steps"
+            )
+
+
+class Node(NamedTuple):
+    """A subschema and its place in the document."""
+
+    schema: Schema
+    pointer: str = "#"
+    depth: int = 1  # since the last $ref
+    negated_by: "tuple[Node, str] | None" = None  # the keyword that says it must not match
+
+    def child(self, keyword: str, key: str | int | None = None) -> "Node":
+        value = self.schema[keyword] if key is None else self.schema[keyword][key]
+        if isinstance(value, Node):  # in a schema made by `derive`
+            return value
+        pointer = f"{self.pointer}/{keyword}" + ("" if key is None else f"/{str(key)[:64]}")
+        return self.node_for(value, keyword, pointer, self.depth + 1)
+
+    def children(self, keyword: str) -> "list[Node]":
+        return [self.child(keyword, i) for i in range(len(self.read(keyword, list, [])))]
+
+    def node_for(self, value: object, keyword: str, pointer: str, depth: int) -> "Node":
+        if isinstance(value, bool):
+            value = _ANYTHING if value else _NOTHING
+        if not isinstance(value, dict):
+            raise self.error(keyword, f"needs a schema in place of {excerpt(value)}")
+        if len(pointer) > _LONGEST_POINTER:
+            pointer = f"#...{pointer[-_LONGEST_POINTER:]}"
+        return Node(value, pointer, depth)
+
+    def derive(self, **keywords: Any) -> "Node":
+        """Constraints that follow from this schema's, and are blamed on its place."""
+        return Node(keywords, self.pointer, self.depth)
+
+    @property
+    def is_false(self) -> bool:
+        return self.schema == _NOTHING and not self.negated_by
+
+    @property
+    def is_nullable(self) -> bool:
+        """OpenAPI's way to allow null, which zod 3 uses."""
+        return self.schema.get("nullable") is True
+
+    @property
+    def constraints(self) -> list[str]:
+        return [keyword for keyword in CONSTRAINTS if keyword in self.schema]
+
+    @property
+    def types(self) -> frozenset[str]:
+        """The types that it allows. Where numbers are, so are integers."""
+        declared = self.schema.get("type", "any")
+        types = declared if isinstance(declared, list) else [declared]
+        if "any" in types:  # draft 3's
+            return frozenset(KEYWORDS_BY_TYPE)
+        for kind in types:
+            if not (isinstance(kind, str) and kind in KEYWORDS_BY_TYPE):
+                names = ", ".join(KEYWORDS_BY_TYPE)
+                raise self.error("type", f"must be one of {names}, not {excerpt(kind)}")
+        return frozenset(types + ["integer"] * ("number" in types))
+
+    @property
+    def required(self) -> list[str]:
+        """Draft 3's boolean is not about this object's names, but about its parent's."""
+        if isinstance(self.schema.get("required"), bool):
+            return []
+        names: list[str] = self.read("required", list, [])
+        if not all(isinstance(name, str) for name in names):
+            raise self.error("required", "must be a list of names")
+        return names
+
+    @property
+    def bounds(self) -> dict[str, int | float]:
+        """In draft 4, an exclusive bound is a flag beside the inclusive one."""
+        bounds = {}
+        for inclusive, exclusive in (BOUNDS[:2], BOUNDS[2:]):
+            flag = self.schema.get(exclusive)
+            if inclusive in self.schema:
+                bounds[exclusive if flag is True else inclusive] = self.read(inclusive, int | float)
+            if exclusive in self.schema and not isinstance(flag, bool):
+                bounds[exclusive] = self.read(exclusive, int | float)
+        return bounds
+
+    def read(self, keyword: str, kind: Any, default: Any = None) -> Any:
+        value = self.schema.get(keyword, default)
+        if keyword in self.schema and (not isinstance(value, kind) or isinstance(value, bool)):
+            raise self.error(keyword, f"cannot be a JSON {TYPE_NAMES[type(value)]}")
+        return value
+
+    def read_count(self, keyword: str) -> int | None:
+        if (count := self.read(keyword, int | float)) is None:
+            return None
+        if count < 0 or count % 1:
+            raise self.error(keyword, "must be a whole number that is not negative")
+        if count >= 2**31 and keyword.startswith("min"):
+            raise self.error(keyword, "is too large")
+        return min(int(count), 2**31 - 1)
+
+    def error(self, keyword: str, problem: str = "cannot be enforced") -> KeywordError:
+        return KeywordError(self, keyword, problem)
+
+    def unsatisfiable(self, keyword: str, problem: str = "leaves no valid value") -> Unsatisfiable:
+        return Unsatisfiable(self, keyword, problem)
+
+    @contextmanager
+    def reading(self, keyword: str) -> Iterator[None]:
+        """For code that reads a keyword's value and knows nothing of schemas."""
+        try:
+            yield
+        except (KeywordError, TooComplex):
+            raise
+        except RequestError as error:
+            raise self.error(keyword, str(error)) from error
+
+
+def count_range(nodes: tuple[Node, ...], suffix: str) -> tuple[int, int | None]:
+    """The tightest of the nodes' minLength and maxLength, or of another such pair."""
+    lows = [node.read_count(f"min{suffix}") or 0 for node in nodes]
+    highs = [high for node in nodes if (high := node.read_count(f"max{suffix}")) is not None]
+    low, high = max(lows, default=0), min(highs, default=None)
+    if high is not None and low > high:
+        raise nodes[lows.index(low)].unsatisfiable(f"min{suffix}", f"is above max{suffix}")
+    return low, high
+
+
+def having(nodes: tuple[Node, ...], keyword: str) -> list[Node]:
+    return [node for node in nodes if keyword in node.schema]
 
 
 def present(**keywords: Any) -> Schema:
     return {keyword: value for keyword, value in keywords.items() if value is not None}
-
-
-def place(keyword: str, at: str) -> str:
-    return f'has "{keyword}" at {at}, which'
-
-
-def refuse(keyword: str, at: str, problem: str = "cannot be enforced") -> RequestError:
-    return RequestError(f"{place(keyword, at)} {problem}")

@@ -1,104 +1,160 @@
-"""The schemas of strings, numbers and listed values, in forms that xgrammar enforces."""
+"""The keywords of strings and numbers: as rules to write by, and as tests of a listed value."""
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Collection, Iterable
+from fractions import Fraction
 from typing import Any
 
-from mmserve.sampling.blame import blame
-from mmserve.sampling.grammar.regex import json_string_regex
-from mmserve.sampling.grammar.schema_formats import format_pattern
+from mmserve.sampling.grammar.multiples import MOST_MULTIPLES, multiples_rule
+from mmserve.sampling.grammar.pattern import other_than_rule, pattern_rule, search
+from mmserve.sampling.grammar.schema_formats import FORMATS, format_pattern
 from mmserve.sampling.grammar.schema_keywords import (
     BOUNDS,
     KEYWORDS_BY_TYPE,
     TYPE_NAMES,
+    Budget,
+    Node,
     Schema,
-    declared_types,
-    place,
+    count_range,
+    having,
     present,
-    read,
-    read_count,
-    refuse,
 )
 
+# The EBNF of a value, or the least and greatest length of a string that is otherwise free.
+Terminal = str | tuple[int, int | None]
+
 _LARGEST_EXACT = 2**53  # xgrammar reads numbers as doubles
-_MOST_MULTIPLES = 1000
-_LONGEST_SPELLED_OUT = 32  # each character that a pattern counts adds to the time to compile
-
-# What may stand beside an enum, as a test of a value against the keyword's own.
-VALUE_TESTS: dict[str, Callable[[Any, Any], bool]] = {
-    "minLength": lambda value, limit: len(value) >= limit,
-    "maxLength": lambda value, limit: len(value) <= limit,
-    "minimum": operator.ge,
-    "exclusiveMinimum": operator.gt,
-    "maximum": operator.le,
-    "exclusiveMaximum": operator.lt,
-}
+_BOUND_TESTS = dict(zip(BOUNDS, (operator.ge, operator.gt, operator.le, operator.lt), strict=True))
 
 
-def enum_schema(keyword: str, values: list[Any], schema: Schema, at: str) -> Schema:
-    types = declared_types(schema, at)
-    allowed = {*types, *["integer"] * ("number" in types)} or KEYWORDS_BY_TYPE.keys()
-    if not (values := [value for value in values if TYPE_NAMES[type(value)] in allowed]):
-        raise refuse(keyword, at, "has no value of its type")
-    for name, test in VALUE_TESTS.items():
-        if (limit := read(schema, name, int | float, at, None)) is not None:
-            kinds = (int, float) if name in BOUNDS else (str,)
-            if not (values := [v for v in values if type(v) not in kinds or test(v, limit)]):
-                raise refuse(name, at, f"rules out every value of the {keyword}")
+def broken_keyword(node: Node, value: Any, budget: Budget, with_format: bool = False) -> str | None:
+    """A keyword of the value's own type that rules it out. Not every validator checks formats."""
+    budget.spend(2)
+    if isinstance(value, dict | list):
+        if keywords := node.schema.keys() & KEYWORDS_BY_TYPE[TYPE_NAMES[type(value)]]:
+            raise node.error(min(keywords), "cannot be enforced beside an enum or const")
+    elif isinstance(value, str):
+        if len(value) < (node.read_count("minLength") or 0):
+            return "minLength"
+        if (longest := node.read_count("maxLength")) is not None and len(value) > longest:
+            return "maxLength"
+        with node.reading("pattern"):
+            if "pattern" in node.schema and not search(node.read("pattern", str), value, budget):
+                return "pattern"
+        if with_format and (name := _format(node)):
+            return None if search(format_pattern(name, None, None), value, budget) else "format"
+    elif type(value) in (int, float):
+        for name, bound in node.bounds.items():
+            if not _BOUND_TESTS[name](value, bound):
+                return name
+        if "multipleOf" in node.schema and _exact(value) % _step(node):
+            return "multipleOf"
+    return None
+
+
+def check_enum(nodes: tuple[Node, ...], values: Iterable[Any]) -> None:
     nested = list(values)
     for value in nested:
         if isinstance(value, dict | list):
             nested += value.values() if isinstance(value, dict) else value
         elif isinstance(value, int) and not -(2**63) <= value < 2**63:
-            raise refuse(keyword, at, "has an integer of over 64 bits")
-    return {"enum": values}
+            keyword = "enum" if having(nodes, "enum") else "const"
+            raise having(nodes, keyword)[0].error(keyword, "has an integer of over 64 bits")
 
 
-def string_schema(schema: Schema, at: str) -> Schema:
-    shortest, longest = (
-        read_count(schema, "minLength", at) or 0,
-        read_count(schema, "maxLength", at),
-    )
-    keyword, pattern = "pattern", read(schema, "pattern", str, at, None) or None
-    if (name := read(schema, "format", str, at, None)) is not None:
-        with blame(place("format", at)):
-            keyword, pattern = "format", format_pattern(name, pattern, longest)
-    if pattern is None and 0 < shortest <= _LONGEST_SPELLED_OUT and longest is None:
-        pattern = r"[\s\S]*"  # for the escapes, which xgrammar's counted strings lack
-    if pattern is None:
-        return present(minLength=shortest or None, maxLength=longest)
-    with blame(place(keyword, at)):
-        return {"pattern": json_string_regex(pattern, shortest, longest)}
+def string_terminal(
+    nodes: tuple[Node, ...], forbidden: Collection[str], budget: Budget
+) -> Terminal | None:
+    """None for any string."""
+    shortest, longest = count_range(nodes, "Length")
+    patterns = {pattern: node for node in nodes if (pattern := node.read("pattern", str))}
+    formats = {name: node for node in nodes if (name := _format(node))}
+    for keyword, found in (("pattern", patterns), ("format", formats)):
+        if len(found) > 1:
+            raise found.popitem()[1].error(keyword, "cannot be enforced beside another")
+    if forbidden:
+        if patterns or formats or shortest > 1 or longest is not None:
+            keyword = next(k for k in reversed(KEYWORDS_BY_TYPE["string"]) if having(nodes, k))
+            problem = "cannot be enforced on a string that must also differ from listed ones"
+            raise having(nodes, keyword)[0].error(keyword, problem)
+        return other_than_rule({*forbidden, *[""] * shortest}, budget)
+    pattern = next(iter(patterns), None)
+    for name, node in formats.items():
+        with node.reading("format"):
+            return pattern_rule(format_pattern(name, pattern, longest), shortest, longest, budget)
+    if pattern:
+        with patterns[pattern].reading("pattern"):
+            return pattern_rule(pattern, shortest, longest, budget)
+    return (shortest, longest) if shortest or longest is not None else None
 
 
-def number_schema(kind: str, schema: Schema, at: str) -> Schema:
-    bounds = {name: read(schema, name, int | float, at, 0) for name in BOUNDS if name in schema}
+def number_range(nodes: tuple[Node, ...]) -> dict[str, int | float]:
+    """The tightest lower and upper bound, under their keywords."""
+    bounds = [(bound, name, node) for node in nodes for name, bound in node.bounds.items()]
+    lows = [(b, name != "minimum", name, node) for b, name, node in bounds if name in BOUNDS[:2]]
+    highs = [(b, name == "maximum", name, node) for b, name, node in bounds if name in BOUNDS[2:]]
+    low, high = max(lows, key=_rank, default=None), min(highs, key=_rank, default=None)
+    if low and high and _rank(low) >= _rank(high):
+        raise low[3].unsatisfiable(low[2], f"conflicts with {high[2]}")
+    return {bound[2]: bound[0] for bound in (low, high) if bound}
+
+
+def number_schema(kind: str, nodes: tuple[Node, ...], budget: Budget) -> Schema | str:
+    """A schema for xgrammar, or EBNF where it has no way to say it."""
+    bounds = number_range(nodes)
     for name, bound in bounds.items():
-        if (bound if name.endswith("inimum") else -bound) >= _LARGEST_EXACT:
-            raise refuse(name, at, "is too large")
+        if (bound if name in BOUNDS[:2] else -bound) >= _LARGEST_EXACT:
+            raise next(node for node in nodes if name in node.bounds).error(name, "is too large")
         bounds[name] = min(max(bound, -_LARGEST_EXACT), _LARGEST_EXACT)
-    step = read(schema, "multipleOf", int | float, at, None)
-    if step is None and kind == "number":
+    stepped = having(nodes, "multipleOf")
+    steps = [_step(node) for node in stepped] + [Fraction(1)] * (kind == "integer")
+    if not steps:
         # Six decimals from a large bound, a value would be read back as the bound itself.
         for name, inward in (("exclusiveMinimum", math.inf), ("exclusiveMaximum", -math.inf)):
             if abs(bounds.get(name, 0)) > 1e9:
                 bounds[name] = math.nextafter(bounds[name], inward)
-        return bounds
-    if step is not None and (step < 1 or step % 1):
-        raise refuse("multipleOf", at, "is enforced only for a positive integer")
-    lows = [math.ceil(bounds[name]) for name in bounds.keys() & {"minimum"}]
-    lows += [math.floor(bounds[name]) + 1 for name in bounds.keys() & {"exclusiveMinimum"}]
-    highs = [math.floor(bounds[name]) for name in bounds.keys() & {"maximum"}]
-    highs += [math.ceil(bounds[name]) - 1 for name in bounds.keys() & {"exclusiveMaximum"}]
-    low, high, step = max(lows, default=None), min(highs, default=None), int(step or 1)
+        return {"type": "number"} | bounds
+    step = Fraction(
+        math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps))
+    )
+    low = high = None  # counted in steps
+    for name, bound in bounds.items():
+        count = _exact(bound) / step
+        if name in BOUNDS[:2]:
+            low = math.ceil(count) if name == "minimum" else math.floor(count) + 1
+        else:
+            high = math.floor(count) if name == "maximum" else math.ceil(count) - 1
+    if low is not None and high is not None and low > high:
+        name = next(iter(bounds))
+        raise next(node for node in nodes if name in node.bounds).unsatisfiable(name)
     if step == 1:
         return present(type="integer", minimum=low, maximum=high)
-    if not bounds and step <= _MOST_MULTIPLES:
-        return {"type": "integer", "multipleOf": step}
-    if low is not None and high is not None:  # xgrammar drops multipleOf beside a wide range
-        multiples = range(low + -low % step, high + 1, step)
-        if 0 < len(multiples) <= _MOST_MULTIPLES:
-            return {"type": "integer", "enum": list(multiples)}
-    problem = f"needs to be at most {_MOST_MULTIPLES} with no bounds, or to have 1 to that many"
-    raise refuse("multipleOf", at, f"{problem} multiples between two")
+    if step.denominator == 1 and not bounds and step <= MOST_MULTIPLES:
+        return {"type": "integer", "multipleOf": int(step)}
+    if rule := multiples_rule(step, low, high):
+        budget.spend(MOST_MULTIPLES)
+        return rule
+    problem = f"needs to divide a power of ten, or to have at most {MOST_MULTIPLES} multiples"
+    raise stepped[0].error("multipleOf", f"{problem} between two bounds")
+
+
+def _format(node: Node) -> str | None:
+    """A format that is not known is an annotation."""
+    name = node.schema.get("format")
+    return name if isinstance(name, str) and name in FORMATS else None
+
+
+def _step(node: Node) -> Fraction:
+    if (step := node.read("multipleOf", int | float)) <= 0:
+        raise node.error("multipleOf", "must be above 0")
+    return _exact(step)
+
+
+def _exact(number: float) -> Fraction:
+    """The decimal that the client wrote, not the double nearest to it."""
+    return Fraction(str(number))
+
+
+def _rank(bound: tuple[float, bool, str, Node]) -> tuple[float, bool]:
+    return bound[:2]
