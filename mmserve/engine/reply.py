@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 from array import array
 from collections.abc import Generator
+from functools import cached_property
 from typing import TypeVar
 
 from mmserve.finish import reply_finish_reason
@@ -12,35 +14,42 @@ from mmserve.request import CallFormat, Delta, ReplyPiece, Request, ToolCallPiec
 _Result = TypeVar("_Result")
 _Reading = Generator[None, None, _Result]  # yields whenever it needs more text
 
+_SPACES = re.compile(r"\s*")
+_PROSE = re.compile(r"([^<]*[^<\s])?")  # up to where a tag, or the space before one, may begin
+_NOT_A_TAG = re.compile(r"[^<]*")
+_IN_STRING, _IN_OBJECT = re.compile(r'[^"\\]*'), re.compile(r'[^"{}<]*')
+_LONGEST_NAME = 256
+
 
 class ReplyParser:
     """For one choice. It reads as if it had the whole text, and pauses where that runs out, so
     the grouping of the tokens cannot matter. What is left when the reading ends is content.
+
+    It runs on the event loop, so its work is linear: text that has been read is let go, and text
+    that is held back is kept in a list.
     """
 
     def __init__(self, request: Request) -> None:
         self._request, self._format = request, request.reply_format
-        self._text, self._at, self._has_ended = "", 0, False
+        self._text, self._position, self._has_ended = "", 0, False
         self._choice = self._calls_begun = self._calls_ended = 0
-        self._piece = ReplyPiece()
+        # What the next piece will hold.
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._arguments: list[str] = []
+        self._calls: list[ToolCallPiece] = []
         self._reading: _Reading[None] | None = self._read()
 
     def feed(self, delta: Delta) -> ReplyPiece:
-        piece = self._piece = ReplyPiece()
-        if self._reading is None:
-            piece.content = delta.text
-        else:
-            self._text += delta.text
-            self._choice, self._has_ended = delta.index, delta.finish_reason is not None
-            try:
-                next(self._reading)
-            except StopIteration:
-                self._reading = None
-                piece.content += self._text[self._at :]
-        piece.finish_reason = reply_finish_reason(
-            delta.finish_reason, self._calls_begun, self._calls_ended
-        )
-        return piece
+        self._text, self._position = self._text[self._position :] + delta.text, 0
+        self._choice, self._has_ended = delta.index, delta.finish_reason is not None
+        if self._reading is None or next(self._reading, True):
+            self._reading = None
+            self._content.append(self._take(len(self._text)))
+        self._flush_arguments()
+        calls, self._calls = self._calls, []
+        reason = reply_finish_reason(delta.finish_reason, self._calls_begun, self._calls_ended)
+        return ReplyPiece(_drain(self._content), _drain(self._reasoning), calls, reason)
 
     def _read(self) -> _Reading[None]:
         if self._format.thinking != "never":
@@ -50,106 +59,124 @@ class ReplyParser:
 
     def _read_reasoning(self) -> _Reading[None]:
         if self._format.thinking == "optional":
-            yield from self._skip_spaces()
+            spaces: list[str] = []
+            yield from self._read_run(_SPACES, spaces)
             if not (yield from self._skip("<think>")):
-                self._at = 0
+                self._text, self._position = "".join(spaces) + self._text[self._position :], 0
                 return
-        while not (yield from self._skip("</think>")) and (char := (yield from self._peek())):
-            self._piece.reasoning_content += char
-            self._at += 1
+        while (yield from self._read_run(_NOT_A_TAG, self._reasoning)):
+            if (yield from self._skip("</think>")):
+                break
+            self._reasoning.append(self._take(1))
         if (yield from self._skip("\n")):  # a blank line parts the reasoning from the answer
             yield from self._skip("\n")
 
     def _read_text_and_calls(self, calls: CallFormat) -> _Reading[None]:
-        read_call = self._stream_call if self._format.calls_are_sure else self._read_whole_call
-        after_call = False
+        after_call, separator = False, calls.separator.strip()
         while True:
-            start = self._at
-            yield from self._skip_spaces()
-            if after_call and (yield from self._skip(calls.separator.strip())):
-                yield from self._skip_spaces()
-            if not (yield from self._peek()):
-                self._at = self._at if after_call else start
+            held: list[str] = []  # content, unless a call follows it
+            following = yield from self._read_run(_SPACES, held)
+            if after_call and (yield from self._skip(separator)):
+                held.append(separator)
+                following = yield from self._read_run(_SPACES, held)
+            if not following:
+                self._content += [] if after_call else held
                 return
-            attempt = self._at
-            after_call = yield from read_call(calls)
+            attempt: list[str] = []
+            if self._format.calls_are_sure:
+                after_call = yield from self._stream_call(calls)
+            else:
+                after_call = yield from self._read_whole_call(calls, attempt)
             if not after_call:
-                self._at = max(self._at, attempt + 1)
-                self._piece.content += self._text[start : self._at]
+                self._content += [*held, "".join(attempt) or self._take(1)]
                 if not self._format.calls_follow_text:
                     return
+                self._content.append(self._take_match(_PROSE))
 
     def _stream_call(self, calls: CallFormat) -> _Reading[bool]:
-        if not (yield from self._comes(calls.opening)):
+        before_name = calls.head("\0").partition("\0")[0]
+        if not (yield from self._comes(before_name)):
             return False
-        for name in self._format.function_names:
-            if (yield from self._skip(calls.head(name))):
+        while True:
+            start = self._position + len(before_name)
+            name, quote, _ = self._text[start : start + _LONGEST_NAME + 1].partition('"')
+            if quote or self._has_ended or len(name) > _LONGEST_NAME:
                 break
-        else:
+            yield
+        if name not in self._format.function_names or not (yield from self._skip(calls.head(name))):
             return False
         self._begin_call(name)
-        self._calls_ended += yield from self._skip_object(as_arguments=True)
+        self._calls_ended += yield from self._read_object(self._arguments)
         for char in calls.tail:
             yield from self._skip(char)
         return True
 
-    def _read_whole_call(self, calls: CallFormat) -> _Reading[bool]:
+    def _read_whole_call(self, calls: CallFormat, read: list[str]) -> _Reading[bool]:
         """Nothing of it is shown before its end, since it may yet turn out to be content."""
         if not (yield from self._skip(calls.opening)):
             return False
-        yield from self._skip_spaces()
-        start = self._at
-        if not (yield from self._skip_object()):
+        read.append(calls.opening)
+        yield from self._read_run(_SPACES, read)
+        start = len(read)
+        if not (yield from self._read_object(read)):
             return False
-        call = _parse_call(self._text[start : self._at])
+        call = _parse_call("".join(read[start:]))
         if call is None or call[0] not in self._format.function_names:
             return False
         if calls.closing:
-            yield from self._skip_spaces()
+            yield from self._read_run(_SPACES, read)
             yield from self._skip(calls.closing)  # small models often leave it out
         self._begin_call(call[0])
-        self._add_arguments(call[1])
+        self._arguments.append(call[1])
         self._calls_ended += 1
         return True
 
+    @cached_property
+    def _prompt_digest(self) -> "hashlib._Hash":
+        return hashlib.sha256(array("i", self._request.prompt.token_ids))
+
     def _begin_call(self, name: str) -> None:
-        # With the prompt, or a conversation that keeps one seed would repeat its ids.
-        digest = hashlib.sha256(array("i", self._request.prompt.token_ids))
+        self._flush_arguments()
+        digest = self._prompt_digest.copy()  # or a conversation with one seed would repeat its ids
         digest.update(f"{self._request.params.seed},{self._choice},{self._calls_begun}".encode())
         call_id = f"call_{digest.hexdigest()[:24]}"
-        self._piece.tool_calls.append(ToolCallPiece(self._calls_begun, call_id, name))
+        self._calls.append(ToolCallPiece(self._calls_begun, call_id, name))
         self._calls_begun += 1
 
-    def _add_arguments(self, text: str) -> None:
-        if not self._piece.tool_calls:
-            self._piece.tool_calls.append(ToolCallPiece(self._calls_begun - 1))
-        self._piece.tool_calls[-1].arguments += text
+    def _flush_arguments(self) -> None:
+        if text := _drain(self._arguments):
+            self._calls = self._calls or [ToolCallPiece(self._calls_begun - 1)]
+            self._calls[-1].arguments = text
 
-    def _skip_object(self, as_arguments: bool = False) -> _Reading[bool]:
-        """Move to the brace that closes a JSON object. A tag outside a string ends it early."""
+    def _read_object(self, read: list[str]) -> _Reading[bool]:
+        """Up to the brace that closes a JSON object. A tag outside a string ends it early."""
         if not (yield from self._comes("{")):
             return False
-        depth, in_string, is_escaped = 0, False, False
-        while (char := (yield from self._peek())) and (in_string or char != "<"):
-            self._at += 1
-            if as_arguments:
-                self._add_arguments(char)
-            if in_string:
-                in_string, is_escaped = is_escaped or char != '"', char == "\\" and not is_escaped
+        depth, in_string = 0, False
+        while char := (yield from self._read_run(_IN_STRING if in_string else _IN_OBJECT, read)):
+            if char == "<":
+                break
+            read.append(self._take(1))
+            if char == "\\":
+                while self._position == len(self._text) and not self._has_ended:
+                    yield
+                read.append(self._take(1))
             elif char == '"':
-                in_string = True
-            elif not (depth := depth + (char == "{") - (char == "}")):
+                in_string = not in_string
+            elif not (depth := depth + (1 if char == "{" else -1)):
                 return True
         return False
 
-    def _peek(self) -> _Reading[str]:
-        """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self._has_ended:
+    def _read_run(self, characters: re.Pattern[str], read: list[str]) -> _Reading[str]:
+        """Reads all of a run. Returns the character after it, or "" at the end."""
+        while True:
+            read.append(self._take_match(characters))
+            if self._position < len(self._text) or self._has_ended:
+                return self._text[self._position : self._position + 1]
             yield
-        return self._text[self._at : self._at + 1]
 
     def _comes(self, literal: str) -> _Reading[bool]:
-        while (seen := self._text[self._at : self._at + len(literal)]) != literal:
+        while (seen := self._text[self._position : self._position + len(literal)]) != literal:
             if self._has_ended or not literal.startswith(seen):
                 return False
             yield
@@ -157,12 +184,23 @@ class ReplyParser:
 
     def _skip(self, literal: str) -> _Reading[bool]:
         if found := (yield from self._comes(literal)):
-            self._at += len(literal)
+            self._position += len(literal)
         return found
 
-    def _skip_spaces(self) -> _Reading[None]:
-        while (yield from self._peek()).isspace():
-            self._at += 1
+    def _take(self, count: int) -> str:
+        text = self._text[self._position : self._position + count]
+        self._position += len(text)
+        return text
+
+    def _take_match(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self._text, self._position)
+        return self._take(len(match[0]) if match else 0)
+
+
+def _drain(parts: list[str]) -> str:
+    text = "".join(parts)
+    parts.clear()
+    return text
 
 
 def _parse_call(text: str) -> tuple[str, str] | None:

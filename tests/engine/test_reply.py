@@ -122,3 +122,40 @@ def test_any_grouping_gives_the_same_reply(form, text, cuts):
     assert reply(form, *groups) == reply(form, *text, "") == whole
     if not whole[2] and "<think>" not in text and form.thinking != "open":
         assert whole[1] == text
+
+
+@pytest.mark.parametrize("form", [AUTO, SURE, LLAMA_AUTO, replace(AUTO, thinking="open")])
+@pytest.mark.parametrize(
+    ("start", "unit"),
+    [
+        ("", "word "),
+        ("", " "),
+        ("", "<tool_call>"),
+        ("", CALL),
+        (HERMES.head("f") + '{"a": "', "x"),
+        (LLAMA.head("f"), "{"),
+        ('<tool_call>\n{"name": "', "x"),
+    ],
+)
+def test_no_text_is_kept_to_be_copied_again(form, start, unit):
+    request = Request("id", Prompt([1]), SamplingParams(seed=1), 9, reply_format=form)
+    parser = ReplyParser(request)
+    for text in [start, *[unit] * 600, "a", "b"]:
+        parser.feed(Delta("id", 0, text, [], None))
+    assert len(parser._text) < 300
+
+
+def test_the_prompt_is_read_once_and_only_for_a_call():
+    class Tokens:
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return iter([1])
+
+    tokens = Tokens()
+    parser = ReplyParser(Request("id", Prompt(tokens), SamplingParams(), 9, reply_format=AUTO))
+    parser.feed(Delta("id", 0, "words", [], None))
+    assert tokens.reads == 0
+    assert len(parser.feed(Delta("id", 0, CALL * 3, [], "stop")).tool_calls) == 3
+    assert tokens.reads == 1

@@ -7,6 +7,7 @@ request anything, and all the memory comes back.
 import contextlib
 import json
 import os
+import pickle
 import random
 import re
 import resource
@@ -14,7 +15,6 @@ import signal
 import socket
 import sys
 import zlib
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -22,28 +22,28 @@ import psutil
 import xgrammar
 
 from mmserve.request import RequestError
+from mmserve.sampling.grammar.compiler import PID_BYTES
 from mmserve.sampling.grammar.json_rules import json_ebnf
 from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
 
 _MEMORY_BYTES = 4 * 2**30
 _LARGEST_RESULT_BYTES = 256 * 2**20
+_LARGEST_SERIALISED_BYTES = 32 * 2**20
 _TRIAL_TOKENS = 64
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    with Connection(os.dup(control.fileno())) as setup:
-        vocabulary = Vocabulary(setup.recv())
+    vocabulary = Vocabulary(pickle.load(sys.stdin.buffer))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that children need no reaping
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front end may still have answers to end
     with contextlib.suppress(OSError):
-        control.send(b"r")
         while jobs := socket.recv_fds(control, 1, 1)[1]:
             if not os.fork():
                 try:
                     control.close()
-                    _serve(Connection(jobs[0]), vocabulary)
+                    _serve(socket.socket(fileno=jobs[0]), vocabulary)
                 finally:
                     os._exit(0)
             os.close(jobs[0])
@@ -51,15 +51,29 @@ def main() -> None:
 
 
 def compile_source(source: str, vocabulary: Vocabulary) -> xgrammar.CompiledGrammar:
-    tag = {"type": "structural_tag", "format": _with_json_as_ebnf(json.loads(source))}
-    compiler = xgrammar.GrammarCompiler(vocabulary.info, max_threads=1, cache_enabled=False)
-    return compiler.compile_structural_tag(json.dumps(tag, ensure_ascii=False))
+    return vocabulary.compile(_structural_tag(source))
 
 
-def _serve(job: Connection, vocabulary: Vocabulary) -> None:
-    source, timeout = job.recv()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, timeout)  # the kernel kills it, wherever it is
+def pack(source: str, vocabulary: Vocabulary) -> bytes:
+    """Compile a grammar, try it out, and return what `Vocabulary.load` takes."""
+    tag = _structural_tag(source)
+    grammar = vocabulary.compile(tag)
+    if grammar.memory_size_bytes > _LARGEST_RESULT_BYTES:
+        raise RequestError("it is too complex")
+    _try_out(Matcher(vocabulary, grammar))
+    # xgrammar serialises the whole automaton once for each rule: 500 MB for 128 tools that take
+    # under a second to compile. The engine compiles such a grammar again, now that it is safe.
+    rules = str(grammar.grammar)
+    size = 2 * (rules.count("\n") * len(rules) + grammar.memory_size_bytes)
+    text = tag if size > _LARGEST_SERIALISED_BYTES else grammar.serialize_json()
+    return zlib.compress(text.encode(), 1)
+
+
+def _serve(job: socket.socket, vocabulary: Vocabulary) -> None:
+    job.sendall(os.getpid().to_bytes(PID_BYTES))
+    source, timeout = pickle.load(job.makefile("rb"))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, timeout)  # of processor time; the kernel then kills it
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # xgrammar's warnings quote the request
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # a lower limit may be in force already
@@ -67,15 +81,11 @@ def _serve(job: Connection, vocabulary: Vocabulary) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     reply: bytes | str
     try:
-        serialised = compile_source(source, vocabulary).serialize_json().encode()
-        if len(serialised) > _LARGEST_RESULT_BYTES:
-            raise RequestError("it is too complex")
-        reply = zlib.compress(serialised, 1)
-        _try_out(Matcher(vocabulary, vocabulary.load(reply)))
+        reply = pack(source, vocabulary)
     except Exception as error:  # xgrammar raises several types
         reply = f"cannot be compiled: {_LOG_PREFIX.sub('', str(error)).strip()[:500]}"
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    job.send(reply)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    job.sendall(pickle.dumps(reply))
 
 
 def _try_out(matcher: Matcher) -> None:
@@ -92,6 +102,11 @@ def _try_out(matcher: Matcher) -> None:
             raise RequestError("it has a dead end, or is too slow to follow")
         if state == "finished":
             return
+
+
+def _structural_tag(source: str) -> str:
+    tag = {"type": "structural_tag", "format": _with_json_as_ebnf(json.loads(source))}
+    return json.dumps(tag, ensure_ascii=False)
 
 
 def _with_json_as_ebnf(tag: dict[str, Any]) -> dict[str, Any]:

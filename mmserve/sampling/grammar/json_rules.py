@@ -11,8 +11,8 @@ from mmserve.sampling.grammar.pattern import ANY_TEXT_RULE
 
 _MAX_WHITESPACE = 16
 _CHARACTER = r"[^\"\\\0-\x1f\ud800-\udfff]"  # only a negated class is counted quickly
-_ESCAPE = r'"\\" [\"\\/bfnrt]'
-_ANY_TEXT = rf'"\"" | {_CHARACTER} {ANY_TEXT_RULE} | {_ESCAPE} {ANY_TEXT_RULE}'
+_ESCAPED = r"[\"\\/bfnrt]"
+_ANY_TEXT = rf'"\"" | {_CHARACTER} {ANY_TEXT_RULE} | "\\" {_ESCAPED} {ANY_TEXT_RULE}'
 _EXACT_BITS = 5  # lengths below 32 are counted exactly
 _PLACEHOLDER = re.compile(r'^(\S+) ::= Regex\("(terminal_\w+)", json_string=true\).*\n', re.M)
 _QUOTED_RULE = re.compile(r'"\\"" (\w+) "\\""')
@@ -33,6 +33,7 @@ def json_ebnf(tag: dict[str, Any]) -> str:
         f"{json.dumps(p, ensure_ascii=False)} root_case_{i}" for i, p in enumerate(tag["prefixes"])
     )
     rules = {"root": " | ".join(options), ANY_TEXT_RULE: _ANY_TEXT}
+    rules["json_escaped"] = _ESCAPED  # a rule of its own, or each run would need a mask for it
     for name in sorted({*terminals.values()}):
         rule = tag["terminals"][name]
         rules[name] = rule if isinstance(rule, str) else rf'"\"" {_counted(*rule, rules)}'
@@ -57,7 +58,7 @@ def _counted(shortest: int, longest: int | None, rules: dict[str, str]) -> str:
             continue
         options = [rf'{_run(low, high)} "\""']
         for least, most, left in _runs_before_an_escape(low, high):
-            rules[run := f"json_run_{least}_{most}"] = f"{_run(least, most)} {_ESCAPE}"
+            rules[run := f"json_run_{least}_{most}"] = rf'{_run(least, most)} "\\" json_escaped'
             options.append(f"{run} {_name(*left)}")
             pending.append(left)
         rules[name] = " | ".join(options)
@@ -79,7 +80,8 @@ def _runs_before_an_escape(
     least = 0
     while least < high:
         step = 1 << max(high.bit_length() - _EXACT_BITS, 0)
-        left = (high - least - 1) // step * step
+        slack = 0 if is_exact else least // 4  # masks slow down with each run that is open
+        left = max(high - least - 1 - slack, 0) // step * step
         most = high - left - 1
         # Where it is not exact, one of the runs has to reach the least length by itself.
         missing = max(low - least - 1, 0) if is_exact else low

@@ -32,8 +32,16 @@ class Vocabulary:
         # One more token stands for "the text may end here": each request has its own stop ids.
         self.info = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
 
+    def compile(self, structural_tag: str) -> xgrammar.CompiledGrammar:
+        compiler = xgrammar.GrammarCompiler(self.info, max_threads=1, cache_enabled=False)
+        return compiler.compile_structural_tag(structural_tag)
+
     def load(self, data: bytes) -> xgrammar.CompiledGrammar:
-        return xgrammar.CompiledGrammar.deserialize_json(zlib.decompress(data).decode(), self.info)
+        """From a serialised grammar, or from the structural tag of one that has many rules."""
+        text = zlib.decompress(data).decode()
+        if text.startswith('{"type": "structural_tag"'):
+            return self.compile(text)
+        return xgrammar.CompiledGrammar.deserialize_json(text, self.info)
 
 
 @dataclass(frozen=True)

@@ -17,18 +17,17 @@ _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _HOST = r"(w{1,24}(-w{1,12}){0,2}\.){1,3}(w{1,12}\.){0,2}[A-Za-z]{2,12}".replace("w", "[A-Za-z0-9]")
 _PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4})"
 _IN_URI = "[A-Za-z0-9._~/?&=+,:@()!$'*;-]"
-# Counting (character|escape) would be simpler, but makes each mask a hundred times slower.
 _ORIGIN = f"https?://({_HOST}|localhost|{_IPV4})(:{_PORT})?"
-_URI = (
-    f"{_ORIGIN}"
-    f"([/?]{_IN_URI}{{0,100}}(%[0-9A-Fa-f]{{2}}{_IN_URI}{{0,40}}){{0,ESCAPES}})?"
-    f"(#{_IN_URI}{{0,40}})?"
-)
-_URI_LENGTH, _LENGTH_PER_ESCAPE, _MOST_ESCAPES = 347, 43, 30
+# It could be shorter, but xgrammar counts a run quickly only where one literal follows it.
+_URI_TAIL = "([/?](c{0,100}|c{0,100}#c{0,40}|c{0,100}%h{2}(c{0,40}%h{2}){0,ESCAPES}REST)|#c{0,40}|)"
+_URI_TAIL = _URI_TAIL.replace("REST", "(c{0,40}|c{0,40}#c{0,40})")
+_URI = _ORIGIN + _URI_TAIL.replace("c", _IN_URI).replace("h", "[0-9A-Fa-f]")
+_URI_LENGTH, _LENGTH_PER_ESCAPE, _MOST_ESCAPES = 390, 43, 29
 _SEGMENT = "/[A-Za-z0-9._~-]*"
 _PATH = f"/?([A-Za-z0-9._~-]+({_SEGMENT})*)?([?]{_IN_URI}*)?(#{_IN_URI}*)?"
-_POINTER = "(/([^~]|~[01])*)?"
-_REGEX_ATOM = r"([A-Za-z0-9 _.,:;/@=<>!%&'#-]|\\[dwsDWS.*+?()/$^|\\]|\[\^?(a-z|A-Z|0-9|[_. ])+\])"
+_POINTER = "(/[^~]*(~[01][^~]*)*)?"
+_LITERAL = "[A-Za-z0-9 _.,:;/@=<>!%&'#-]"
+_CLASS = r"(\\[dwsDWS.*+?()/$^|\\]|\[\^?(a-z|A-Z|0-9|[_. ])+\])"
 _BASE64 = "(w{4})*(w{2}==|w{3}=)?".replace("w", "[A-Za-z0-9+/]")
 _UUID = "h{8}-h{4}-Vh{3}-[89ab]h{3}-h{12}".replace("h", "[0-9a-f]")
 _GROUPS = [f"(h(:h){{0,{n - 1}}})?::(h(:h){{0,{6 - n}}})?" for n in range(1, 7)]
@@ -50,7 +49,7 @@ FORMATS = {
     "uri-template": rf"({_ORIGIN})?({_SEGMENT}|/\{{[A-Za-z_]{{1,24}}\}})+",
     "json-pointer": _POINTER,
     "relative-json-pointer": f"(0|[1-9][0-9]{{0,3}})(#|{_POINTER})",
-    "regex": rf"\^?({_REGEX_ATOM}[*+?]?|\|)*\$?",
+    "regex": rf"\^?{_LITERAL}*(({_LITERAL}[*+?]|{_CLASS}[*+?]?|\|){_LITERAL}*)*\$?",
 }
 _SYNONYMS = {"iri": "uri", "iri-reference": "uri-reference", "idn-email": "email"}
 _SYNONYMS |= {"idn-hostname": "hostname", "host-name": "hostname", "ip-address": "ipv4"}
