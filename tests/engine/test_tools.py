@@ -64,7 +64,35 @@ def test_what_each_tool_choice_allows(form):
     assert allowed(strict) == [0, 2, 3, 4, *json_is_text]
     assert allowed(strict, structured_outputs={"choice": ['{"a": 1}']}) == [0, 2, 3, 5]
     with pytest.raises(RequestError, match=r"'loose' has \"not\""):
-        language(form, [LOOSE], "required")
+        language(form, [tool("loose", parameters={"not": {}}, strict=True)], "required")
+
+
+@pytest.mark.parametrize(
+    ("field", "allowed", "forbidden"),
+    [
+        ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 2], ["a"]),
+        ({"type": "string", "pattern": "(?!a)b", "maxLength": 2}, "xy", "xyz"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1, "a"),
+        ({"type": "float", "enum": [1.5]}, 1.5, 2),
+        ({"$ref": "elsewhere.json", "type": "null"}, None, 1),
+    ],
+)
+@pytest.mark.parametrize("choice", ["required", tool("f")])
+def test_a_tool_that_is_not_strict_is_held_to_all_that_can_be(field, allowed, forbidden, choice):
+    parameters = {"properties": {"a": field}, "required": ["a"]}
+    before = json.dumps(parameters)
+    allows = language(HERMES, [tool("f", parameters=parameters)], choice)
+    values = [{"a": allowed}, {"a": forbidden}, {}]
+    calls = [HERMES.head("f") + json.dumps(value) + HERMES.tail for value in values]
+    assert list(map(allows, calls)) == [True, False, False]
+    assert json.dumps(parameters) == before
+    with pytest.raises(RequestError, match="the tool 'f' has"):
+        language(HERMES, [tool("f", parameters=parameters, strict=True)], choice)
+
+
+def test_a_strict_tool_needs_a_keyword():
+    with pytest.raises(RequestError, match="no JSON Schema keyword"):
+        language(HERMES, [tool("f", parameters={"city": "string"}, strict=True)])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 import xgrammar
@@ -24,49 +23,15 @@ from mmserve.config import EngineOptions
 from mmserve.request import RequestError, SamplingParams
 from mmserve.sampling.grammar.compiler_process import compile_source
 from mmserve.sampling.grammar.constraint import constrain
-from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
+from support.grammars import VOCABULARY, accepts, compiled, walks
 
-TOKENS = [bytes([byte]) for byte in range(256)] + [b"", "é".encode(), b'",', b"\\u0061", b'\t"']
-TOKENS += [b'.png"', b"000"]
-END = 256
-VOCABULARY = Vocabulary(TOKENS)
-# Toward what closes a value, and what is likely to break one.
-WEIGHTS = np.array([12.0 if t and t[:1] in b'"]},\\a\xc3\xed' else 1.0 for t in TOKENS])
-WEIGHTS[[ord('"'), END, -2]] = 60, 3, 20
 NULL, INTEGER, STRING = {"type": "null"}, {"type": "integer"}, {"type": "string"}
 
 
-def compiled(**asked):
-    constraint = constrain(SamplingParams(structured_outputs=asked), None, EngineOptions(""))
-    return compile_source(constraint.source("never"), VOCABULARY)
-
-
 def samples(grammar, count=60):
-    chance, texts = random.Random(0), []
-    for _ in range(count):
-        matcher, text = Matcher(VOCABULARY, grammar), b""
-        for _ in range(1500):
-            ids = np.flatnonzero(matcher.allowed([END], []))
-            (token_id,) = chance.choices(ids.tolist(), WEIGHTS[ids].tolist())
-            if matcher.rules_out(token_id):
-                continue
-            text += TOKENS[token_id]
-            state = "finished" if token_id == END else matcher.advance(token_id)
-            assert state in ("open", "finished"), text
-            if state == "finished":
-                texts.append(text.decode(errors="replace"))
-                break
+    texts = walks(grammar, count)
     assert len(texts) > count / 2
     return texts
-
-
-def accepts(grammar, text):
-    matcher = Matcher(VOCABULARY, grammar)
-    for byte in text.encode():
-        if not matcher.allowed([], [])[byte]:
-            return False
-        matcher.advance(byte)
-    return matcher.allowed([END], [])[END]
 
 
 def record(**properties):
@@ -286,7 +251,9 @@ def test_address_formats(name, example, shape):
     assert all(re.fullmatch(shape, json.loads(text)) for text in samples(grammar, 20))
 
 
-@pytest.mark.parametrize("lengths", [{}, {"maxLength": 500}, {"maxLength": 2083}])
+@pytest.mark.parametrize(
+    "lengths", [{}, {"maxLength": 255}, {"maxLength": 500}, {"maxLength": 2083}]
+)
 def test_everyday_uris(lengths):
     grammar = compiled(json=string(format="uri", **lengths))
     for rest in ("a.com/x%20y#top", "a.com?q=1", "localhost:8000", "10.0.0.1/", "a.b.c.d.com"):
@@ -404,40 +371,38 @@ def test_json_object_keeps_a_schema_sent_with_it():
         ({"type": "float"}, "type"),
         ({"type": [["string"]]}, "type"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        (record(a={"not": NULL}), "not"),
-        ({"allOf": [INTEGER, {"minimum": 1}]}, "allOf"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
-        ({"oneOf": [record(k={"const": 1}), record(k={"enum": [2, 1.0]})]}, "oneOf"),
-        ({"type": "number", "multipleOf": 0.5}, "multipleOf"),
+        ({"type": "number", "multipleOf": 0.3}, "multipleOf"),
         (INTEGER | {"multipleOf": 3, "minimum": 0}, "multipleOf"),
         (INTEGER | {"minimum": "1"}, "minimum"),
-        ({"type": "array", "contains": NULL}, "contains"),
-        ({"if": NULL, "then": NULL}, "if"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
-        (record(a=NULL) | {"propertyNames": {"maxLength": 0}}, "propertyNames"),
+        (record(a=NULL) | {"propertyNames": {"maxLength": 0}}, "required"),
+        ({"patternProperties": {"^a": NULL}, "propertyNames": {"maxLength": 2}}, "propertyNames"),
+        (string(**{"not": {"pattern": "a"}}), "not"),
+        ({"allOf": [string(pattern="a"), {"pattern": "b"}]}, "pattern"),
+        ({"allOf": [STRING, INTEGER]}, "type"),
+        ({"contains": NULL, "maxContains": 1}, "maxContains"),
+        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"properties": {"a": "string"}}, "properties"),
+        (INTEGER | {"minimum": 2, "maximum": 1}, "minimum"),
+        ({"$ref": "#"}, "$ref"),
         ({"required": ["a"], "additionalProperties": False}, "required"),
-        (string(format="colour"), "format"),
         (string(format="date", maxLength=3), "format"),
         (string(pattern="(?!a)b"), "pattern"),
         (string(pattern="a^b"), "pattern"),
         (string(pattern="("), "pattern"),
-        (string(pattern="a+b+", maxLength=3), "pattern"),
+        (string(pattern="a+b+", maxLength=1), "pattern"),
         (string(enum=["a"], minLength=2), "minLength"),
         (string(enum=["a"], pattern="b"), "pattern"),
         (string(format="email", pattern="^a"), "format"),
-        (string(format="uri", maxLength=346), "format"),
+        (string(format="uri", maxLength=8), "format"),
         ({"anyOf": [{"not": {}}]}, "not"),
-        ({"anyOf": [{"not": NULL}, NULL]}, "not"),
         ({"anyOf": [{"type": "number"}, string(pattern="(?!a)b")]}, "pattern"),
-        ({"oneOf": [string(nullable=True), NULL]}, "oneOf"),
-        ({"oneOf": [record(k={"const": k, "nullable": True}) for k in "ab"]}, "oneOf"),
         ({"oneOf": [record(k=STRING)] * 2, "discriminator": {"propertyName": "k"}}, "oneOf"),
         ({"prefixItems": [NULL], "items": [NULL]}, "prefixItems"),
         ({"const": [2**64]}, "const"),
         ({"enum": []}, "enum"),
-        ({"$ref": "#/$defs/a", "$defs": {"a": INTEGER}, "minimum": 1}, "minimum"),
-        ({"$ref": "#/$defs/a", "$defs": {"a": {"not": NULL}}}, "not"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"uniqueItems": True}}}, "uniqueItems"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
         ({"$ref": "other.json"}, "$ref"),
     ],

@@ -1,14 +1,87 @@
-"""Grammars compiled in the test's own process."""
+"""Grammars compiled in the test's own process, and random walks through them."""
 
 import functools
+import json
+import random
 import zlib
+from decimal import Decimal
 
-from mmserve.request import Grammar
+import jsonschema
+import numpy as np
+import referencing
+
+from mmserve.config import EngineOptions
+from mmserve.request import Grammar, SamplingParams
 from mmserve.sampling.grammar.compiler_process import compile_source
-from mmserve.sampling.grammar.matcher import Vocabulary
+from mmserve.sampling.grammar.constraint import constrain
+from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
+
+TOKENS = [bytes([byte]) for byte in range(256)] + [b"", "é".encode(), b'",', b"\\u0061", b'\t"']
+TOKENS += [b'.png"', b"000"]
+END = 256
+VOCABULARY = Vocabulary(TOKENS)
+# Toward what closes a value, and what is likely to break one.
+WEIGHTS = np.array([12.0 if t and t[:1] in b'"]},\\a\xc3\xed' else 1.0 for t in TOKENS])
+WEIGHTS[[ord('"'), END, -2]] = 60, 3, 20
+# For large schemas: little whitespace, and many values that are not strings.
+BRISK = WEIGHTS.copy()
+BRISK[[*b" \t\n\r"]], BRISK[[*b"{[tfn-.b"]] = 0.05, 8
 
 
 @functools.cache
 def compiled_grammar(token_bytes, source):
     grammar = compile_source(source, Vocabulary(list(token_bytes)))
     return Grammar(source.encode(), zlib.compress(grammar.serialize_json().encode()))
+
+
+def compiled(**asked):
+    constraint = constrain(SamplingParams(structured_outputs=asked), None, EngineOptions(""))
+    return compile_source(constraint.source("never"), VOCABULARY)
+
+
+def walks(grammar, count, steps=1500, weights=WEIGHTS):
+    """The texts of those that end within the steps. None may meet a dead end."""
+    chance, texts = random.Random(0), []
+    for _ in range(count):
+        matcher, text = Matcher(VOCABULARY, grammar), b""
+        for _ in range(steps):
+            ids = np.flatnonzero(matcher.allowed([END], []))
+            totals = weights[ids].cumsum()
+            token_id = int(ids[totals.searchsorted(chance.random() * totals[-1])])
+            if matcher.rules_out(token_id):
+                continue
+            text += TOKENS[token_id]
+            state = "finished" if token_id == END else matcher.advance(token_id)
+            assert state in ("open", "finished"), text
+            if state == "finished":
+                texts.append(text.decode(errors="replace"))
+                break
+    return texts
+
+
+def accepts(grammar, text):
+    matcher = Matcher(VOCABULARY, grammar)
+    for byte in text.encode():
+        if not matcher.allowed([], [])[byte]:
+            return False
+        matcher.advance(byte)
+    return matcher.allowed([END], [])[END]
+
+
+def judge(schema):
+    """jsonschema's verdict on a text. It reads decimals: as doubles, 0.01 does not divide 19.99."""
+
+    def number(text):
+        return float(text) if len(text) > 20 or "e" in text.lower() else Decimal(text)
+
+    def exact(text):
+        return json.loads(text, parse_float=number)
+
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    read = exact if "multipleOf" in json.dumps(schema) else json.loads
+    validator = kind(
+        read(json.dumps(schema)),
+        format_checker=kind.FORMAT_CHECKER,
+        registry=referencing.Registry(),
+    )  # which fetches nothing
+    return lambda text: validator.is_valid(read(text))

@@ -108,7 +108,7 @@ class GrammarCompiler:
         job.result.set_result(grammar)
 
     def _schedule(self, job: _Job) -> bytes:
-        """A grammar's size does not tell how slow it is, so one that would wait gets a short try."""
+        """Size does not tell how slow a grammar is, so one that would wait gets a short try."""
         with self._slot(job, self._slots, self._quick_slots) as slots:
             is_quick = slots is self._quick_slots and self._timeout > _QUICK_SECONDS
             reply = self._run(job, _QUICK_SECONDS if is_quick else self._timeout)

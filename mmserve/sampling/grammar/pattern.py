@@ -7,6 +7,7 @@ string, and its automata get groups wrong: (ab+)? matches a lone b.
 import bisect
 import json
 import math
+import string
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
@@ -36,16 +37,16 @@ _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _ESCAPED = '"\\\n\r\t'
 _ANY = Chars(((0, 0x10FFFF),))
 _ANY_TEXT = Repeat((_ANY,), 0, None)
-_NAME_CHARACTERS = parse(r"[\w.:$@-]")[0]
-_STEPS_PER_CHARACTER = 3
+_IN_NAMES = ((0x24, 0x24), (0x2D, 0x3A), (0x40, 0x5A), (0x5F, 0x5F), (0x61, 0x7A))  # $-./:@ and \w
+_PUNCTUATION = {Chars(((ord(char), ord(char)),)) for char in string.punctuation}
+_STEPS_PER_CHARACTER, _STEPS_PER_CLASS = 6, 40
 # Each repetition up to these counts adds to the time to compile.
 _LONGEST_UNROLLED, _LONGEST_SHARE, _MOST_GROUPS = 16, 64, 32
 
 
 def pattern_rule(pattern: str, shortest: int, longest: int | None, budget: Budget) -> str:
     """For strings that match `pattern` and have a length in the bounds."""
-    budget.spend(_STEPS_PER_CHARACTER * len(pattern))
-    regex = _padded(parse(pattern, portable=True), shortest > 1 or longest is not None)
+    regex = _padded(_parse(pattern, budget, portable=True), shortest > 1 or longest is not None)
     regex = _fit(without_anchors(regex), shortest, math.inf if longest is None else longest, budget)
     return f"{_QUOTE} {_with_closing_quote(regex)}"
 
@@ -57,24 +58,28 @@ def literals_rule(texts: Iterable[str]) -> str:
 def other_than_rule(texts: Collection[str], budget: Budget) -> str:
     """For strings other than these. xgrammar's own can repeat one, by spelling it with escapes."""
     budget.spend(_STEPS_PER_CHARACTER * sum(map(len, texts)))
-    return f"{_QUOTE} {_other_than(sorted(texts), _ANY)}"
+    return f"{_QUOTE} {_other_than(sorted(texts), _ANY.ranges)}"
 
 
 def matches_anything(pattern: str) -> bool:
-    return pattern.removeprefix("^").removesuffix("$") in (".*", ".+") or pattern in ("", "^")
+    return pattern in ("", "^", ".*", "^.*", ".*$")
 
 
 def search(pattern: str, text: str, budget: Budget) -> bool:
     """`re.search` can take exponential time, and holds up every thread meanwhile."""
-    budget.spend(_STEPS_PER_CHARACTER * len(pattern))
-    return bool(_ends(parse(pattern), text, set(range(len(text) + 1)), budget))
+    return bool(_ends(_parse(pattern, budget), text, set(range(len(text) + 1)), budget))
 
 
 def may_overlap(pattern: str, other: str, budget: Budget) -> bool:
     """False only if no string matches both, as far as their first characters show."""
-    budget.spend(_STEPS_PER_CHARACTER * (len(pattern) + len(other)))
-    pairs = zip(_first_characters(parse(pattern)), _first_characters(parse(other)), strict=False)
-    return all(intersect(ours, theirs) for ours, theirs in pairs)
+    starts = (_first_characters(_parse(each, budget)) for each in (pattern, other))
+    return all(intersect(ours, theirs) for ours, theirs in zip(*starts, strict=False))
+
+
+def _parse(pattern: str, budget: Budget, portable: bool = False) -> Regex:
+    classes = sum(map(pattern.count, ("[", r"\D", r"\W", r"\S", r"\s")))
+    budget.spend(_STEPS_PER_CHARACTER * len(pattern) + _STEPS_PER_CLASS * classes)
+    return parse(pattern, portable)
 
 
 def _first_characters(regex: Regex) -> Iterator[Ranges]:
@@ -118,8 +123,8 @@ def _has(chars: Chars, char: str) -> bool:
 def _padded(regex: Regex, has_lengths: bool) -> Regex:
     """A pattern may match anywhere in a string, so any text may follow an end with no anchor.
 
-    Text may come before a suffix, a literal or a lone character. Other patterns nearly always
-    describe the value from its start, and a model that missed it could not close the string.
+    Text may come before a suffix, a lone character, or punctuation as in \\.png. Other patterns
+    nearly always describe a value from its start, and a model that missed it would be stuck.
     """
     if len(regex) == 1 and isinstance(regex[0], Choice) and _is_anchored(regex):
         return (Choice(tuple(_padded(option, has_lengths) for option in regex[0].options)),)
@@ -132,7 +137,7 @@ def _padded(regex: Regex, has_lengths: bool) -> Regex:
     if isinstance(first, Chars) and not has_lengths:
         if len(regex) == 1:  # up to its first occurrence, so that there is one way to match
             return (Repeat((Chars(complement(first.ranges)),), 0, None), *padded)
-        if len(first.ranges) == 1 and first.ranges[0][0] == first.ranges[0][1]:
+        if first in _PUNCTUATION:
             return (_ANY_TEXT, *padded)
     return padded
 
@@ -222,9 +227,10 @@ def _capped(regex: Regex, share: int, budget: Budget) -> Regex:
     return tuple(items)
 
 
-def _other_than(texts: list[str], allowed: Chars) -> str:
-    """Each place where a name can part from the others needs a mask of its own. It is quick to
-    make only for few tokens, so after the first character just those of ASCII names may do so.
+def _other_than(texts: list[str], allowed: Ranges) -> str:
+    """A trie. Each node needs a mask, which is slow to make if most tokens are allowed there.
+
+    So past its first character, a string can leave the trie only by a character of ASCII names.
     """
     rests = {
         first: [text[1:] for text in group]
@@ -233,13 +239,12 @@ def _other_than(texts: list[str], allowed: Chars) -> str:
     if not texts:
         return ANY_TEXT_RULE
     options = [_QUOTE] * ("" not in texts)
-    others = intersect(allowed.ranges, complement((ord(char), ord(char)) for char in rests))
+    others = intersect(allowed, complement((ord(char), ord(char)) for char in rests))
     options += [f"{_character(others)} {ANY_TEXT_RULE}"] if others else []
-    assert isinstance(_NAME_CHARACTERS, Chars)
     for first, rest in rests.items():
         if first >= " " or first in _ESCAPED:
             literal = _literal(json.dumps(first, ensure_ascii=False)[1:-1])
-            options.append(f"{literal} {_other_than(rest, _NAME_CHARACTERS)}")
+            options.append(f"{literal} {_other_than(rest, _IN_NAMES)}")
     return f"({' | '.join(options)})"
 
 
@@ -264,7 +269,7 @@ def _item(item: Item) -> str:
     assert isinstance(item, Repeat)
     low, high, body = item.low, item.high, item.body
     chars = body[0] if len(body) == 1 and isinstance(body[0], Chars) else None
-    if high == 0 or (chars and not chars.ranges and not low):
+    if high == 0 or (chars and not low and not _spellings(chars.ranges)):
         return '""'
     text = f"({_sequence(body)})"
     if (low, high) == (1, 1):
@@ -281,15 +286,19 @@ def _item(item: Item) -> str:
 
 
 def _character(ranges: Ranges) -> str:
+    if not (options := _spellings(ranges)):
+        raise RequestError("needs a character that cannot be written")
+    return f"({' | '.join(options)})" if len(options) > 1 else options[0]
+
+
+def _spellings(ranges: Ranges) -> list[str]:
     plain = intersect(ranges, _UNESCAPED)
     options = [_literal(json.dumps(char)[1:-1]) for char in _ESCAPED if _has(Chars(ranges), char)]
     if len(plain) == 1 and plain[0][0] == plain[0][1]:
         options.append(_literal(chr(plain[0][0])))
     elif plain:
         options.append(f"[{spans(plain)}]")
-    if not options:
-        raise RequestError("needs a character that cannot be written")
-    return f"({' | '.join(options)})" if len(options) > 1 else options[0]
+    return options
 
 
 def _literal(text: str) -> str:

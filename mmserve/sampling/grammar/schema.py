@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from mmserve.request import RequestError, excerpt
@@ -18,7 +19,7 @@ from mmserve.sampling.grammar.pattern import (
     pattern_rule,
     search,
 )
-from mmserve.sampling.grammar.schema_branches import Branch, Resolver, item_schemas
+from mmserve.sampling.grammar.schema_branch import Branch, item_schemas
 from mmserve.sampling.grammar.schema_keywords import (
     Budget,
     KeywordError,
@@ -31,9 +32,9 @@ from mmserve.sampling.grammar.schema_keywords import (
     present,
 )
 from mmserve.sampling.grammar.schema_references import References
+from mmserve.sampling.grammar.schema_resolver import Resolver
 from mmserve.sampling.grammar.schema_scalars import (
     Terminal,
-    check_enum,
     number_schema,
     string_terminal,
 )
@@ -65,21 +66,24 @@ class SchemaSet:
 
     def add_best_effort(self, schema: Schema, prefix: str) -> None:
         """For an object. The keywords that cannot be enforced are deleted from `schema`."""
-        while True:
-            try:
-                return self.add(schema, prefix)
-            except KeywordError as error:
-                if error.keyword not in error.schema or (
-                    error.schema is schema and error.keyword == "type"
-                ):
-                    break
-                value = error.schema.pop(error.keyword)
-                if error.keyword == "oneOf":
-                    error.schema.setdefault("anyOf", value)
-            except TooComplex:
-                break
+        with suppress(TooComplex):
+            while True:
+                try:
+                    self.add(schema, prefix)
+                    return
+                except KeywordError as error:
+                    if not self._delete(error, schema):
+                        break
         self._options.append((prefix, {"type": "object", "additionalProperties": {}}))
-        return None
+
+    def _delete(self, error: KeywordError, root: Schema) -> bool:
+        owner, keyword, before = error.schema, error.keyword, json.dumps(root)
+        self.budget.spend(len(before) // 16)
+        if keyword in owner and not Node(owner).is_false:  # `false` is one object, used by all
+            value = owner.pop(keyword)
+            if keyword == "oneOf":
+                owner.setdefault("anyOf", value)
+        return "type" in root and json.dumps(root) != before
 
     def tag(self) -> dict[str, Any]:
         """What `json_rules` turns into a grammar, in the compiler's process."""
@@ -95,8 +99,8 @@ def check_has_keywords(schema: Schema) -> None:
     words = [word for word in schema if word not in _ANNOTATIONS and not re.match(r"\$|x-", word)]
     if words and "$schema" not in schema and not Node(schema).constraints:
         raise RequestError(
-            f"has no JSON Schema keyword, only words such as {excerpt(words[0])}. List fields as in "
-            '{"type": "object", "properties": {"subject": {"type": "string"}}}'
+            f"has no JSON Schema keyword, only words such as {excerpt(words[0])}. "
+            'List fields as in {"type": "object", "properties": {"subject": {"type": "string"}}}'
         )
 
 
@@ -174,7 +178,6 @@ class _Rewriter:
                 if branch.values is None:
                     options += self._typed(branch, level)
                 else:
-                    check_enum(branch.nodes, branch.values.values())
                     values |= branch.values
             except Unsatisfiable as error:
                 errors.append(error)

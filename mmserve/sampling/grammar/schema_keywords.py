@@ -44,7 +44,7 @@ TYPE_NAMES |= {int: "integer", type(None): "null"}
 _NOTHING: Schema = {"not": {}}
 _ANYTHING: Schema = {}
 _LONGEST_POINTER = 300
-_MAX_STEPS = 1_000_000
+_MAX_STEPS = 2_000_000
 
 
 class KeywordError(RequestError):

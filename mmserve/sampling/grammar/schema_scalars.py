@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from fractions import Fraction
 from typing import Any
 
@@ -42,7 +42,7 @@ def broken_keyword(node: Node, value: Any, budget: Budget, with_format: bool = F
         with node.reading("pattern"):
             if "pattern" in node.schema and not search(node.read("pattern", str), value, budget):
                 return "pattern"
-        if with_format and (name := _format(node)):
+        if with_format and (name := known_format(node)):
             return None if search(format_pattern(name, None, None), value, budget) else "format"
     elif type(value) in (int, float):
         for name, bound in node.bounds.items():
@@ -53,23 +53,13 @@ def broken_keyword(node: Node, value: Any, budget: Budget, with_format: bool = F
     return None
 
 
-def check_enum(nodes: tuple[Node, ...], values: Iterable[Any]) -> None:
-    nested = list(values)
-    for value in nested:
-        if isinstance(value, dict | list):
-            nested += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int) and not -(2**63) <= value < 2**63:
-            keyword = "enum" if having(nodes, "enum") else "const"
-            raise having(nodes, keyword)[0].error(keyword, "has an integer of over 64 bits")
-
-
 def string_terminal(
     nodes: tuple[Node, ...], forbidden: Collection[str], budget: Budget
 ) -> Terminal | None:
     """None for any string."""
     shortest, longest = count_range(nodes, "Length")
     patterns = {pattern: node for node in nodes if (pattern := node.read("pattern", str))}
-    formats = {name: node for node in nodes if (name := _format(node))}
+    formats = {name: node for node in nodes if (name := known_format(node))}
     for keyword, found in (("pattern", patterns), ("format", formats)):
         if len(found) > 1:
             raise found.popitem()[1].error(keyword, "cannot be enforced beside another")
@@ -139,15 +129,15 @@ def number_schema(kind: str, nodes: tuple[Node, ...], budget: Budget) -> Schema 
     raise stepped[0].error("multipleOf", f"{problem} between two bounds")
 
 
-def _format(node: Node) -> str | None:
+def known_format(node: Node) -> str | None:
     """A format that is not known is an annotation."""
     name = node.schema.get("format")
     return name if isinstance(name, str) and name in FORMATS else None
 
 
 def _step(node: Node) -> Fraction:
-    if (step := node.read("multipleOf", int | float)) <= 0:
-        raise node.error("multipleOf", "must be above 0")
+    if not 1 / _LARGEST_EXACT < (step := node.read("multipleOf", int | float)) < _LARGEST_EXACT:
+        raise node.error("multipleOf", "must be between 2^-53 and 2^53")
     return _exact(step)
 
 
