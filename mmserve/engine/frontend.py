@@ -128,9 +128,9 @@ class Frontend(EngineClient):
 
     def constrain(self, pending: PendingRequest, work: "Work | None" = None) -> Request:
         """Checks and compiles the grammar. It takes no time unless `pending.needs_grammar`."""
-        constraint = constrain(pending.asked, pending.tools, self._options)
-        source = constraint.source(pending.thinking)
         cancelled = work.cancelled if work else None
+        constraint = constrain(pending.asked, pending.tools, self._options, cancelled)
+        source = constraint.source(pending.thinking)
         grammar = self._grammars.compile(source, constraint.param, cancelled) if source else None
         reply_format = constraint.reply_format(pending.thinking)
         return replace(pending.request, grammar=grammar, reply_format=reply_format)

@@ -3,12 +3,13 @@
 import json
 import random
 import re
+import threading
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
-from mmserve.request import RequestError
+from mmserve.request import Cancelled, RequestError
 from mmserve.sampling.grammar import schema_keywords
 from mmserve.sampling.grammar.pattern import search
 from mmserve.sampling.grammar.schema import SchemaSet
@@ -206,7 +207,7 @@ def chain(link, length, last=NULL):
     [
         chain(lambda below: {"allOf": [below, dict(below)]}, 40),
         chain(lambda below: record(a=below, b=dict(below)), 400),
-        {"oneOf": [record(x=STRING, k={"const": i}) for i in range(200)]},
+        {"oneOf": [record(x=STRING, k={"const": i}) for i in range(400)]},
     ],
     ids=["allOf", "properties", "oneOf"],
 )
@@ -233,6 +234,13 @@ def test_rewriting_has_a_budget(schema, monkeypatch):
     monkeypatch.setattr(schema_keywords, "_MAX_STEPS", 20_000)
     with pytest.raises(RequestError, match="too complex"):
         rewritten(schema)
+
+
+def test_a_hang_up_ends_the_rewriting():
+    cancelled = threading.Event()
+    cancelled.set()
+    with pytest.raises(Cancelled):
+        SchemaSet(32, cancelled).add(AB)
 
 
 LONG = "x" * 50_000

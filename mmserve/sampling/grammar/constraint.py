@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 from mmserve.config import EngineOptions
@@ -71,21 +72,28 @@ def needs_grammar(params: SamplingParams, tools: Tools | None) -> bool:
     return has_format or params.structured_outputs is not None or _holds_calls(tools)
 
 
-def constrain(params: SamplingParams, tools: Tools | None, options: EngineOptions) -> Constraint:
+def constrain(
+    params: SamplingParams,
+    tools: Tools | None,
+    options: EngineOptions,
+    cancelled: Event | None = None,
+) -> Constraint:
     answer, param = None, "tools"
     for name, read in (("response_format", _openai_format), ("structured_outputs", _vllm_format)):
         with blame(name, name):
             if (asked := getattr(params, name)) is not None and (found := read(asked)):
                 if answer:
                     raise RequestError("cannot be used together with response_format")
-                answer, param = _answer_tag(*found, options), name
-    call = _call_tag(tools, options) if tools and (answer or _holds_calls(tools)) else None
+                answer, param = _answer_tag(*found, options, cancelled), name
+    call = (
+        _call_tag(tools, options, cancelled) if tools and (answer or _holds_calls(tools)) else None
+    )
     return Constraint(answer, tools, call, "tools" if tools and tools.required else param)
 
 
-def _call_tag(tools: Tools, options: EngineOptions) -> Tag:
+def _call_tag(tools: Tools, options: EngineOptions, cancelled: Event | None) -> Tag:
     """One tag for all the functions, so that their schemas share rules."""
-    schemas = SchemaSet(options.max_schema_depth)
+    schemas = SchemaSet(options.max_schema_depth, cancelled)
     for name, function in tools.functions.items():
         head = tools.format.head(name).removeprefix(tools.format.opening)
         with blame(f"the schema of the tool {excerpt(name)}", "tools"):
@@ -150,10 +158,10 @@ def _as_json(value: Any, options: EngineOptions, is_text: bool = False) -> Any:
     return json.loads(encoded)
 
 
-def _answer_tag(kind: str, value: Any, options: EngineOptions) -> Tag:
+def _answer_tag(kind: str, value: Any, options: EngineOptions, cancelled: Event | None) -> Tag:
     value = _as_json(value, options, is_text=kind == "json" and isinstance(value, str))
     if kind == "json":
-        schemas = SchemaSet(options.max_schema_depth)
+        schemas = SchemaSet(options.max_schema_depth, cancelled)
         schemas.add(value)
         return schemas.tag()
     if kind == "choice":

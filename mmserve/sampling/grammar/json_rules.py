@@ -1,5 +1,6 @@
 """From a `SchemaSet` to EBNF: xgrammar converts the structure, and our rules fill in the rest."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ _ANY_TEXT = rf'"\"" | {_CHARACTER} {ANY_TEXT_RULE} | "\\" {_ESCAPED} {ANY_TEXT_R
 _EXACT_BITS = 5  # lengths below 32 are counted exactly
 _PLACEHOLDER = re.compile(r'^(\S+) ::= Regex\("(terminal_\w+)", json_string=true\).*\n', re.M)
 _QUOTED_RULE = re.compile(r'"\\"" (\w+) "\\""')
+_LAST_CLASS = re.compile(rf"\[[\w\\-]+\] {ANY_TEXT_RULE}")
 _SPACES = r"whitespace\w*\{0, \d+\} "
 _SPACED_RULE = re.compile(rf"^(\S+) ::= \(\({_SPACES}", re.M)
 _AFTER_COMMA = re.compile(rf'"," {_SPACES}(\w+)')
@@ -36,7 +38,10 @@ def json_ebnf(tag: dict[str, Any]) -> str:
     rules["json_escaped"] = _ESCAPED  # a rule of its own, or each run would need a mask for it
     for name in sorted({*terminals.values()}):
         rule = tag["terminals"][name]
-        rules[name] = rule if isinstance(rule, str) else rf'"\"" {_counted(*rule, rules)}'
+        if isinstance(rule, str):
+            rules[name] = _LAST_CLASS.sub(lambda found: _shared(found[0], rules), rule)
+        else:
+            rules[name] = rf'"\"" {_counted(rule[0], rule[1], rules)}'
     return text + "".join(f"\n{name} ::= {body}" for name, body in rules.items())
 
 
@@ -44,6 +49,13 @@ def _without_doubled_spaces(rules: str) -> str:
     """Where a pattern or a schema governs an object's names, whitespace follows a comma twice."""
     spaced = set(_SPACED_RULE.findall(rules))
     return _AFTER_COMMA.sub(lambda use: f'"," {use[1]}' if use[1] in spaced else use[0], rules)
+
+
+def _shared(body: str, rules: dict[str, str]) -> str:
+    """A class before free text needs a mask that is slow to make, and tries repeat the same few."""
+    name = f"json_rest_{hashlib.sha256(body.encode()).hexdigest()[:32]}"
+    rules[name] = body
+    return name
 
 
 def _counted(shortest: int, longest: int | None, rules: dict[str, str]) -> str:

@@ -302,4 +302,6 @@ def _spellings(ranges: Ranges) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace(
+        "[", r"\u005b"
+    )  # never to look like a class

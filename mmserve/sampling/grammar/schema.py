@@ -6,6 +6,7 @@ The result may allow fewer values than the original, but never one more.
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -50,8 +51,8 @@ _Key = tuple[tuple[int, bool], ...]  # the identities of schemas, and whether ea
 class SchemaSet:
     """The schemas of one grammar. They share their rules, and one budget for the rewriting."""
 
-    def __init__(self, max_depth: int) -> None:
-        self.max_depth, self.budget = max_depth, Budget()
+    def __init__(self, max_depth: int, cancelled: threading.Event | None = None) -> None:
+        self.max_depth, self.budget = max_depth, Budget(cancelled)
         self.definitions: dict[str, Schema] = {}
         self.terminals: dict[str, Terminal] = {}
         self._options: list[tuple[str, Schema]] = []
@@ -62,14 +63,19 @@ class SchemaSet:
             raise RequestError("needs a schema object or true at #")
         root = schema if isinstance(schema, dict) else {}
         check_has_keywords(root)
+        self.budget.allow_for(root)
+        self._add(root, prefix)
+
+    def _add(self, root: Schema, prefix: str) -> None:
         self._options.append((prefix, _Rewriter(root, self, f"d{len(self._options)}_").rewrite()))
 
     def add_best_effort(self, schema: Schema, prefix: str) -> None:
         """For an object. The keywords that cannot be enforced are deleted from `schema`."""
+        self.budget.allow_for(schema)
         with suppress(TooComplex):
             while True:
                 try:
-                    self.add(schema, prefix)
+                    self._add(schema, prefix)
                     return
                 except KeywordError as error:
                     if not self._delete(error, schema):

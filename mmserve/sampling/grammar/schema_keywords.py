@@ -1,10 +1,12 @@
 """The keywords of JSON Schema, and reading them with errors that name them."""
 
+import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from mmserve.request import RequestError, excerpt
+from mmserve.request import Cancelled, RequestError, excerpt
 
 Schema = dict[str, Any]
 
@@ -44,7 +46,7 @@ TYPE_NAMES |= {int: "integer", type(None): "null"}
 _NOTHING: Schema = {"not": {}}
 _ANYTHING: Schema = {}
 _LONGEST_POINTER = 300
-_MAX_STEPS = 2_000_000
+_FIRST_STEPS, _STEPS_PER_BYTE, _MAX_STEPS = 250_000, 4, 2_000_000
 
 
 class KeywordError(RequestError):
@@ -66,15 +68,21 @@ class TooComplex(RequestError):
 class Budget:
     """Bounds the work of rewriting. It counts steps, so a busy machine changes no result."""
 
-    def __init__(self) -> None:
-        self.steps_left = _MAX_STEPS
+    def __init__(self, cancelled: threading.Event | None = None) -> None:
+        self._cancelled = cancelled
+        self._spent, self._limit = 0, min(_FIRST_STEPS, _MAX_STEPS)
+
+    def allow_for(self, schema: Schema) -> None:
+        self._limit = min(self._limit + _STEPS_PER_BYTE * len(json.dumps(schema)), _MAX_STEPS)
 
     def spend(self, steps: int = 1) -> None:
-        self.steps_left -= steps
-        if self.steps_left < 0:
+        self._spent += steps
+        if self._cancelled and self._cancelled.is_set():
+            raise Cancelled
+        if self._spent > self._limit:
             raise TooComplex(
-                f'is too complex: merging its "$ref", "allOf", "anyOf", "oneOf" and "pattern" '
-                f"keywords takes over {_MAX_STEPS:,} steps"
+                'is too complex: merging its "$ref", "allOf", "anyOf", "oneOf" and "pattern" '
+                f"keywords takes over {self._limit:,} steps"
             )
 
 

@@ -4,6 +4,7 @@ The union may allow fewer values than the schemas, but never one more.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -180,20 +181,39 @@ class Resolver:
             has_number = any(option.schema.get("type") == "number" for option in any_of)
             yield ([o] for o in any_of if not (has_number and _is_decimal_as_text(o)))
         if one_of := node.children("oneOf"):
-            options = []
             marks = [self._marks(option, _discriminators(node)) for option in one_of]
             others = [negate(option, "oneOf") for option in one_of]
-            for i, (sure, _) in enumerate(marks):
-                self._budget.spend(len(one_of) * (1 + sum(map(len, sure.values()))) // 16)
-                rivals = [j for j, (_, m) in enumerate(marks) if j != i and not _differ(sure, m)]
-                options.append([one_of[i], *(others[j] for j in rivals)])
-                self._budget.spend(len(rivals) // 4)
-            yield options
+            yield (
+                [option, *(others[i] for i in rivals)]
+                for option, rivals in zip(one_of, self._rivals(marks), strict=True)
+            )
         if "not" in node.schema:
             yield [[negate(node.child("not"), "not")]]
         then, otherwise = ([node.child(k)] if k in node.schema else [] for k in ("then", "else"))
         if "if" in node.schema and (then or otherwise):
             yield [[node.child("if"), *then], [negate(node.child("if"), "if"), *otherwise]]
+
+    def _rivals(self, marks: list[tuple[_Marks, _Marks]]) -> Iterator[list[int]]:
+        """For each option of a oneOf, the others that its marks do not rule out."""
+        everyone = set(range(len(marks)))
+        asking: dict[tuple[str | None, str], set[int]] = defaultdict(set)
+        unmarked: dict[str | None, set[int]] = {}
+        for i, (_, asked) in enumerate(marks):
+            for name, values in asked.items():
+                self._budget.spend(len(values) + (0 if name in unmarked else len(marks) // 16))
+                if name not in unmarked:
+                    unmarked[name] = set(everyone)
+                unmarked[name].discard(i)
+                for value in values:
+                    asking[name, value].add(i)
+        for i, (sure, _) in enumerate(marks):
+            rivals = everyone
+            for name, values in sure.items():
+                groups = [unmarked[name], *(asking[name, value] for value in values)]
+                self._budget.spend(sum(map(len, groups)) // 16)
+                rivals = rivals & set().union(*groups)
+            self._budget.spend(len(rivals) // 4)
+            yield sorted(rivals - {i})
 
     def _marks(self, node: Node, tags: tuple[str, ...]) -> tuple[_Marks, _Marks]:
         """The listed values that it always has, and those that it asks for.
@@ -317,10 +337,6 @@ def _in_force(node: Node) -> list[str]:
 def _is_decimal_as_text(node: Node) -> bool:
     pattern = node.schema.get("pattern")
     return isinstance(pattern, str) and pattern.startswith(_DECIMAL_AS_TEXT)
-
-
-def _differ(ours: _Marks, theirs: _Marks) -> bool:
-    return any(name in theirs and theirs[name].keys().isdisjoint(ours[name]) for name in ours)
 
 
 def _discriminators(node: Node) -> tuple[str, ...]:
