@@ -4,10 +4,10 @@ It imports xgrammar once and forks for each grammar, so a crash or a timeout cos
 request anything, and all the memory comes back.
 """
 
-import ast
 import contextlib
 import json
 import os
+import pickle
 import random
 import re
 import resource
@@ -15,7 +15,6 @@ import signal
 import socket
 import sys
 import zlib
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -23,35 +22,28 @@ import psutil
 import xgrammar
 
 from mmserve.request import RequestError
+from mmserve.sampling.grammar.compiler import PID_BYTES
+from mmserve.sampling.grammar.json_rules import json_ebnf
 from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
-from mmserve.sampling.grammar.regex import as_ebnf
 
 _MEMORY_BYTES = 4 * 2**30
 _LARGEST_RESULT_BYTES = 256 * 2**20
+_LARGEST_SERIALISED_BYTES = 32 * 2**20
 _TRIAL_TOKENS = 64
-# xgrammar lets control characters and encoded surrogates into a string of bounded length.
-_COUNTED_CHARACTER = r"[^\"\\\r\n]"
-_JSON_CHARACTER = r"[^\"\\\0-\x1f\ud800-\udfff]"  # only a negated class compiles quickly
-_PATTERN_RULE = re.compile(r'^(\S+ ::= )Regex\(("(?:[^"\\]|\\.)*"), json_string=true\)', re.M)
-_SPACES = r"whitespace\w*\{0, \d+\} "
-_SPACED_RULE = re.compile(rf"^(\S+) ::= \(\({_SPACES}", re.M)
-_AFTER_COMMA = re.compile(rf'"," {_SPACES}(\w+)')
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    with Connection(os.dup(control.fileno())) as setup:
-        vocabulary = Vocabulary(setup.recv())
+    vocabulary = Vocabulary(pickle.load(sys.stdin.buffer))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that children need no reaping
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front end may still have answers to end
     with contextlib.suppress(OSError):
-        control.send(b"r")
         while jobs := socket.recv_fds(control, 1, 1)[1]:
             if not os.fork():
                 try:
                     control.close()
-                    _serve(Connection(jobs[0]), vocabulary)
+                    _serve(socket.socket(fileno=jobs[0]), vocabulary)
                 finally:
                     os._exit(0)
             os.close(jobs[0])
@@ -59,15 +51,29 @@ def main() -> None:
 
 
 def compile_source(source: str, vocabulary: Vocabulary) -> xgrammar.CompiledGrammar:
-    tag = {"type": "structural_tag", "format": _with_exact_strings(json.loads(source))}
-    compiler = xgrammar.GrammarCompiler(vocabulary.info, max_threads=1, cache_enabled=False)
-    return compiler.compile_structural_tag(json.dumps(tag, ensure_ascii=False))
+    return vocabulary.compile(_structural_tag(source))
 
 
-def _serve(job: Connection, vocabulary: Vocabulary) -> None:
-    source, timeout = job.recv()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, timeout)  # the kernel kills it, wherever it is
+def pack(source: str, vocabulary: Vocabulary) -> bytes:
+    """Compile a grammar, try it out, and return what `Vocabulary.load` takes."""
+    tag = _structural_tag(source)
+    grammar = vocabulary.compile(tag)
+    if grammar.memory_size_bytes > _LARGEST_RESULT_BYTES:
+        raise RequestError("it is too complex")
+    _try_out(Matcher(vocabulary, grammar))
+    # xgrammar serialises the whole automaton once for each rule: 500 MB for 128 tools that take
+    # under a second to compile. The engine compiles such a grammar again, now that it is safe.
+    rules = str(grammar.grammar)
+    size = 2 * (rules.count("\n") * len(rules) + grammar.memory_size_bytes)
+    text = tag if size > _LARGEST_SERIALISED_BYTES else grammar.serialize_json()
+    return zlib.compress(text.encode(), 1)
+
+
+def _serve(job: socket.socket, vocabulary: Vocabulary) -> None:
+    job.sendall(os.getpid().to_bytes(PID_BYTES))
+    source, timeout = pickle.load(job.makefile("rb"))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, timeout)  # of processor time; the kernel then kills it
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # xgrammar's warnings quote the request
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # a lower limit may be in force already
@@ -75,15 +81,11 @@ def _serve(job: Connection, vocabulary: Vocabulary) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     reply: bytes | str
     try:
-        serialised = compile_source(source, vocabulary).serialize_json().encode()
-        if len(serialised) > _LARGEST_RESULT_BYTES:
-            raise RequestError("it is too complex")
-        reply = zlib.compress(serialised, 1)
-        _try_out(Matcher(vocabulary, vocabulary.load(reply)))
+        reply = pack(source, vocabulary)
     except Exception as error:  # xgrammar raises several types
         reply = f"cannot be compiled: {_LOG_PREFIX.sub('', str(error)).strip()[:500]}"
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    job.send(reply)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    job.sendall(pickle.dumps(reply))
 
 
 def _try_out(matcher: Matcher) -> None:
@@ -102,29 +104,19 @@ def _try_out(matcher: Matcher) -> None:
             return
 
 
-def _with_exact_strings(tag: dict[str, Any]) -> dict[str, Any]:
-    if tag["type"] == "json_schema":
-        whole = json.dumps({"type": "structural_tag", "format": tag}, ensure_ascii=False)
-        rules = _PATTERN_RULE.sub(_exact_pattern, str(xgrammar.Grammar.from_structural_tag(whole)))
-        rules = _without_doubled_spaces(rules.replace(_COUNTED_CHARACTER, _JSON_CHARACTER))
-        return {"type": "grammar", "grammar": rules}
+def _structural_tag(source: str) -> str:
+    tag = {"type": "structural_tag", "format": _with_json_as_ebnf(json.loads(source))}
+    return json.dumps(tag, ensure_ascii=False)
+
+
+def _with_json_as_ebnf(tag: dict[str, Any]) -> dict[str, Any]:
+    if tag["type"] == "json":
+        return {"type": "grammar", "grammar": json_ebnf(tag)}
     for key in tag.keys() & {"elements", "tags"}:
-        tag[key] = [_with_exact_strings(inner) for inner in tag[key]]
+        tag[key] = [_with_json_as_ebnf(inner) for inner in tag[key]]
     if "content" in tag:
-        tag["content"] = _with_exact_strings(tag["content"])
+        tag["content"] = _with_json_as_ebnf(tag["content"])
     return tag
-
-
-def _without_doubled_spaces(rules: str) -> str:
-    """Where a pattern or a schema governs an object's names, whitespace follows a comma twice."""
-    spaced = set(_SPACED_RULE.findall(rules))
-    return _AFTER_COMMA.sub(lambda use: f'"," {use[1]}' if use[1] in spaced else use[0], rules)
-
-
-def _exact_pattern(rule: re.Match[str]) -> str:
-    """xgrammar's automata for a schema's patterns get groups wrong: (ab+)? matches a lone b."""
-    expression = as_ebnf(ast.literal_eval(rule[2].replace("\\?", "?")))  # C's escapes, less one
-    return f"{rule[1]}({expression})" if expression else rule[0]
 
 
 if __name__ == "__main__":
