@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
 from mmserve.config import MIB
+from mmserve.engine.heap import trim_heap
 from mmserve.prompt.budget import Budget, Lane, Reservation
 from mmserve.prompt.work import Work
 
 from .errors import drop_frames
-from .memory import trim_heap
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,8 @@ class Lanes:
             Lane(4 * MIB, max_jobs=1),
             Lane(math.inf, max_jobs=1),
         )
-        self.grammars = Budget(Lane(16 * KIB, max_jobs=8), Lane(math.inf, max_jobs=8))
+        # Most of a small one's time is a wait for the compiler, which has an order of its own.
+        self.grammars = Budget(Lane(16 * KIB, max_jobs=32), Lane(math.inf, max_jobs=8))
         # By bytes of memory. A request holds one of each, so one budget for both could deadlock.
         self.bodies, self.fetched = _memory_budget(), _memory_budget()
         # The budgets bound the jobs that run. A job also keeps its thread while it waits to decode.

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine.frontend import Frontend
+from mmserve.engine.heap import limit_cached_memory
 from mmserve.engine.torchrun import torchrun_place
 
-from .memory import limit_cached_memory
 from .options import ServerOptions
 
 

@@ -97,7 +97,7 @@ class EngineOptions:
     max_top_logprobs: int = option(20, "the highest top_logprobs")
     max_schema_bytes: int = option(262_144, "the size of one schema, regex, choice list or grammar")
     max_schema_depth: int = option(32, "schemas nested in one another")
-    grammar_timeout: float = option(20.0, "seconds to compile one request's grammar")
+    grammar_timeout: float = option(20.0, "processor seconds to compile one request's grammar")
 
     def __post_init__(self) -> None:
         for item in fields(self):  # options travel to the other ranks as JSON

@@ -177,7 +177,7 @@ class Grammar:
     """Compiled for the model's vocabulary."""
 
     key: bytes
-    data: bytes = field(repr=False)  # xgrammar's serialised form, compressed
+    data: bytes = field(repr=False)  # xgrammar's serialised form or structural tag, compressed
 
 
 @dataclass(frozen=True)

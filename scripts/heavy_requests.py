@@ -34,7 +34,7 @@ def many_stop_ids():
 
 
 def huge_salt():
-    return [_chat("hi", n=128, cache_salt="s" * 20_000_000)]
+    return [_chat("hi", n=128, cache_salt="s" * 20_000_000, max_tokens=8, logprobs=True)]
 
 
 def lists_of_integers():

@@ -11,6 +11,7 @@ import torch
 
 from mmserve.config import EngineOptions
 from mmserve.engine.budgets import budget_for
+from mmserve.engine.heap import trim_heap
 from mmserve.engine.largest_step import drafted_shape
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
@@ -74,7 +75,7 @@ class Engine:
         self._open: dict[str, Choices] = {}
         self._num_open_choices = 0
         self._matchers = MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
-        self._loading: dict[Future[Any], list[Choices]] = {}  # not queued until their grammar is
+        self._loading: dict[Future[Any], list[Choices]] = {}  # queued once their grammar is here
         self._counters = EngineStats()
 
     @property
@@ -101,7 +102,7 @@ class Engine:
         self._open |= {choices.request.id: choices for choices in prompts}
         self._num_open_choices += len(requests) * params.n
         if grammar:
-            self._loading[self._matchers.load(grammar)] = prompts
+            self._loading.setdefault(self._matchers.load(grammar), []).extend(prompts)
         else:
             for choices in prompts:
                 self.scheduler.add(choices)
@@ -120,6 +121,7 @@ class Engine:
             deltas.append(Delta(request_id, first, "", [], "abort", usage, problem, count))
         if digests := self.scheduler.abandon_images():
             self.runner.forward(self._issue(Orders(digests_to_drop=digests)))
+            trim_heap()
         return deltas
 
     def flush_cache(self) -> None:
@@ -151,8 +153,8 @@ class Engine:
                 logger.error("a grammar failed to load: %s", type(error).__name__)
                 deltas += [delta for one in prompts for delta in self.abort(one.request.id)]
             else:
-                prompts[0].shared.new_matcher = loading.result()
                 for choices in prompts:
+                    choices.shared.new_matcher = loading.result().new_matcher
                     self.scheduler.add(choices)
         return deltas
 
@@ -185,6 +187,8 @@ class Engine:
                 raise
             logger.error("A step ran out of memory: %s", error)
             return deltas + self._recover(_blamed(plan, sampling))
+        if any(image_slice.share == 1 for image_slice in plan.encoder.slices):
+            trim_heap()
         return deltas if self.overlap else self._read_results()
 
     def _recover(self, blamed: list[Sequence]) -> list[Delta]:

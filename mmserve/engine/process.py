@@ -7,17 +7,20 @@ import sys
 import threading
 import traceback
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
 
 from mmserve.config import ConfigError
 from mmserve.engine.core import Engine
+from mmserve.engine.heap import trim_heap
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
 from mmserve.engine.team import lead
 from mmserve.engine.watchdog import Watchdog, give_up
 from mmserve.runner.loading import load_model
+
+_IDLE_SECONDS = 2  # after which the memory that steps have freed goes back to the system
 
 
 def main() -> None:
@@ -79,8 +82,13 @@ def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
 
 def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
     """Wait for a message, and handle it along with all that came with it."""
+    try:
+        first = inbox.get(timeout=_IDLE_SECONDS)
+    except Empty:
+        trim_heap()
+        first = inbox.get()
     deltas, num_flushes = [], 0
-    for message in [inbox.get() for _ in range(max(1, inbox.qsize()))]:
+    for message in [first, *(inbox.get() for _ in range(inbox.qsize()))]:
         if isinstance(message, Abort):
             deltas += engine.abort(message.request_id)
         elif isinstance(message, Flush):
