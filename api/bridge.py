@@ -26,8 +26,9 @@ class Generation:
         arrival: float,
         max_unread: int,
         abort: Callable[[str], None],
+        on_prefilled: Callable[[], None] = lambda: None,
     ) -> None:
-        self._abort = abort
+        self._abort, self._on_prefilled = abort, on_prefilled
         self._max_unread = max_unread
         self._metrics, self._arrival = metrics, arrival
         n = requests[0].params.n
@@ -70,6 +71,7 @@ class Generation:
         first_choice, prompt_length = self._prompts[event.request_id]
         choice = first_choice + event.index
         if choice not in self._timers:
+            self._on_prefilled()
             self._timers[choice] = ChoiceTimer(self._metrics, self._arrival, prompt_length)
         timer = self._timers.pop(choice) if event.finish_reason else self._timers[choice]
         timer.observe(event, now)
@@ -106,11 +108,16 @@ class Bridge:
         self._closed = False
 
     @contextmanager
-    def generate(self, requests: Sequence[Request], arrival: float) -> Iterator[Generation]:
-        """Submits the requests, and aborts what is left of them however the block ends."""
+    def generate(
+        self, requests: Sequence[Request], arrival: float, on_prefilled: Callable[[], None]
+    ) -> Iterator[Generation]:
+        """Submits the requests, and aborts what is left of them however the block ends.
+
+        `on_prefilled` is called at each choice's first token, and at the end.
+        """
         self.check_open()
         generation = Generation(
-            requests, self._metrics, arrival, self._max_unread, self._frontend.abort
+            requests, self._metrics, arrival, self._max_unread, self._frontend.abort, on_prefilled
         )
         on_event = partial(self._post, asyncio.get_running_loop(), generation)
         self._generations.add(generation)
@@ -120,6 +127,7 @@ class Bridge:
         finally:
             self._generations.remove(generation)
             generation.abort()
+            on_prefilled()
 
     def close(self) -> None:
         """Ends every open request with an error, and refuses new ones."""

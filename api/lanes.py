@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,10 @@ class Lanes:
         self.grammars = Budget(Lane(16 * KIB, max_jobs=32), Lane(math.inf, max_jobs=8))
         # By bytes of memory. A request holds one of each, so one budget for both could deadlock.
         self.bodies, self.fetched = _memory_budget(), _memory_budget()
+        # Resized images, from before they are decoded until the engine has read them.
+        room = 16 * MIB * (os.cpu_count() or 1)
+        sizes = 4 * MIB, 16 * MIB, math.inf
+        self.pixels = Budget(Lane(MIB), *(Lane(size, capacity=room) for size in sizes))
         # The budgets bound the jobs that run. A job also keeps its thread while it waits to decode.
         self._threads = ThreadPoolExecutor(max_open_requests, "prepare")
         self._open: set[Work] = set()
@@ -71,9 +76,10 @@ class Preparation:
     def __init__(self, work: Work, threads: ThreadPoolExecutor, held: ExitStack) -> None:
         self._work, self._threads, self._held = work, threads, held
 
-    async def hold(self, budget: Budget, size: int) -> None:
+    async def hold(self, budget: Budget, size: int) -> Reservation:
         """Waits for room, and keeps it until the preparation ends."""
-        await _granted(self._held.enter_context(closing(budget.reserve(size))))
+        await _granted(room := self._held.enter_context(closing(budget.reserve(size))))
+        return room
 
     async def run(self, job: Callable[[], Result], budget: Budget, size: int) -> Result:
         def run_job() -> Result:

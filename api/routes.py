@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
 from typing import TypeVar
@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
 from mmserve.prompt.work import Work
-from mmserve.request import Cancelled, EngineError, Request, RequestError, excerpt
+from mmserve.request import Cancelled, EngineError, RequestError, excerpt
 
 from .bridge import Bridge
 from .errors import ApiError, as_api_error, drop_frames
@@ -169,7 +169,7 @@ class Routes:
         build: Callable[[AnyGenerationBody, Work], list[PendingRequest]],
         answer_format: type[AnswerFormat],
     ) -> Response:
-        arrival, work = time.monotonic(), Work()
+        arrival, work = time.monotonic(), Work(pixel_budget=self._lanes.pixels)
 
         async def finish(body: AnyGenerationBody, size: int, preparation: Preparation) -> Response:
             pending = await preparation.run(partial(build, body, work), self._lanes.text, size)
@@ -178,9 +178,15 @@ class Routes:
                 requests = await preparation.run(job, self._lanes.grammars, size)
             else:
                 requests = job()
-            return self._answer(requests, answer_format, body, arrival)
+            generate = self._bridge.generate(requests, arrival, work.release_pixels)
+            return AnswerResponse(generate, answer_format(requests, self._frontend), body)
 
-        return await self._prepare(http, schema, work, finish)
+        try:
+            return await self._prepare(http, schema, work, finish)
+        except BaseException:
+            work.cancel()
+            work.release_pixels()
+            raise
 
     async def _compute(
         self, http: HttpRequest, schema: type[AnyBody], respond: Callable[[AnyBody, Work], Response]
@@ -214,7 +220,7 @@ class Routes:
         async def prepare() -> Result:
             with lanes.prepare(work) as preparation:
                 memory = raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE
-                await preparation.hold(lanes.bodies, memory)
+                work.body_room = await preparation.hold(lanes.bodies, memory)
                 size = raw.size // _CHEAP_BYTES + num_values
                 body, image_bytes, has_urls = await preparation.run(parse, lanes.text, size)
                 text_bytes = raw.size - image_bytes
@@ -232,16 +238,6 @@ class Routes:
         if name is not None and name.rstrip("/") != served.rstrip("/"):
             message = f"The model {excerpt(name)} does not exist. This server has {served!r}."
             raise ApiError(404, message, "model", "model_not_found")
-
-    def _answer(
-        self,
-        requests: Sequence[Request],
-        answer_format: type[AnswerFormat],
-        body: GenerationBody,
-        arrival: float,
-    ) -> Response:
-        answer = answer_format(requests, self._frontend)
-        return AnswerResponse(self._bridge.generate(requests, arrival), answer, body)
 
 
 async def _error_response(http: HttpRequest, error: Exception) -> Response:

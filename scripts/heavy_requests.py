@@ -70,8 +70,8 @@ def _png_of_80_megapixels(mode):
 
 
 def images_of_80_megapixels():
-    modes, salt = ("1", "RGB", "RGBA"), str(next(_new_numbers))
-    return [_chat(url_part(_png_of_80_megapixels(mode)), cache_salt=salt) for mode in modes]
+    files = map(_png_of_80_megapixels, ("RGBA", "1", "L", "RGB", "RGBA"))
+    return [_chat(url_part(file), cache_salt=str(next(_new_numbers))) for file in files]
 
 
 def two_long_queues():
@@ -97,3 +97,5 @@ KINDS = [
     two_long_queues,
     image_of_3_megapixels,
 ]
+# These run to their end, so that their answers can be compared. The others' clients hang up.
+FINISHING = {huge_salt, large_answer, held_back_text, image_of_3_megapixels}

@@ -21,13 +21,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from heavy_requests import KINDS
+from heavy_requests import FINISHING, KINDS
 from soak import resident_mib
 
 from support.server import image_part, running_server
 
 MAX_GROWTH_MIB, MAX_WAIT_SECONDS = 1024, 3
 CONTEXT, MAX_PIXELS = 32_768, 12_845_056  # as Qwen2-VL has them
+POOL_TOKENS = 131_072  # the prefix cache fills any pool in time, and that counts as growth
 
 
 class HeavyClient:
@@ -85,11 +86,12 @@ class Soak:
             try:
                 runs = [pool.submit(client.run) for client in clients.values()]
                 deadline = time.monotonic() + self._seconds
-                while time.monotonic() < deadline and not all(run.done() for run in runs):
+                while not all(run.done() for run in runs):
                     waits.append(self._ask_small())
                     time.sleep(0.1)
-                for client in clients.values():
-                    client.hang_up()
+                    for (kind, _), client in clients.items():
+                        if kind not in FINISHING and time.monotonic() > deadline:
+                            client.hang_up()
                 left = time.monotonic()
                 waits.append(self._ask_small())
                 server.wait_until_idle()
@@ -138,7 +140,7 @@ def main():
     parser.add_argument("--vocab-size", type=int, default=32_768, help="of the seeded model")
     parser.add_argument("--kinds", nargs="+", choices=[kind.__name__ for kind in KINDS])
     parser.add_argument("--mixes", type=int, default=12, help="of two to five kinds")
-    parser.add_argument("--seconds", type=float, default=15, help="until heavy clients hang up")
+    parser.add_argument("--seconds", type=float, default=10, help="until the longest hang up")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
     kinds = [kind for kind in KINDS if not args.kinds or kind.__name__ in args.kinds]
@@ -151,6 +153,7 @@ def main():
             sizes = {"vocab_size": args.vocab_size, "max_position_embeddings": CONTEXT}
             args.model = make_checkpoint("qwen2_vl", Path(folder), **sizes)
             flags = ["--mm-processor-kwargs", json.dumps({"max_pixels": MAX_PIXELS}), *flags]
+            flags = ["--max-total-tokens", POOL_TOKENS, *flags]
         with running_server(args.model, *flags) as server:
             soak = Soak(server, args.seconds)
             for mix in [*([kind] for kind in kinds), *mixes]:

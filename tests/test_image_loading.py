@@ -1,6 +1,7 @@
 """What a request's images cost, and what is read from a file of several pages."""
 
 import gc
+import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from PIL import Image, TiffImagePlugin
 
 from mmserve.model.checkpoint import load_model_config
 from mmserve.prompt import PromptBuilder
+from mmserve.prompt.budget import Budget, Lane
 from mmserve.prompt.work import Work
 from mmserve.request import Cancelled, RequestError
 from mmserve.vision.decode import DecodedImage, EncodedImage
@@ -69,6 +71,26 @@ def test_an_image_that_needs_too_much_memory_is_refused(config):
     part = {"type": "image", "image": png_that_claims(800, 80000)}
     with pytest.raises(RequestError, match=r"would take [\d,]+ MiB"):
         prompts.chat([user_turn(part | {"resized_width": 50000, "resized_height": 250})])
+
+
+def test_an_image_is_not_decoded_until_there_is_room_for_its_pixels(prompts):
+    budget, bodies = Budget(Lane(math.inf, capacity=1)), Budget(Lane(math.inf, capacity=1))
+    first, leaving, last = (Work(pixel_budget=budget) for _ in range(3))
+    prompts.chat([user_turn(PAGES[0])], work=first)
+    leaving.body_room = bodies.reserve(1)
+    with ThreadPoolExecutor(2) as pool:
+        never_decoded = pool.submit(prompts.chat, [user_turn(GIANT)], work=leaving)
+        wait_for(lambda: leaving.turn, "the wait for room")
+        assert bodies.reserve(1).granted.done()
+        answer = pool.submit(prompts.chat, [user_turn(PAGES[1])], work=last)
+        wait_for(lambda: last.turn, "the wait for room")
+        leaving.cancel()
+        assert isinstance(never_decoded.exception(), Cancelled) and not answer.done()
+        first.release_pixels()
+        assert answer.result().images
+    assert not (after := budget.reserve(1)).granted.done()
+    last.release_pixels()
+    assert after.granted.done()
 
 
 def test_a_giant_waits_for_a_giant_and_a_small_image_does_not(prompts):

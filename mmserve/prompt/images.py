@@ -161,6 +161,12 @@ class PromptImages:
             check_length()
             inspected.append(self._loader.inspect(part, options, salt, digests, work))
             at_least += inspected[-1].num_tokens - 1  # in place of the template's image token
+        if inspected:
+            check_length()
+            vision = self._config.vision
+            assert vision is not None
+            bytes_per_token = 3 * (vision.patch_size * vision.merge_size) ** 2
+            work.hold_pixels(bytes_per_token * sum(image.num_tokens for image in inspected))
         for image in inspected:
             check_length()
             prepared = self._loader.load(image, work) if isinstance(image, PendingImage) else image

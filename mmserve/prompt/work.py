@@ -10,10 +10,13 @@ from mmserve.request import Cancelled
 
 
 class Work:
-    def __init__(self, needs_pixels: bool = True) -> None:
+    def __init__(self, needs_pixels: bool = True, pixel_budget: Budget | None = None) -> None:
         self.needs_pixels = needs_pixels  # false where the prompt's tokens are only counted
         self.cancelled = threading.Event()
         self.turn: Reservation | None = None  # what the job holds, or waits for
+        self.body_room: Reservation | None = None
+        self._pixel_budget = pixel_budget
+        self._pixel_room: Reservation | None = None
 
     def check(self) -> None:
         """Called between the pieces of a long job."""
@@ -32,8 +35,34 @@ class Work:
             self.turn.close()
         self.turn = budget.reserve(size)
         with closing(self.turn):
-            self.check()
-            with suppress(CancelledError):
-                self.turn.granted.result()
-            self.check()
+            self._wait_for(self.turn)
             yield
+
+    def hold_pixels(self, num_bytes: int) -> None:
+        """Waits for room for the request's resized images, and keeps it until `release_pixels`."""
+        if self._pixel_budget is None:
+            return
+        room = self._pixel_room = self._pixel_budget.reserve(num_bytes)
+        try:
+            if not room.granted.done():
+                # This wait is for the engine, and so may be long. Text must not queue behind it.
+                for held in filter(None, (self.turn, self.body_room)):
+                    held.close()
+                self.turn = room
+            self._wait_for(room)
+        except Cancelled:
+            room.close()
+            raise
+        if self.turn is room:
+            self.turn = None
+
+    def release_pixels(self) -> None:
+        if room := self._pixel_room:
+            self._pixel_room = None
+            room.close()
+
+    def _wait_for(self, reservation: Reservation) -> None:
+        self.check()
+        with suppress(CancelledError):
+            reservation.granted.result()
+        self.check()

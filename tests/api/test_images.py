@@ -4,6 +4,7 @@ import base64
 import contextlib
 import importlib.util
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -155,3 +156,19 @@ def test_stalled_urls_are_fetched_together_and_hold_up_nobody(server, image_host
         server.wait_for_metric("num_requests_open", 1)
         image_host.release.set()
         assert json.load(patient.getresponse())["usage"]["completion_tokens"] == 1
+
+
+def test_room_for_pixels_comes_back_however_a_request_ends(server):
+    # Each kind of request is sent often enough to fill its lane, if it kept its room.
+    parts = [image_part(896, 896)] * 2  # over 4 MiB, once resized
+    count = 4 * (os.cpu_count() or 1)
+    for _ in range(count):
+        error_of(server.ask(*parts, max_tokens=4000), 400)
+    body = {"messages": [user_turn(*parts)]}
+    with server.engine_paused():
+        for _ in range(count):
+            with contextlib.closing(server.send_without_waiting(CHAT, body)):
+                server.wait_for_metric("num_requests_open", 1)
+            server.wait_for_metric("num_requests_open", 0)
+    for _ in range(count):
+        assert server.ask(*parts).status_code == 200
