@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from mmserve.config import MIB
@@ -35,6 +35,8 @@ class Lanes:
         self.grammars = Budget(Lane(16 * KIB, max_jobs=32), Lane(math.inf, max_jobs=8))
         # By bytes of memory. A request holds one of each, so one budget for both could deadlock.
         self.bodies, self.fetched = _memory_budget(), _memory_budget()
+        # What they hold moves here while a request waits for a host, a grammar or the engine.
+        self.parking = Budget(Lane(256 * KIB), Lane(math.inf, capacity=128 * MIB))
         # Resized images, from before they are decoded until the engine has read them.
         room = 16 * MIB * (os.cpu_count() or 1)
         sizes = 4 * MIB, 16 * MIB, math.inf
@@ -50,9 +52,10 @@ class Lanes:
         if self._closed:
             work.cancel()
         try:
-            with ExitStack() as held:
-                yield Preparation(work, self._threads, held)
+            yield Preparation(work, self._threads)
         finally:
+            for room in work.rooms:
+                room.close()
             self._open.remove(work)
 
     def close(self) -> None:
@@ -73,13 +76,13 @@ def _memory_budget() -> Budget:
 class Preparation:
     """One request's way through the lanes. Cancelling the task that awaits it cancels the work."""
 
-    def __init__(self, work: Work, threads: ThreadPoolExecutor, held: ExitStack) -> None:
-        self._work, self._threads, self._held = work, threads, held
+    def __init__(self, work: Work, threads: ThreadPoolExecutor) -> None:
+        self._work, self._threads = work, threads
 
-    async def hold(self, budget: Budget, size: int) -> Reservation:
+    async def hold(self, budget: Budget, size: int) -> None:
         """Waits for room, and keeps it until the preparation ends."""
-        await _granted(room := self._held.enter_context(closing(budget.reserve(size))))
-        return room
+        self._work.rooms.append(room := budget.reserve(size))
+        await _granted(room)
 
     async def run(self, job: Callable[[], Result], budget: Budget, size: int) -> Result:
         def run_job() -> Result:

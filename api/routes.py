@@ -169,12 +169,14 @@ class Routes:
         build: Callable[[AnyGenerationBody, Work], list[PendingRequest]],
         answer_format: type[AnswerFormat],
     ) -> Response:
-        arrival, work = time.monotonic(), Work(pixel_budget=self._lanes.pixels)
+        arrival = time.monotonic()
+        work = Work(pixel_budget=self._lanes.pixels, parking=self._lanes.parking)
 
         async def finish(body: AnyGenerationBody, size: int, preparation: Preparation) -> Response:
             pending = await preparation.run(partial(build, body, work), self._lanes.text, size)
             job = partial(self._frontend.constrain_all, pending, work=work)
             if pending[0].needs_grammar:
+                work.park()
                 requests = await preparation.run(job, self._lanes.grammars, size)
             else:
                 requests = job()
@@ -192,7 +194,7 @@ class Routes:
         self, http: HttpRequest, schema: type[AnyBody], respond: Callable[[AnyBody, Work], Response]
     ) -> Response:
         """For a route that does not need the engine."""
-        work = Work(needs_pixels=False)
+        work = Work(needs_pixels=False, parking=self._lanes.parking)
 
         async def finish(body: AnyBody, size: int, preparation: Preparation) -> Response:
             return await preparation.run(partial(respond, body, work), self._lanes.text, size)
@@ -220,11 +222,12 @@ class Routes:
         async def prepare() -> Result:
             with lanes.prepare(work) as preparation:
                 memory = raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE
-                work.body_room = await preparation.hold(lanes.bodies, memory)
+                await preparation.hold(lanes.bodies, memory)
                 size = raw.size // _CHEAP_BYTES + num_values
                 body, image_bytes, has_urls = await preparation.run(parse, lanes.text, size)
                 text_bytes = raw.size - image_bytes
                 if has_urls:
+                    work.park()
                     messages, hold = messages_of(body), partial(preparation.hold, lanes.fetched)
                     image_bytes += await fetch_images(messages, self._options, max_images, hold)
                 return await finish(body, text_bytes + image_bytes // _CHEAP_BYTES, preparation)

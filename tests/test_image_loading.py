@@ -75,9 +75,11 @@ def test_an_image_that_needs_too_much_memory_is_refused(config):
 
 def test_an_image_is_not_decoded_until_there_is_room_for_its_pixels(prompts):
     budget, bodies = Budget(Lane(math.inf, capacity=1)), Budget(Lane(math.inf, capacity=1))
-    first, leaving, last = (Work(pixel_budget=budget) for _ in range(3))
+    first, leaving, last = (
+        Work(pixel_budget=budget, parking=Budget(Lane(math.inf))) for _ in range(3)
+    )
     prompts.chat([user_turn(PAGES[0])], work=first)
-    leaving.body_room = bodies.reserve(1)
+    leaving.rooms.append(bodies.reserve(1))
     with ThreadPoolExecutor(2) as pool:
         never_decoded = pool.submit(prompts.chat, [user_turn(GIANT)], work=leaving)
         wait_for(lambda: leaving.turn, "the wait for room")

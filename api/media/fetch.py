@@ -42,7 +42,7 @@ async def fetch_images(
     messages: list[dict[str, Any]],
     options: ServerOptions,
     max_images: int,
-    wait_for_room: Callable[[int], Awaitable[object]] | None = None,
+    wait_for_room: Callable[[int], Awaitable[None]] | None = None,
 ) -> int:
     """Changes the messages in place, and returns the number of bytes that it fetched.
 

@@ -10,12 +10,17 @@ from mmserve.request import Cancelled
 
 
 class Work:
-    def __init__(self, needs_pixels: bool = True, pixel_budget: Budget | None = None) -> None:
+    def __init__(
+        self,
+        needs_pixels: bool = True,
+        pixel_budget: Budget | None = None,
+        parking: Budget | None = None,
+    ) -> None:
         self.needs_pixels = needs_pixels  # false where the prompt's tokens are only counted
         self.cancelled = threading.Event()
         self.turn: Reservation | None = None  # what the job holds, or waits for
-        self.body_room: Reservation | None = None
-        self._pixel_budget = pixel_budget
+        self.rooms: list[Reservation] = []  # for its body and its fetched images
+        self._pixel_budget, self._parking = pixel_budget, parking
         self._pixel_room: Reservation | None = None
 
     def check(self) -> None:
@@ -38,6 +43,18 @@ class Work:
             self._wait_for(self.turn)
             yield
 
+    def park(self) -> None:
+        """Before a long wait, move out of the lanes that new requests need, if there is room."""
+        if self._parking is None:
+            return
+        for place, room in enumerate(self.rooms):
+            parked = self._parking.reserve(room.size)
+            if parked.granted.done():
+                self.rooms[place] = parked
+                room.close()
+            else:
+                parked.close()
+
     def hold_pixels(self, num_bytes: int) -> None:
         """Waits for room for the request's resized images, and keeps it until `release_pixels`."""
         if self._pixel_budget is None:
@@ -45,9 +62,9 @@ class Work:
         room = self._pixel_room = self._pixel_budget.reserve(num_bytes)
         try:
             if not room.granted.done():
-                # This wait is for the engine, and so may be long. Text must not queue behind it.
-                for held in filter(None, (self.turn, self.body_room)):
-                    held.close()
+                self.park()  # this wait is for the engine
+                if self.turn:
+                    self.turn.close()
                 self.turn = room
             self._wait_for(room)
         except Cancelled:

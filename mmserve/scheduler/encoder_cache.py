@@ -32,6 +32,7 @@ class ImageSlice:
 class EncoderPlan:
     work_left: int
     work_done: int = 0
+    may_begin_slicing: bool = True
     images: list[ImageSpan] = field(default_factory=list)  # to encode whole
     slices: list[ImageSlice] = field(default_factory=list)
 
@@ -81,6 +82,8 @@ class EncoderCache:
         if is_first := image.digest not in self._unfinished:
             # Each holds its activations. Halving keeps their sum below twice the largest's.
             if any(2 * image.num_patches > u.num_patches for u in self._unfinished.values()):
+                plan.may_begin_slicing = False  # or later images could keep it waiting for ever
+            if not plan.may_begin_slicing:
                 return False
             self._unfinished[image.digest] = _Unfinished(image.num_patches)
         progress = self._unfinished[image.digest]
@@ -92,6 +95,11 @@ class EncoderCache:
         if progress.work_done == work:
             del self._unfinished[image.digest]
         return progress.work_done == work
+
+    def sliced_work(self, images: Iterable[ImageSpan]) -> int:
+        """What is left to do for those of the images that take several steps."""
+        works = (self._limits.work_of(image) for image in images if image not in self)
+        return sum(work for work in works if work > (self._limits.work_per_slice or work))
 
     def touch(self, image: ImageSpan) -> None:
         if image in self:

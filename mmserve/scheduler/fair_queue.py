@@ -41,10 +41,19 @@ class FairQueue:
         sequence.turn, sequence.cost_left = (end + cost, arrival), cost
         self.put_back(sequence)
 
-    def add_preempted(self, sequence: Sequence) -> None:
-        """It goes before all that wait now, but a shorter prompt that comes later may pass it."""
-        ends = [queue[0].turn[0] for queue in self._queues.values()]
-        sequence.turn = min([self._now() + len(sequence.token_ids), *ends]), -next(self._arrivals)
+    def add_preempted(self, sequence: Sequence, sliced_work: int) -> None:
+        """One that was answering goes before all that wait, unless it has large images to redo.
+
+        A shorter prompt that comes later may pass it. One that was still in prefill keeps its turn.
+        """
+        if not sequence.cost_left:
+            now, ends = self._now(), [queue[0].turn[0] for queue in self._queues.values()]
+            end = min([now + len(sequence.token_ids), *ends])
+            if sliced_work:
+                end, sequence.cost_left = now + sliced_work, sliced_work
+                busy_until = self._busy_until.get(sequence.client_id, now)
+                self._busy_until[sequence.client_id] = busy_until + sliced_work
+            sequence.turn = end, -next(self._arrivals)
         self.put_back(sequence)
 
     def put_back(self, sequence: Sequence) -> None:

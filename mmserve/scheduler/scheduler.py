@@ -122,13 +122,13 @@ class Scheduler:
 
         No other step may be in flight. The runner must drop its images' embeddings too.
         """
+        self.encoder_cache.clear()
         for sequence in self.running[::-1]:
             self._evict(sequence)
             self._requeue(sequence)
         for sequence in self.waiting:
             sequence.num_pending = 0
         self.pool.forget_keys()
-        self.encoder_cache.clear()
         self.abandon_images()
 
     def _evict(self, sequence: Sequence) -> None:
@@ -145,7 +145,8 @@ class Scheduler:
         self._evict(sequence)
 
     def _requeue(self, preempted: Sequence) -> None:
-        self.waiting.add_preempted(preempted)
+        work = self.encoder_cache.sliced_work(preempted.request.prompt.images)
+        self.waiting.add_preempted(preempted, work)
         self.num_preemptions += 1
 
     def _grow_or_preempt(self, plan: Plan, draft: DraftRoom) -> None:

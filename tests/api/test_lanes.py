@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import ExitStack
 
 import pytest
 
@@ -45,6 +46,20 @@ def test_giants_run_one_at_a_time_and_a_hang_up_ends_them():
 
     asyncio.run(scenario())
     assert ran == ["small"] * 3 + ["first", "third"]
+
+
+def test_requests_that_wait_long_leave_their_lane_while_there_is_parking():
+    async def scenario():
+        lanes, size = Lanes(16), 60 * 2**20
+        works = [Work(parking=lanes.parking) for _ in range(3)]
+        with ExitStack() as stack:
+            for work in works:  # the lane takes one at a time, and the parking two
+                await stack.enter_context(lanes.prepare(work)).hold(lanes.bodies, size)
+                work.park()
+            assert not (fourth := lanes.bodies.reserve(size)).granted.done()
+        assert fourth.granted.done() and lanes.parking.reserve(GIANT).granted.done()
+
+    asyncio.run(scenario())
 
 
 def test_shutdown_cancels_open_work_and_new_work():

@@ -108,6 +108,33 @@ def test_a_large_image_is_sliced_and_others_go_on_meanwhile():
     assert engine.num_encodings == 4
 
 
+def test_later_images_cannot_keep_one_from_beginning():
+    engine = FakeEngine(replace(SLICED, tokens_per_step=500))
+    for step in range(60):
+        if step == 1:
+            medium = engine.add(prompt_of(("medium", 60)))
+        while len(engine.open) < 4:
+            engine.add(prompt_of((len(engine.prompts), 101)))
+        engine.step()
+    assert medium.finisher.reason
+
+
+@pytest.mark.parametrize("steps_before", [3, 60])
+def test_a_preempted_large_image_does_not_jump_the_queue(steps_before):
+    engine = FakeEngine(replace(SLICED, encoder=replace(SLICED.encoder, work_of=_quadratic)))
+    giant = engine.add(prompt_of(("giant", 80)), 100)
+    run(engine, steps_before)
+    assert giant.has_output == (steps_before == 60)
+    engine.scheduler.restart()
+    engine.embeddings.clear(), engine.unfinished.clear()
+    for step in range(20):
+        assert engine.steps_until(engine.add(prompt_of((step, 4)))) == 1
+
+
+def _quadratic(image):
+    return image.num_patches**2 // 4
+
+
 def test_a_hang_up_ends_the_encoding_unless_another_waits_for_it():
     engine = FakeEngine(replace(SLICED, encoder=EncoderLimits(80, 1000, work_per_slice=40)))
     first, second = (engine.add(prompt_of([token], ("giant", 800))) for token in (0, 1))
