@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
 from mmserve.prompt.work import Work
-from mmserve.request import Cancelled, EngineError, RequestError, excerpt
+from mmserve.request import Cancelled, EngineError, RequestError
 
 from .bridge import Bridge
 from .errors import ApiError, as_api_error, drop_frames
@@ -44,6 +44,7 @@ AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
 _MEMORY_PER_BYTE, _MEMORY_PER_VALUE = 2, 128
 # Parsing or hashing this many bytes is about as much work as tokenising one.
 _CHEAP_BYTES = 16
+_MAX_NAME_SHOWN = 128
 
 _EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
 
@@ -239,7 +240,8 @@ class Routes:
     def _check_model(self, name: str | None) -> None:
         served = self._frontend.model_name
         if name is not None and name.rstrip("/") != served.rstrip("/"):
-            message = f"The model {excerpt(name)} does not exist. This server has {served!r}."
+            shown = name[:_MAX_NAME_SHOWN] + "..." * (len(name) > _MAX_NAME_SHOWN)
+            message = f"The model `{shown}` does not exist. This server has `{served}`."
             raise ApiError(404, message, "model", "model_not_found")
 
 

@@ -139,7 +139,7 @@ def main():
     parser.add_argument("--model", help="a vision model (default: a small seeded Qwen2-VL)")
     parser.add_argument("--vocab-size", type=int, default=32_768, help="of the seeded model")
     parser.add_argument("--kinds", nargs="+", choices=[kind.__name__ for kind in KINDS])
-    parser.add_argument("--mixes", type=int, default=12, help="of two to five kinds")
+    parser.add_argument("--mixes", type=int, default=8, help="of two to five kinds")
     parser.add_argument("--seconds", type=float, default=10, help="until the longest hang up")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()

@@ -129,7 +129,10 @@ def _engine_answer(
     tokens: list[Token] = []
     while not engine.is_idle:
         report.need_time()
-        tokens += [token for delta in engine.step() for token in delta.tokens]
+        for delta in engine.step():
+            if delta.problem:
+                raise Mismatch(delta.problem)
+            tokens += delta.tokens
     if len(tokens) != _ANSWER_TOKENS:
         raise Mismatch(f"the answer has {len(tokens)} tokens, not {_ANSWER_TOKENS}")
     return tokens

@@ -38,7 +38,7 @@ class Chooser:
         count, size = trees.token_ids.shape
         rows = at.rows[:, None].expand(-1, size).flatten()
         steps = (at.steps[:, None] + trees.depths).flatten()
-        is_broken = ~logits.sum(1).isfinite()  # before the edits, which may write -inf
+        is_broken = ~logits.amax(1).isfinite()  # any NaN makes the maximum NaN
         edited = logits
         if needs.top_logprobs is not None and (needs.steered or walk):
             edited = logits.clone()  # logprobs are the model's own

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms.v2 import functional
-from transformers.image_utils import pil_torch_interpolation_mapping
 
 from mmserve.vision.decode import STRIP_PIXELS, DecodedImage
 
@@ -64,6 +62,10 @@ def _to_tensor(image: Image.Image) -> torch.Tensor:
 def _resize(
     pixels: torch.Tensor, height: int, width: int, filter: Image.Resampling
 ) -> torch.Tensor:
+    # Not at the top: the engine imports this module, and does without these.
+    from torchvision.transforms.v2 import functional
+    from transformers.image_utils import pil_torch_interpolation_mapping
+
     mode = pil_torch_interpolation_mapping[filter]
     resized: torch.Tensor = functional.resize(pixels, [height, width], mode, antialias=True)
     return resized

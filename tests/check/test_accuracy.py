@@ -90,7 +90,7 @@ def tower_gives_nan(monkeypatch):
 )
 def test_a_planted_fault_fails(compare, monkeypatch, family, fault, options):
     fault(monkeypatch)
-    with pytest.raises(Mismatch, match="RMS error"):
+    with pytest.raises(Mismatch, match="not numbers" if fault is tower_gives_nan else "RMS error"):
         compare(family, **options)
 
 

@@ -160,7 +160,7 @@ def test_tokenize_and_detokenize(llm):
     assert frontend.detokenize(frontend.tokenize(text)) == text
     messages, options = [user_turn(photo("cat", (96, 64)))], {"tools": TOOLS, "tool_choice": "none"}
     request = frontend.prepare_chat(messages, SamplingParams(), **options)
-    assert frontend.tokenize_chat(messages, **options) == request.prompt.token_ids
+    assert frontend.tokenize_chat(messages, **options) == list(request.prompt.token_ids)
     assert len(frontend.tokenize_chat([user_turn("X" * 5000)])) > 5000
     with pytest.raises(RequestError, match="characters"):
         frontend.tokenize("X" * 10**6)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from mmserve.vision.layers import Attention
 from support.kernel_checks import assert_close, normal
 
 
@@ -35,4 +34,5 @@ def test_windows_match_float64(triton_kernels, head_dim, windows, rotates):
     scores = torch.einsum("qhd,khd->hqk", q, k) * head_dim**-0.5
     weights = scores.masked_fill(window[:, None] != window, -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
-    assert_close(Attention(kernels, rotation, windows)(qkv), expected)
+    starts = torch.tensor([0, *lengths]).cumsum(0).to(kernels.device, torch.int32)
+    assert_close(kernels.attend_windows(qkv, rotation, starts, max(lengths)), expected)

@@ -147,9 +147,9 @@ def check_head(targets, tmp_path, monkeypatch):
 
         @functools.cache
         def trace(sequence):
-            answer = sequence.token_ids[-ANSWER_LENGTH:]
+            answer = list(sequence.token_ids[-ANSWER_LENGTH:])
             found = trace_target(target.reference, messages[sequence.request.id], answer)
-            assert found.token_ids == sequence.token_ids
+            assert found.token_ids == list(sequence.token_ids)
             return found
 
         head = ReferenceHead(folder, target.reference.model, **options)
