@@ -20,7 +20,7 @@ from mmserve.engine.team import lead
 from mmserve.engine.watchdog import Watchdog, give_up
 from mmserve.runner.loading import load_model
 
-_IDLE_SECONDS = 2  # after which the memory that steps have freed goes back to the system
+_IDLE_SECONDS = 30  # after which the memory that steps have freed goes back to the system
 
 
 def main() -> None:
