@@ -186,7 +186,8 @@ class Frontend(EngineClient):
         except RequestError as error:
             if error.code != CONTEXT_EXCEEDED:
                 raise
-            problem = f"the prompt has more than the {self._most_to_tokenize} that can be counted"
+            cause = str(error).partition(", but ")[2]
+            problem = f"{cause}; at most {self._most_to_tokenize} tokens can be counted"
             raise context_exceeded(self.info.max_model_len, problem, error.param or "") from None
 
     def detokenize(self, token_ids: list[int]) -> str:
