@@ -1,7 +1,8 @@
 """Soaks a server of its own, on loopback, with mixed requests and a tight KV pool.
 
 Fails unless each request ends exactly once and within its limit, every page comes back, memory
-levels off, and a sample of the requests gives the same answers again when alone.
+levels off, and a sample of the requests gives the same answers again when alone. Each stage's
+slowest request is shown, so that a stall can be told from a slow machine.
 """
 
 import argparse
@@ -103,14 +104,22 @@ def resident_mib(server):
 
 def soak(server, seeds, concurrency):
     started, results, memory = time.monotonic(), {}, []
+
+    def timed_send(seed):
+        sent = time.monotonic()
+        results[seed] = send(server, seed)
+        return time.monotonic() - sent, seed
+
     with ThreadPoolExecutor(concurrency) as pool:
-        for stage in (seeds[i::NUM_STAGES] for i in range(NUM_STAGES)):
-            results.update(
-                zip(stage, pool.map(lambda seed: send(server, seed), stage), strict=True)
-            )
+        for stage in range(NUM_STAGES):
+            seconds, slowest = max(pool.map(timed_send, seeds[stage::NUM_STAGES]))
             server.wait_until_idle()
             memory.append(resident_mib(server))
-            print(f"{len(results)} requests, {memory[-1]:.0f} MiB, idle with no page held")
+            print(
+                f"{time.monotonic() - started:.0f} s: {len(results)} requests, "
+                f"{memory[-1]:.0f} MiB, no page held; the slowest took {seconds:.1f} s ({slowest})",
+                flush=True,
+            )
     kinds = Counter(kind for kind, _, _ in results.values())
     print(f"{time.monotonic() - started:.0f} s for {dict(kinds)}")
 
