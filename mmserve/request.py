@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_STOP_LENGTH = 1024
-CONTEXT_EXCEEDED = "context_length_exceeded"
 
 FinishReason = Literal["stop", "length", "abort"]
 ReplyFinishReason = FinishReason | Literal["tool_calls"]
@@ -34,10 +33,16 @@ class Cancelled(Exception):
     """The client hung up while its request was being prepared."""
 
 
-def context_exceeded(context: int, problem: str, param: str) -> RequestError:
+class ContextExceeded(RequestError):
+    problem: str  # the part of the message that says what is too long
+
+
+def context_exceeded(context: int, problem: str, param: str) -> ContextExceeded:
     """Agents look for this code and these words before they trim their history."""
     message = f"This model's maximum context length is {context} tokens, but {problem}"
-    return RequestError(message, param, CONTEXT_EXCEEDED)
+    error = ContextExceeded(message, param, "context_length_exceeded")
+    error.problem = problem
+    return error
 
 
 _excerpts = reprlib.Repr()
@@ -343,6 +348,11 @@ class EngineInfo:
     draft: str
     max_model_len: int
     max_total_tokens: int
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that one sequence can have."""
+        return min(self.max_model_len, self.max_total_tokens)
 
 
 @dataclass

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit, admit_all, check_limits, check_token_ids
 from mmserve.engine.client import EngineClient
 from mmserve.request import (
-    CONTEXT_EXCEEDED,
+    ContextExceeded,
     Prompt,
     Request,
     RequestError,
@@ -29,7 +30,7 @@ _TOKENIZE_CONTEXTS = 4  # a client that is trimming a prompt needs to count one 
 
 @dataclass(frozen=True)
 class PendingRequest:
-    """A request with its prompt built, which `Frontend.constrain` makes ready to submit."""
+    """A request with its prompt built, which `constrain` makes ready to submit."""
 
     request: Request
     asked: SamplingParams  # with the format, which admission takes out of the request's own
@@ -39,6 +40,16 @@ class PendingRequest:
     @property
     def needs_grammar(self) -> bool:
         return needs_grammar(self.asked, self.tools)
+
+    def constrain(
+        self, compiler: GrammarCompiler, options: EngineOptions, cancelled: Event | None = None
+    ) -> Request:
+        """Checks and compiles the grammar. It takes no time unless `needs_grammar`."""
+        constraint = constrain(self.asked, self.tools, options, cancelled)
+        source = constraint.source(self.thinking)
+        grammar = compiler.compile(source, constraint.param, cancelled) if source else None
+        reply_format = constraint.reply_format(self.thinking)
+        return replace(self.request, grammar=grammar, reply_format=reply_format)
 
 
 class Frontend(EngineClient):
@@ -97,14 +108,13 @@ class Frontend(EngineClient):
     ) -> PendingRequest:
         """`prompt_options` are the keywords of `PromptBuilder.chat`."""
         check_limits(params, self._options)
-        capacity = min(self.info.max_model_len, self.info.max_total_tokens)
         functions, callable_tools = self._prompts.read_tools(
-            tools, tool_choice, parallel_tool_calls, capacity, prompt_options.get("work")
+            tools, tool_choice, parallel_tool_calls, self.info.capacity, prompt_options.get("work")
         )
         prompt = self._prompts.chat(
             messages,
             functions=functions,
-            max_tokens=capacity,
+            max_tokens=self.info.capacity,
             cache_salt=cache_salt,
             **prompt_options,
         )
@@ -125,9 +135,8 @@ class Frontend(EngineClient):
         work: "Work | None" = None,
     ) -> list[PendingRequest]:
         check_limits(params, self._options)
-        capacity = min(self.info.max_model_len, self.info.max_total_tokens)
         tokenized = (
-            self._prompts.text(prompt, add_special_tokens, capacity, work)
+            self._prompts.text(prompt, add_special_tokens, self.info.capacity, work)
             if isinstance(prompt, str)
             else Prompt(list(prompt))
             for prompt in prompts
@@ -136,13 +145,7 @@ class Frontend(EngineClient):
         return [PendingRequest(request, params) for request in requests]
 
     def constrain(self, pending: PendingRequest, work: "Work | None" = None) -> Request:
-        """Checks and compiles the grammar. It takes no time unless `pending.needs_grammar`."""
-        cancelled = work.cancelled if work else None
-        constraint = constrain(pending.asked, pending.tools, self._options, cancelled)
-        source = constraint.source(pending.thinking)
-        grammar = self._grammars.compile(source, constraint.param, cancelled) if source else None
-        reply_format = constraint.reply_format(pending.thinking)
-        return replace(pending.request, grammar=grammar, reply_format=reply_format)
+        return pending.constrain(self._grammars, self._options, work.cancelled if work else None)
 
     def constrain_all(
         self, pending: list[PendingRequest], work: "Work | None" = None
@@ -183,11 +186,8 @@ class Frontend(EngineClient):
         """The prompt builder would call this limit the model's context."""
         try:
             yield self._most_to_tokenize
-        except RequestError as error:
-            if error.code != CONTEXT_EXCEEDED:
-                raise
-            cause = str(error).partition(", but ")[2]
-            problem = f"{cause}; at most {self._most_to_tokenize} tokens can be counted"
+        except ContextExceeded as error:
+            problem = f"{error.problem}; at most {self._most_to_tokenize} tokens can be counted"
             raise context_exceeded(self.info.max_model_len, problem, error.param or "") from None
 
     def detokenize(self, token_ids: list[int]) -> str:

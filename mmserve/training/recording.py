@@ -10,6 +10,7 @@ from tqdm import tqdm
 from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions, ModelConfig
 from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
+from mmserve.engine.frontend import PendingRequest
 from mmserve.engine.qwen_messages import name_image_files, resolve_images
 from mmserve.model.decoder import FINAL_STATE
 from mmserve.prompt import PromptBuilder
@@ -18,7 +19,6 @@ from mmserve.runner.drafter import Settled
 from mmserve.runner.loading import Model
 from mmserve.runner.tables import Cursors
 from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
-from mmserve.sampling.grammar.constraint import constrain
 from mmserve.scheduler.sequence import Sequence
 from mmserve.spec.head_files import default_taps
 from mmserve.spec.tree import Shape, Trees
@@ -57,10 +57,8 @@ def answer_all(
             messages = resolve_images(example.messages)
             prompt = prompts.chat(messages, functions=functions, **example.prompt_options)
         request = admit(prompt, example.params, model.config, engine.info)
-        constraint = constrain(example.params, tools, options)
-        source = constraint.source(prompts.thinking(prompt))
-        grammar = compiler.compile(source, constraint.param) if source else None
-        return replace(request, id=example.name, grammar=grammar)
+        pending = PendingRequest(request, example.params, tools, prompts.thinking(prompt))
+        return replace(pending.constrain(compiler, options), id=example.name)
 
     with closing(compiler):
         while todo or not engine.is_idle:
