@@ -1,6 +1,7 @@
 """`mmserve serve` from start to exit: take the port, start the engine, serve, clean up."""
 
 import contextlib
+import os
 import resource
 import signal
 import socket
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.engine.heap import limit_cached_memory
+from mmserve.engine.openmp import openmp_environment
 from mmserve.engine.torchrun import torchrun_place
 
 from .options import ServerOptions
@@ -20,6 +22,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     if (place := torchrun_place(engine_options)) and options.replicas:
         raise ConfigError("replicas are placed by Ray: start the server without torchrun")
     if place and place[0]:
+        os.environ.update(openmp_environment())
         from mmserve.engine.follower import follow
 
         follow(*place)

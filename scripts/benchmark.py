@@ -91,16 +91,28 @@ def stream(url: str, conversations: list[Message], tokens: int = TOKENS) -> tupl
     return asyncio.run(together())
 
 
+@contextlib.contextmanager
+def busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
 def measure_server(url: str, round_number: int) -> dict[str, float]:
     httpx.post(f"{url}/flush_cache").raise_for_status()
     pictures = [about_picture(photo, trim=round_number) for photo in PHOTOS]
     first_tokens = [stream(url, [picture], tokens=1)[0] for picture in pictures]
     seconds, per_step = zip(*(stream(url, [picture]) for picture in pictures), strict=True)
+    with busy_core():
+        crowded, _ = stream(url, [story(0)])
     return {
         "first token for a new picture, s": statistics.median(first_tokens),
         "one stream, cached picture, tok/s": TOKENS / statistics.mean(seconds),
         "one stream, cached picture, tok/step": statistics.harmonic_mean(per_step),
         "one stream, text, tok/s": TOKENS / stream(url, [story(0)])[0],
+        "one stream, text, a busy core, tok/s": TOKENS / crowded,
         "32 streams, text, tok/s": 32 * TOKENS / stream(url, [story(i) for i in range(32)])[0],
     }
 
