@@ -1,7 +1,6 @@
 """`mmserve serve` from start to exit: take the port, start the engine, serve, clean up."""
 
 import contextlib
-import os
 import resource
 import signal
 import socket
@@ -11,7 +10,6 @@ from collections.abc import Iterator
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.engine.heap import limit_cached_memory
-from mmserve.engine.openmp import openmp_environment
 from mmserve.engine.torchrun import torchrun_place
 
 from .options import ServerOptions
@@ -22,7 +20,6 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     if (place := torchrun_place(engine_options)) and options.replicas:
         raise ConfigError("replicas are placed by Ray: start the server without torchrun")
     if place and place[0]:
-        os.environ.update(openmp_environment())
         from mmserve.engine.follower import follow
 
         follow(*place)

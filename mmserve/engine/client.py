@@ -18,7 +18,6 @@ from queue import SimpleQueue
 from typing import Any
 
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Submit, Update
-from mmserve.engine.openmp import openmp_environment
 from mmserve.request import EngineError, EngineInfo, EngineStats, Event, Failure, Request
 
 logger = logging.getLogger("mmserve")
@@ -42,11 +41,7 @@ class EngineClient:
             # working directory off the import path.
             command = [sys.executable, "-P", "-m", "mmserve.engine.process", str(theirs.fileno())]
             self._process = subprocess.Popen(
-                command,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                process_group=0,
-                env=os.environ | openmp_environment(),
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
             )
         self._connection = Connection(ours.detach())
         self.pid = self._process.pid
