@@ -148,9 +148,9 @@ def _refuse_unsupported(fields: dict[str, Any], schema: type[Body]) -> None:
 
 def _log_unknown(names: Iterable[str]) -> None:
     # The names are the client's, so their number and length are bounded and they are escaped.
+    cut_names = [name[:MAX_NAME_LENGTH] for name in islice(names, MAX_LOGGED_NAMES)]
     with _logged_names_lock:
-        for name in islice(names, MAX_LOGGED_NAMES):
-            name = name[:MAX_NAME_LENGTH]
+        for name in cut_names:
             if name not in _logged_names and len(_logged_names) < MAX_LOGGED_NAMES:
                 _logged_names.add(name)
                 logger.warning("Ignoring the unknown request field %a", name)

@@ -44,6 +44,7 @@ AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
 _MEMORY_PER_BYTE, _MEMORY_PER_VALUE = 2, 128
 # Parsing or hashing this many bytes is about as much work as tokenising one.
 _CHEAP_BYTES = 16
+_TINY_JOB = 256  # parsing such a body costs the event loop less than handing it to a thread
 _MAX_NAME_SHOWN = 128
 
 _EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
@@ -225,7 +226,9 @@ class Routes:
                 memory = raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE
                 await preparation.hold(lanes.bodies, memory)
                 size = raw.size // _CHEAP_BYTES + num_values
-                body, image_bytes, has_urls = await preparation.run(parse, lanes.text, size)
+                body, image_bytes, has_urls = (
+                    parse() if size <= _TINY_JOB else await preparation.run(parse, lanes.text, size)
+                )
                 text_bytes = raw.size - image_bytes
                 if has_urls:
                     work.park()

@@ -34,25 +34,37 @@ def resize(image: DecodedImage, to: Resize) -> torch.Tensor:
         image.close()
         return _to_tensor(whole.resize((to.width, to.height), to.filter))
 
-    # torch resizes the rows, rounds to bytes, and then resizes the columns.
     width, height = image.size
-    halfway = torch.empty(3, height, to.width, dtype=torch.uint8)
+    if width * height <= STRIP_PIXELS and max(height, to.height) * to.width <= 4 * STRIP_PIXELS:
+        # Strips would save a small image little memory, and double its time.
+        pixels = _to_tensor(image.whole())
+        image.close()
+        return _resize(pixels, to.height, to.width, to.filter)
+
+    # torch resizes the rows, rounds to bytes, and then resizes the columns.
+    halfway = _empty(height, to.width)
     for top, strip in image.strips(_lines_per_strip(max(width, to.width))):
         rows = _resize(_to_tensor(strip), strip.height, to.width, to.filter)
         halfway[:, top : top + strip.height] = rows
     image.close()
     if height == to.height:
         return halfway
-    result = torch.empty(3, to.height, to.width, dtype=torch.uint8)
+    result = _empty(to.height, to.width)
     step = _lines_per_strip(max(height, to.height))
     for source, target in zip(halfway.split(step, 2), result.split(step, 2), strict=True):
         image.check()
-        target.copy_(_resize(source.contiguous(), to.height, source.shape[2], to.filter))
+        columns = _empty(height, source.shape[2]).copy_(source)
+        target.copy_(_resize(columns, to.height, source.shape[2], to.filter))
     return result
 
 
 def _lines_per_strip(length: int) -> int:
     return max(STRIP_PIXELS // length, _MIN_STRIP_LINES)
+
+
+def _empty(height: int, width: int) -> torch.Tensor:
+    """Stored channels last, which torch resizes without repacking."""
+    return torch.empty(height, width, 3, dtype=torch.uint8).permute(2, 0, 1)
 
 
 def _to_tensor(image: Image.Image) -> torch.Tensor:
