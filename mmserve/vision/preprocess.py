@@ -16,7 +16,7 @@ from mmserve.config import ModelConfig, VisionConfig
 from mmserve.request import ImageSpan, RequestError, excerpt
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.patches import cut_patches
-from mmserve.vision.resize import Resize, resize
+from mmserve.vision.resize import Resize, resize, resize_tensor
 
 LOW_DETAIL_TOKENS = 128  # Qwen's; SmolVLM takes one tile
 _MAX_ASPECT_RATIO = 200  # Qwen's
@@ -196,9 +196,15 @@ class _TilePreprocessor:
         return bool(self._splits and options.get("do_image_splitting", True) and not low)
 
     def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
+        step, is_split = self.plan(image.size, options, low).resize, self._is_split(options, low)
+        pixels = resize(image, step)
+        if not (is_split or step.by_pillow):
+            # The processor would do the same, but only after a slow change of the layout.
+            tile = self._processor.max_image_size["longest_edge"]
+            pixels = resize_tensor(pixels, tile, tile, step.filter)
         output = self._processor(
-            images=[[resize(image, self.plan(image.size, options, low).resize)]],
-            do_image_splitting=self._is_split(options, low),
+            images=[[pixels]],
+            do_image_splitting=is_split,
             do_pad=False,
             return_row_col_info=True,
             **_RAW_PIXELS,

@@ -39,22 +39,22 @@ def resize(image: DecodedImage, to: Resize) -> torch.Tensor:
         # Strips would save a small image little memory, and double its time.
         pixels = _to_tensor(image.whole())
         image.close()
-        return _resize(pixels, to.height, to.width, to.filter)
+        return resize_tensor(pixels, to.height, to.width, to.filter)
 
     # torch resizes the rows, rounds to bytes, and then resizes the columns.
-    halfway = _empty(height, to.width)
+    halfway = _channels_last(height, to.width)
     for top, strip in image.strips(_lines_per_strip(max(width, to.width))):
-        rows = _resize(_to_tensor(strip), strip.height, to.width, to.filter)
+        rows = resize_tensor(_to_tensor(strip), strip.height, to.width, to.filter)
         halfway[:, top : top + strip.height] = rows
     image.close()
     if height == to.height:
         return halfway
-    result = _empty(to.height, to.width)
+    result = torch.empty(3, to.height, to.width, dtype=torch.uint8)
     step = _lines_per_strip(max(height, to.height))
     for source, target in zip(halfway.split(step, 2), result.split(step, 2), strict=True):
         image.check()
-        columns = _empty(height, source.shape[2]).copy_(source)
-        target.copy_(_resize(columns, to.height, source.shape[2], to.filter))
+        columns = _channels_last(height, source.shape[2]).copy_(source)
+        target.copy_(resize_tensor(columns, to.height, source.shape[2], to.filter))
     return result
 
 
@@ -62,8 +62,8 @@ def _lines_per_strip(length: int) -> int:
     return max(STRIP_PIXELS // length, _MIN_STRIP_LINES)
 
 
-def _empty(height: int, width: int) -> torch.Tensor:
-    """Stored channels last, which torch resizes without repacking."""
+def _channels_last(height: int, width: int) -> torch.Tensor:
+    """An empty image, laid out so that torch can resize it without repacking."""
     return torch.empty(height, width, 3, dtype=torch.uint8).permute(2, 0, 1)
 
 
@@ -71,7 +71,7 @@ def _to_tensor(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def _resize(
+def resize_tensor(
     pixels: torch.Tensor, height: int, width: int, filter: Image.Resampling
 ) -> torch.Tensor:
     # Not at the top: the engine imports this module, and does without these.

@@ -3,13 +3,14 @@ import functools
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from transformers import AutoImageProcessor
+from transformers import AutoImageProcessor, AutoProcessor
 
 from mmserve.config import ConfigError
 from mmserve.model.checkpoint import load_model_config
 from mmserve.prompt import PromptBuilder
 from mmserve.request import RequestError
 from mmserve.vision import decode, resize
+from mmserve.vision.patches import cut_patches
 from support.checkpoints import VISION_FAMILIES
 from support.images import data_url, encoded, photo, user_turn
 
@@ -79,6 +80,17 @@ def test_strips_give_the_bits_of_one_call(checkpoint, spans, monkeypatch, orient
     (span,) = spans("qwen2_vl", file)
     assert np.array_equal(span.pixels, np.asarray(expected).reshape(-1, 3, 2, 14 * 14)[:, :, 0])
     assert decode.decode_image(file, "part").tobytes() == flat.tobytes()
+
+
+@pytest.mark.parametrize("size", [(451, 300), (30, 45), (1500, 1100)])
+def test_one_tile_has_the_processors_bits(checkpoint, spans, size):
+    image, folder = photo("cat", size), str(checkpoint("idefics3"))
+    processor = AutoProcessor.from_pretrained(folder).image_processor
+    options = {"do_rescale": False, "do_normalize": False, "do_image_splitting": False}
+    tile = np.asarray(processor(images=[[image]], **options)["pixel_values"][0][0])
+    vision = load_model_config(folder).vision
+    (span,) = spans("idefics3", image, do_image_splitting=False)
+    assert np.array_equal(span.pixels, cut_patches(tile, vision.patch_size, vision.merge_size))
 
 
 @pytest.mark.parametrize(
