@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmserve.engine.frontend import Frontend
-from mmserve.engine.reply import ReplyParser
+from mmserve.outputs.reply import ReplyParser
 from mmserve.request import Delta, ReplyPiece, Request, Token, ToolCallPiece
 
 from .collected import CollectedChoice

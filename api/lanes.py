@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from mmserve.config import MIB
 from mmserve.engine.heap import trim_heap
-from mmserve.prompt.budget import Budget, Lane, Reservation
-from mmserve.prompt.work import Work
+from mmserve.inputs.budget import Budget, Lane, Reservation
+from mmserve.inputs.work import Work
 
 from .errors import drop_frames
 

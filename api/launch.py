@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 
 from mmserve.config import ConfigError, EngineOptions
+from mmserve.distributed.torchrun import torchrun_place
 from mmserve.engine.frontend import Frontend
 from mmserve.engine.heap import limit_cached_memory
-from mmserve.engine.torchrun import torchrun_place
 
 from .options import ServerOptions
 
@@ -20,7 +20,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     if (place := torchrun_place(engine_options)) and options.replicas:
         raise ConfigError("replicas are placed by Ray: start the server without torchrun")
     if place and place[0]:
-        from mmserve.engine.follower import follow
+        from mmserve.engine.worker import follow
 
         follow(*place)
     # Until the HTTP server takes over the signals, both unwind the stack and so end the engine.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from mmserve.prompt.work import Work
+from mmserve.inputs.work import Work
 from mmserve.request import RequestError
 
 from .errors import ApiError

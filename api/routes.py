@@ -14,10 +14,10 @@ from starlette.requests import ClientDisconnect
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
-from mmserve.prompt.work import Work
+from mmserve.inputs.work import Work
 from mmserve.request import Cancelled, EngineError, RequestError
 
-from .bridge import Bridge
+from .bridge import AsyncEngine
 from .errors import ApiError, as_api_error, drop_frames
 from .formats import AnswerFormat, ChatFormat, CompletionFormat, Json
 from .gate import read_body
@@ -73,7 +73,7 @@ class Routes:
     def __init__(
         self,
         frontend: Frontend,
-        bridge: Bridge,
+        bridge: AsyncEngine,
         metrics: Metrics,
         engine_options: EngineOptions,
         options: ServerOptions,

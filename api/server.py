@@ -15,8 +15,8 @@ from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.request import EngineError
 
-from .bridge import Bridge
-from .gate import Gate
+from .bridge import AsyncEngine
+from .gate import AdmissionMiddleware
 from .metrics import Metrics, log_status
 from .options import ServerOptions
 from .routes import Routes, create_app
@@ -39,9 +39,9 @@ class HttpServer(uvicorn.Server):
         self._drain_timeout = options.drain_timeout
         self._drain_deadline: float | None = None
         metrics = Metrics(frontend)
-        self._bridge = Bridge(frontend, metrics, options.max_unread_chunks)
+        self._bridge = AsyncEngine(frontend, metrics, options.max_unread_chunks)
         self._routes = Routes(frontend, self._bridge, metrics, engine_options, options)
-        self._gate = Gate(create_app(self._routes), options)
+        self._gate = AdmissionMiddleware(create_app(self._routes), options)
         metrics.open_requests.set_function(lambda: self._gate.num_open_requests)
         config = uvicorn.Config(
             self._gate,

@@ -2,7 +2,8 @@
 
 import math
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 MAX_STOP_LENGTH = 1024
 
+Modality = Literal["image"]
 FinishReason = Literal["stop", "length", "abort"]
 ReplyFinishReason = FinishReason | Literal["tool_calls"]
 
@@ -43,6 +45,17 @@ def context_exceeded(context: int, problem: str, param: str) -> ContextExceeded:
     error = ContextExceeded(message, param, "context_length_exceeded")
     error.problem = problem
     return error
+
+
+@contextmanager
+def error_context(subject: str, param: str | None = None) -> Iterator[None]:
+    """Adds to a RequestError which part of the request it is about."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{subject} {error}", param, error.code) from error
+    except RecursionError:
+        raise RequestError(f"{subject} is nested too deep", param) from None
 
 
 _excerpts = reprlib.Repr()
@@ -148,7 +161,7 @@ def _check_ranges(name: str, values: Iterable[float], kind: type, low: float, hi
 
 
 @dataclass(frozen=True)
-class ImageSpan:
+class MediaSpan:
     """What the tower encodes as a whole, and the run of prompt tokens that it fills.
 
     That is a whole image for Qwen, and one tile of an image for SmolVLM.
@@ -158,7 +171,8 @@ class ImageSpan:
     num_tokens: int
     digest: bytes  # covers all that the embeddings depend on
     pixels: NDArray[np.uint8]  # resized and not yet normalised, in the tower's own layout
-    grid: tuple[int, int]  # height and width in patches
+    grid: tuple[int, int, int]  # time, height and width in patches; an image's time is 1
+    modality: Modality = "image"
 
     @property
     def end(self) -> int:
@@ -166,13 +180,13 @@ class ImageSpan:
 
     @property
     def num_patches(self) -> int:
-        return self.grid[0] * self.grid[1]
+        return math.prod(self.grid)
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Sequence[int]  # a list, which admission packs into an array
-    images: tuple[ImageSpan, ...] = ()  # in order
+    images: tuple[MediaSpan, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
     thinking: "Thinking | None" = None  # set where the last tokens cannot tell: in a continued turn
 
@@ -193,6 +207,7 @@ class CallFormat:
     closing: str
     arguments_key: str
     separator: str
+    one_call_per_message: bool = False  # its chat templates refuse a message with more
 
     def head(self, name: str) -> str:
         tag = self.opening and f"{self.opening}\n"
@@ -201,6 +216,10 @@ class CallFormat:
     @property
     def tail(self) -> str:
         return "}" + (self.closing and f"\n{self.closing}")
+
+
+HERMES = CallFormat("<tool_call>", "</tool_call>", arguments_key="arguments", separator="\n")
+LLAMA = CallFormat("", "", arguments_key="parameters", separator="; ", one_call_per_message=True)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ ROWS = [
     ["api"],
     ["training", "check"],
     ["engine"],
-    ["runner", "prompt"],
+    ["runner", "inputs", "outputs"],
+    ["models"],
     ["spec", "vision"],
-    ["model", "sampling", "scheduler"],
-    ["kernels", "finish"],
+    ["layers", "sampling", "grammar", "scheduler"],
+    ["loading"],
+    ["kernels", "distributed", "finish"],
     ["config", "request"],
 ]
 WITHOUT_TORCH = {"scheduler", "finish", "config", "request"}

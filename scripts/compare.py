@@ -44,21 +44,21 @@ def stories() -> Dataset:
 
 
 async def one_round(target: Target) -> AsyncIterator[Run]:
-    arena, novelty = replace(load_dataset(None, 8, seed=0), name=ARENA), secrets.token_hex()
+    arena, cache_buster = replace(load_dataset(None, 8, seed=0), name=ARENA), secrets.token_hex()
     async with (
         connect(target, OPTIONS) as whole,
         connect(target, replace(OPTIONS, max_tokens=1)) as first,
         connect(target, replace(OPTIONS, max_tokens=4)) as short,
     ):
-        await warm_up(short, arena, novelty)
-        await measure(short, stories(), Load(), novelty)
+        await warm_up(short, arena, cache_buster)
+        await measure(short, stories(), Load(), cache_buster)
         for photo in PHOTOS:
             samples = [about_picture(Picture(BUNDLED / "photos" / photo, photo), DESCRIBE)]
             # Back to back, since some servers remember only the last picture.
-            yield await measure(first, Dataset(FIRST_TOKEN, samples), Load(), novelty + photo)
-            yield await measure(whole, Dataset(ONE_STREAM, samples), Load(), novelty + photo)
-        yield await measure(whole, stories(), Load(), novelty)
-        yield await measure(whole, arena, Load(max_concurrency=4), novelty)
+            yield await measure(first, Dataset(FIRST_TOKEN, samples), Load(), cache_buster + photo)
+            yield await measure(whole, Dataset(ONE_STREAM, samples), Load(), cache_buster + photo)
+        yield await measure(whole, stories(), Load(), cache_buster)
+        yield await measure(whole, arena, Load(max_concurrency=4), cache_buster)
 
 
 async def measure_all(targets: list[Target], rounds: int, runs: list[Run]) -> None:

@@ -16,13 +16,13 @@ from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
 from mmserve.engine.messages import Update
-from mmserve.engine.process import calm_collector
-from mmserve.kernels.transfer import Download
-from mmserve.model.checkpoint import load_model_config
-from mmserve.prompt import PromptBuilder
+from mmserve.engine.process import freeze_gc
+from mmserve.inputs import PromptBuilder
+from mmserve.kernels.transfer import AsyncHostCopy
+from mmserve.models.model_config import load_model_config
 from mmserve.request import SamplingParams
-from mmserve.runner.choosing import Accepted
 from mmserve.runner.loading import load_model
+from mmserve.runner.verifier import Accepted
 
 STREAMS, STEPS = 256, 200
 TEXT = "A cup of coffee stands on a red saucer, with a spoon beside it. "
@@ -40,21 +40,21 @@ def main() -> None:
     engine = Engine(load_model(config, options), options, prompts.token_bytes())
     words = torch.tensor(prompts.text(TEXT, add_special_tokens=False).token_ids)
 
-    def ready(count: int, levels: int) -> Download:
+    def ready(count: int, levels: int) -> AsyncHostCopy:
         counts, nodes = torch.full([count], levels), torch.arange(levels).repeat(count, 1)
         token_ids = words[torch.randint(len(words), (count, levels, 1))]
-        return Download(*Accepted(counts, counts - 1, nodes, token_ids, torch.empty(0)))
+        return AsyncHostCopy(*Accepted(counts, counts - 1, nodes, token_ids, torch.empty(0)))
 
     engine.overlap, first, later = True, ready(STREAMS, 1), ready(STREAMS, gain)
     engine.runner.forward = lambda orders: (
-        orders.starters.rows and first,
+        orders.finished_prefills.rows and first,
         orders.streams.rows and later,
     )
     engine.runner.conclude = lambda results, sequences: results
     params = SamplingParams(max_tokens=(STEPS + 2) * gain, temperature=0.6, ignore_eos=True)
     for number in range(STREAMS):
         engine.add(admit(prompts.text(f"{number} {TEXT}"), params, config, engine.info))
-    calm_collector()
+    freeze_gc()
     seconds = []
     for _ in range(STEPS):
         started = time.thread_time()

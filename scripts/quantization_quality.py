@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from mmserve import LLM, SamplingParams
 from mmserve.config import PAGE_SIZE, EngineOptions
-from mmserve.kernels.interface import AttentionBatch, Placement
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.rope import RopeTable
-from mmserve.prompt import PromptBuilder
+from mmserve.inputs import PromptBuilder
+from mmserve.kernels.interface import AttentionBatch, AttentionMetadata
+from mmserve.layers.rope import RopeTable
+from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt
 from mmserve.runner.loading import Model, load_model
 
@@ -75,7 +75,7 @@ def answer_logprobs(
     positions = int32(*range(length))
     batch = AttentionBatch(
         query_starts=int32(0, length),
-        table_rows=int32(0),
+        req_indexes=int32(0),
         page_table=int32(*range(pages))[None],
         lengths=positions + 1,
         tree_starts=int32(length),
@@ -84,7 +84,9 @@ def answer_logprobs(
     )
     cos_sin = RopeTable(config.rope, length, device).cos_sin(positions[None])
     cache = model.kernels.new_cache(config.num_layers, pages, config.num_kv_heads, config.head_dim)
-    final, _ = model.decoder.forward(embeddings, cache, Placement(cos_sin, positions, batch))
+    final, _ = model.decoder.forward(
+        embeddings, cache, AttentionMetadata(cos_sin, positions, batch)
+    )
     return model.decoder.lm_head.logits(final[-len(answer) :]).log_softmax(dim=1)
 
 

@@ -55,9 +55,9 @@ class Client:
         self.model = model
         self.options = options
 
-    def encode(self, samples: Sequence[Sample], novelty: str) -> list[bytes]:
+    def encode(self, samples: Sequence[Sample], cache_buster: str) -> list[bytes]:
         """All are made before the clock starts. The same `novelty` gives the same pictures."""
-        wash = None if self.options.reuse_images else random.Random(novelty)
+        wash = None if self.options.reuse_images else random.Random(cache_buster)
         bodies = map(self._body, samples)
         return [json.dumps(body, default=lambda p: p.url(wash)).encode() for body in bodies]
 

@@ -62,10 +62,10 @@ async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: l
     if cut := sum(options.max_tokens < token_limit(s) < math.inf for s in dataset.samples):
         logger.warning("--max-tokens %d lowers the limit of %d requests", options.max_tokens, cut)
     # Not from the seed: a server may remember the pictures of the last benchmark.
-    novelty = secrets.token_hex()
+    cache_buster = secrets.token_hex()
     async with contextlib.AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(connect(t, options)) for t in targets]
         for client in clients:
-            await warm_up(client, dataset, f"{novelty} {len(runs)}")
+            await warm_up(client, dataset, f"{cache_buster} {len(runs)}")
             for load in options.loads():
-                runs.append(await measure(client, dataset, load, f"{novelty} {len(runs)}"))
+                runs.append(await measure(client, dataset, load, f"{cache_buster} {len(runs)}"))

@@ -16,18 +16,18 @@ _SETTINGS = ("max_tokens", "ignore_eos", "seed", "reuse_images", "extra_body")
 _REFUSALS = ("HTTP 400", "HTTP 413", "HTTP 422")
 
 
-async def warm_up(client: Client, dataset: Dataset, novelty: str) -> None:
+async def warm_up(client: Client, dataset: Dataset, cache_buster: str) -> None:
     """A server's first request pays for its start, and shows whether the rest can work."""
-    (body,) = client.encode(dataset.samples[-1:], f"{novelty} warm-up")
+    (body,) = client.encode(dataset.samples[-1:], f"{cache_buster} warm-up")
     answer = await client.send(body)
     _name_the_line(answer, dataset.samples[-1])
     if error := answer.error:
         raise ConfigError(f"{client.target.name} failed the warm-up request: {error!r}")
 
 
-async def measure(client: Client, dataset: Dataset, load: Load, novelty: str) -> Run:
+async def measure(client: Client, dataset: Dataset, load: Load, cache_buster: str) -> Run:
     options, target = client.options, client.target
-    bodies, started = client.encode(dataset.samples, novelty), datetime.now(UTC)
+    bodies, started = client.encode(dataset.samples, cache_buster), datetime.now(UTC)
     answers = await client.send_all(bodies, load, f"{target.name}, {load}")
     for answer, sample in zip(answers, dataset.samples, strict=True):
         _name_the_line(answer, sample)

@@ -18,7 +18,7 @@ from mmserve.check.transformers_model import answer_logprobs, load_transformers_
 from mmserve.check.tuning import keep_reference_tiles
 from mmserve.check.workload import Subject, random_image, request
 from mmserve.config import PAGE_SIZE, EngineOptions, ModelConfig
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, Token
 from mmserve.runner.loading import kernels_for, load_model
 from mmserve.vision.positions import mrope_positions

@@ -193,6 +193,6 @@ def _windows(kernels: Any, vision: VisionConfig) -> str:
             q, k = (reference.rotation(x, cos_sin, None, _EPS).to(qkv.dtype) for x in (q, k))
         for rows in (slice(*ends) for ends in pairwise(starts)):
             expected.append(reference.attention(q[rows], k[rows], v[rows], causal=False))
-        actual.append(kernels.attend_windows(qkv, rotation, int32(kernels, starts), max(lengths)))
+        actual.append(kernels.varlen_attention(qkv, rotation, int32(kernels, starts), max(lengths)))
     precision = coarser(product_precision(kernels), kernels.cache_dtype)
     return require_close(torch.cat(actual), torch.cat(expected), precision)

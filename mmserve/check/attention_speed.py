@@ -145,7 +145,7 @@ def _tower(kernels: Kernels, heads: int, dim: int, patches: int, window: int, ou
     attend: Callable[[], Tensor]
     if ours:
         starts = int32(kernels, list(range(0, patches + 1, window)))
-        attend = partial(kernels.attend_windows, qkv, None, starts, window)
+        attend = partial(kernels.varlen_attention, qkv, None, starts, window)
         result = attend()
     else:
         by_window = [x.unflatten(0, (-1, window)).transpose(1, 2) for x in (q, k, v)]

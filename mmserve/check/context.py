@@ -13,7 +13,7 @@ from mmserve.check.stopwatch import memory_bandwidth
 from mmserve.check.workload import Subject
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.kernels.interface import Kernels
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 
 

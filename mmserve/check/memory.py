@@ -17,7 +17,7 @@ from mmserve.engine.largest_step import LargestStep, largest_step
 from mmserve.request import Prompt, Request
 from mmserve.runner.loading import Model
 from mmserve.spec.shapes import ShapePolicy
-from mmserve.spec.tree import Shape
+from mmserve.spec.tree import DraftTreeConfig
 
 _ANSWER_TOKENS = 24
 _LATE_KERNEL_BYTES = 64 * MIB  # kept from torch, for its kernels that CUDA has yet to load
@@ -54,13 +54,13 @@ class _LargestShape:
     def __init__(self, policy: ShapePolicy) -> None:
         self._policy, self.max_slots = policy, policy.max_slots
 
-    def choose(self, load: int) -> Shape:
+    def choose(self, load: int) -> DraftTreeConfig:
         return self.shapes(max(load, 1))[-1]
 
-    def shapes(self, load: int) -> list[Shape]:
+    def shapes(self, load: int) -> list[DraftTreeConfig]:
         return self._policy.shapes(load)
 
-    def observe(self, shape: Shape, seconds: float, paths: list[list[int]]) -> None:
+    def observe(self, shape: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
         pass
 
 

@@ -84,7 +84,7 @@ class Pool:
         ]
         return AttentionBatch(
             query_starts=int32(self.kernels, [0, *accumulate(counts)]),
-            table_rows=int32(self.kernels, [query.sequence for query in queries]),
+            req_indexes=int32(self.kernels, [query.sequence for query in queries]),
             page_table=int32(self.kernels, self.page_table),
             lengths=int32(self.kernels, [length for query in queries for length in query.lengths]),
             tree_starts=int32(self.kernels, tree_starts),

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from mmserve.config import DecoderConfig
 from mmserve.kernels.interface import Kernels
-from mmserve.spec.head_files import TAPS_KEY
+from mmserve.spec.head_files import AUX_LAYERS_KEY
 
 # The head drafts only the first few token ids. A request that is biased to them accepts its drafts.
 HEAD_VOCABULARY = 16
@@ -121,7 +121,7 @@ def write_head(folder: Path, target: DecoderConfig) -> None:
         "intermediate_size": hidden,
         "num_attention_heads": target.num_heads,
         "head_dim": target.head_dim,
-        TAPS_KEY: [0, layers // 2, layers],
+        AUX_LAYERS_KEY: [0, layers // 2, layers],
     }
     folder.mkdir()
     save_file(tensors | {"d2t": torch.zeros(HEAD_VOCABULARY).long()}, folder / "model.safetensors")

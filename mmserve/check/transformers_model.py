@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import ModelConfig, VisionConfig
-from mmserve.request import ImageSpan, Prompt
+from mmserve.request import MediaSpan, Prompt
 
 
 def load_transformers_model(config: ModelConfig) -> Any:
@@ -34,21 +34,21 @@ def answer_logprobs(model: Any, config: ModelConfig, prompt: Prompt, answer: lis
         else:
             patches = torch.cat([_normalised(vision, image) for image in prompt.images])
             inputs["pixel_values"] = patches.repeat(1, 1, vision.temporal_patch_size).flatten(1)
-            inputs["image_grid_thw"] = torch.tensor([[1, *image.grid] for image in prompt.images])
+            inputs["image_grid_thw"] = torch.tensor([image.grid for image in prompt.images])
             # From these, transformers works out the M-RoPE positions by itself.
             inputs["mm_token_type_ids"] = (token_ids == vision.image_token_id).int()
     logits: Tensor = model(**inputs, use_cache=False, logits_to_keep=len(answer)).logits
     return logits[0].double().log_softmax(-1)
 
 
-def _normalised(vision: VisionConfig, image: ImageSpan) -> Tensor:
+def _normalised(vision: VisionConfig, image: MediaSpan) -> Tensor:
     mean, std = torch.tensor([vision.pixel_mean, vision.pixel_std])[:, :, None]
     return torch.from_numpy(image.pixels).sub(mean).div(std)
 
 
-def _tile(vision: VisionConfig, image: ImageSpan) -> Tensor:
+def _tile(vision: VisionConfig, image: MediaSpan) -> Tensor:
     """[3, height, width], from patches in token order."""
-    merge, patch, (height, width) = vision.merge_size, vision.patch_size, image.grid
+    merge, patch, (_, height, width) = vision.merge_size, vision.patch_size, image.grid
     shape = height // merge, width // merge, merge, merge, 3, patch, patch
     pixels = _normalised(vision, image).view(shape).permute(4, 0, 2, 5, 1, 3, 6)
     return pixels.reshape(3, height * patch, width * patch)

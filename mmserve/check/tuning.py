@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, cast
 
 from mmserve.check.report import Skip
 from mmserve.config import EngineOptions, ModelConfig
+from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.engine import card
 from mmserve.engine.budgets import choose_budget
 from mmserve.kernels.interface import Kernels
-from mmserve.model.ranks import ALONE
 
 # Triton is imported only where there is a GPU, since other machines may lack it.
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def tune_for_model(kernels: Kernels, config: ModelConfig, options: EngineOptions
     from mmserve.kernels.triton.tuner import tune
 
     budget = choose_budget(options, gpu.total_bytes)
-    shapes = DryRun(config, options, budget, ALONE, kernels.dtype).kernel_shapes
+    shapes = DryRun(config, options, budget, SINGLE_RANK, kernels.dtype).kernel_shapes
     return str(tune(cast("TritonKernels", kernels), shapes, gpu.name, gpu.time, quiet=True))
 
 

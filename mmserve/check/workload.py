@@ -10,7 +10,7 @@ from mmserve.check.random_model import HEAD_VOCABULARY
 from mmserve.check.report import release_memory
 from mmserve.config import EngineOptions, ModelConfig, VisionConfig
 from mmserve.engine.core import Engine
-from mmserve.request import ImageSpan, Prompt, Request, SamplingParams
+from mmserve.request import MediaSpan, Prompt, Request, SamplingParams
 from mmserve.runner.loading import Model
 from mmserve.vision.positions import mrope_positions
 
@@ -73,7 +73,7 @@ def varied_requests(config: ModelConfig, context: int, answer_tokens: int) -> li
 
 
 def image_prompt(
-    config: ModelConfig, before: list[int], image: ImageSpan, after: list[int]
+    config: ModelConfig, before: list[int], image: MediaSpan, after: list[int]
 ) -> Prompt:
     assert config.vision
     token_ids = before + [config.vision.image_token_id] * image.num_tokens + after
@@ -85,11 +85,11 @@ def image_prompt(
 
 def random_image(
     family: str, vision: VisionConfig, offset: int, size: tuple[int, int], rng: np.random.Generator
-) -> ImageSpan:
+) -> MediaSpan:
     """`size` is the height and width in tokens."""
     grid = size[0] * vision.merge_size, size[1] * vision.merge_size
     if family == "idefics3":  # SmolVLM's tiles have one size
         grid = vision.position_table_side, vision.position_table_side
     pixels = rng.integers(256, size=(grid[0] * grid[1], 3, vision.patch_size**2), dtype=np.uint8)
     digest = hashlib.sha256(pixels.tobytes()).digest()
-    return ImageSpan(offset, len(pixels) // vision.merge_size**2, digest, pixels, grid)
+    return MediaSpan(offset, len(pixels) // vision.merge_size**2, digest, pixels, (1, *grid))

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmserve.config import GIB, EngineOptions
 from mmserve.engine import card
-from mmserve.request import ImageSpan
+from mmserve.request import MediaSpan
 from mmserve.runner.graphs import CudaRecorder, Recorder
 from mmserve.runner.loading import Model
 from mmserve.scheduler.encoder_cache import EncoderLimits
@@ -35,7 +35,7 @@ class Budget:
         flops = model.tower.flops
         per_patch = min(self.slice_flops, flops(self.patches)) / self.patches
 
-        def work_of(image: ImageSpan) -> int:
+        def work_of(image: MediaSpan) -> int:
             return max(image.num_patches, round(flops(image.num_patches) / per_patch))
 
         return EncoderLimits(per_step, self.encoder_cache_tokens, self.patches, work_of)

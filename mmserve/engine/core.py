@@ -15,18 +15,18 @@ from mmserve.engine.heap import trim_heap
 from mmserve.engine.largest_step import drafted_shape
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
-from mmserve.kernels.transfer import Download
+from mmserve.grammar.compiler import grammar_vocabulary
+from mmserve.grammar.loader import MatcherLoader
+from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.request import NAN_LOGITS, OUT_OF_MEMORY, Delta, EngineStats, Request, Usage
-from mmserve.runner.choosing import NO_TOKEN
 from mmserve.runner.loading import Model
-from mmserve.runner.orders import Orders, orders_for
-from mmserve.runner.outcomes import Outcomes
-from mmserve.sampling.grammar.compiler import grammar_vocabulary
-from mmserve.sampling.grammar.loader import MatcherLoader
-from mmserve.scheduler.plan import Chunk, DraftRoom, Limits, Plan
+from mmserve.runner.runner_output import RunnerOutput
+from mmserve.runner.scheduler_output import SchedulerOutput, scheduler_output
+from mmserve.runner.verifier import NO_TOKEN
+from mmserve.scheduler.plan import Chunk, Limits, Plan, SpecBudget
 from mmserve.scheduler.scheduler import Scheduler
 from mmserve.scheduler.sequence import Choices, Sequence, SharedParams
-from mmserve.spec.tree import NO_DRAFT, Shape
+from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
 
 logger = logging.getLogger("mmserve")
 
@@ -38,8 +38,8 @@ class _InFlight:
     """A group whose tokens have not been read yet."""
 
     sequences: list[Sequence]
-    shape: Shape  # as the policy chose it
-    download: Download
+    shape: DraftTreeConfig  # as the policy chose it
+    download: AsyncHostCopy
     launched: float | None  # set if the step's time says what its shape costs
 
 
@@ -50,7 +50,7 @@ class Engine:
         options: EngineOptions,
         token_bytes: list[bytes],
         special_tokens: Mapping[int, bytes] | None = None,
-        tell_ranks: Callable[[Orders], None] | None = None,
+        tell_ranks: Callable[[SchedulerOutput], None] | None = None,
     ) -> None:
         self._special_tokens = special_tokens or {}
         self._eos_token_ids, self._token_bytes = model.config.eos_token_ids, token_bytes
@@ -120,14 +120,14 @@ class Engine:
             first, usage = choices.num_made, Usage(0, 0, 0, 0, 0)
             deltas.append(Delta(request_id, first, "", [], "abort", usage, problem, count))
         if digests := self.scheduler.abandon_images():
-            self.runner.forward(self._issue(Orders(digests_to_drop=digests)))
+            self.runner.forward(self._issue(SchedulerOutput(digests_to_drop=digests)))
             trim_heap()
         return deltas
 
     def flush_cache(self) -> None:
         self.scheduler.pool.forget_keys()
         self.runner.forward(
-            self._issue(Orders(digests_to_drop=self.scheduler.encoder_cache.clear()))
+            self._issue(SchedulerOutput(digests_to_drop=self.scheduler.encoder_cache.clear()))
         )
 
     def step(self) -> list[Delta]:
@@ -164,7 +164,9 @@ class Engine:
         load = sum([sequence.is_decoding for sequence in self.scheduler.running])
         choice = self.shape_policy.choose(load)
         shape = drafted_shape(self._model, choice)
-        room = DraftRoom(shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.taps))
+        room = SpecBudget(
+            shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.aux_hidden_layers)
+        )
         plan = self.scheduler.schedule(room)
         if plan.chunks or plan.encoder.work_done or len(plan.streams) < load:
             started = None
@@ -174,11 +176,15 @@ class Engine:
         deltas: list[Delta] = []
         sampling: list[Sequence] = []
         try:
-            starters, streams = self.runner.forward(self._issue(orders_for(plan, shape)))
+            finished_prefills, streams = self.runner.forward(
+                self._issue(scheduler_output(plan, shape))
+            )
             deltas = self._read_results()
-            if starters:
-                download = self.runner.conclude(starters, sampling := plan.starters)
-                self._in_flight.append(_InFlight(plan.starters, NO_DRAFT, download, None))
+            if finished_prefills:
+                download = self.runner.conclude(
+                    finished_prefills, sampling := plan.finished_prefills
+                )
+                self._in_flight.append(_InFlight(plan.finished_prefills, NO_DRAFT, download, None))
             if streams:
                 download = self.runner.conclude(streams, sampling := plan.streams)
                 self._in_flight.append(_InFlight(plan.streams, choice, download, started))
@@ -200,7 +206,7 @@ class Engine:
         self.runner.image_embeddings.clear()
         return deltas
 
-    def _issue(self, orders: Orders) -> Orders:
+    def _issue(self, orders: SchedulerOutput) -> SchedulerOutput:
         if self._tell_ranks:
             self._tell_ranks(orders)
         return orders
@@ -209,7 +215,7 @@ class Engine:
         groups, self._in_flight, deltas = self._in_flight, [], []
         for group in groups:
             outcomes, gain, now = (
-                Outcomes(group.download),
+                RunnerOutput(group.download),
                 group.shape.depth + 1,
                 time.perf_counter(),
             )
@@ -229,7 +235,7 @@ class Engine:
             logger.error("The logits of %d requests are NaN or infinite", count)
         return deltas
 
-    def _append(self, sequence: Sequence, outcomes: Outcomes, place: int) -> None:
+    def _append(self, sequence: Sequence, outcomes: RunnerOutput, place: int) -> None:
         counters, finisher = self._counters, sequence.finisher
         if not sequence.num_steps and not sequence.index:
             counters.prompt_tokens += len(sequence.request.prompt.token_ids)

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from mmserve.config import MIB, PAGE_SIZE, EngineOptions, ModelConfig
+from mmserve.distributed.ranks import Ranks
 from mmserve.engine import trial
 from mmserve.engine.allocations import AllocationCounter, Growth
 from mmserve.engine.budgets import Budget
@@ -21,8 +22,7 @@ from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.launches import launches_skipped
 from mmserve.kernels.triton.matmul import MAX_SPLIT_K_BYTES
 from mmserve.kernels.triton.tiles import Tiles
-from mmserve.model.ranks import Ranks
-from mmserve.model.weights import MetaWeights
+from mmserve.loading.weights import MetaWeights
 from mmserve.runner.grammar_walk import MAX_ROWS_RESAMPLED
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.loading import build_model
@@ -122,7 +122,7 @@ class DryRun:
     def _unseen_bytes(self, largest: LargestStep) -> int:
         """What a dry run cannot allocate: a grammar's needs values, and a tuned tile's a card."""
         vocab_size = self._model.config.decoder.vocab_size
-        masks = max(largest.stream_rows, largest.starters) * bitmask_words(vocab_size)
+        masks = max(largest.stream_rows, largest.finished_prefills) * bitmask_words(vocab_size)
         return 4 * (masks + MAX_ROWS_RESAMPLED * vocab_size) + MAX_SPLIT_K_BYTES
 
     def _encoder_cache_bytes(self, largest: LargestStep) -> int:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit, admit_all, check_limits, check_token_ids
 from mmserve.engine.client import EngineClient
+from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
+from mmserve.grammar.constraint import constrain, needs_grammar
 from mmserve.request import (
     ContextExceeded,
     Prompt,
@@ -19,11 +21,9 @@ from mmserve.request import (
     Tools,
     context_exceeded,
 )
-from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
-from mmserve.sampling.grammar.constraint import constrain, needs_grammar
 
 if TYPE_CHECKING:
-    from mmserve.prompt.work import Work
+    from mmserve.inputs.work import Work
 
 _TOKENIZE_CONTEXTS = 4  # a client that is trimming a prompt needs to count one that is too long
 
@@ -62,12 +62,12 @@ class Frontend(EngineClient):
         super().__init__()
         try:
             # Imported only now, so that both processes spend their seconds of imports together.
-            from mmserve.model.checkpoint import load_model_config
+            from mmserve.models.model_config import load_model_config
 
             with_weights = options.load_format != "dummy"
             self._model = load_model_config(options.model, with_weights=with_weights)
             self.send((options, self._model))
-            from mmserve.prompt import PromptBuilder
+            from mmserve.inputs import PromptBuilder
 
             self._prompts = PromptBuilder.from_options(self._model, options)
             self._token_bytes = self._prompts.token_bytes()

@@ -7,10 +7,10 @@ from mmserve.engine.budgets import Budget
 from mmserve.request import RequestError
 from mmserve.runner.graphs import padded_size, token_buckets
 from mmserve.runner.loading import Model
-from mmserve.spec.tree import Shape
+from mmserve.spec.tree import DraftTreeConfig
 from mmserve.vision.preprocess import load_preprocessor
 
-DecodeBatch = tuple[int, Shape]  # a padded number of streams, and their trees' shape
+DecodeBatch = tuple[int, DraftTreeConfig]  # a padded number of streams, and their trees' shape
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class LargestStep:
     decode_batches: tuple[DecodeBatch, ...]  # all that can come, with the most rows first
     prefill_tokens: int
     prefill_buckets: tuple[int, ...]  # the padded sizes of passes with prefills that get a graph
-    starters: int
+    finished_prefills: int
     top_logprobs: int
     image_tokens: int  # in one image
     tower_tokens: int  # in one call of the tower, of several images
@@ -35,13 +35,13 @@ class LargestStep:
 
     @property
     def largest_of_each_shape(self) -> tuple[DecodeBatch, ...]:
-        sizes: dict[Shape, int] = {}
+        sizes: dict[DraftTreeConfig, int] = {}
         for size, shape in self.decode_batches:
             sizes.setdefault(shape, size)
         return tuple((size, shape) for shape, size in sizes.items())
 
 
-def drafted_shape(model: Model, shape: Shape) -> Shape:
+def drafted_shape(model: Model, shape: DraftTreeConfig) -> DraftTreeConfig:
     """What the model's drafter makes of a shape. Without a head, drafts are chains."""
     return shape if model.head else shape.as_chain()
 
@@ -64,7 +64,7 @@ def largest_step(model: Model, options: EngineOptions, budget: Budget, context: 
         decode_batches=tuple(sorted(batches, key=lambda batch: -batch[0] * batch[1].tokens)),
         prefill_tokens=budget.tokens,
         prefill_buckets=tuple(token_buckets(graph_tokens)),
-        starters=min(options.max_num_seqs, budget.tokens),
+        finished_prefills=min(options.max_num_seqs, budget.tokens),
         top_logprobs=options.max_top_logprobs,
         image_tokens=image_tokens,
         tower_tokens=tower_tokens,

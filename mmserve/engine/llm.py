@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
-from mmserve.engine.reply import ReplyParser
+from mmserve.outputs.reply import ReplyParser
 from mmserve.request import (
     Delta,
     EngineError,
@@ -126,7 +126,7 @@ class LLM:
     def _prepare_chat(
         self, messages: Conversation, params: SamplingParams, **options: Any
     ) -> Request:
-        from mmserve.engine.qwen_messages import name_image_files, resolve_images
+        from mmserve.inputs.qwen_messages import name_image_files, resolve_images
 
         with name_image_files(messages):
             return self._frontend.prepare_chat(resolve_images(messages), params, **options)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from mmserve.config import GIB, MIB, ConfigError, EngineOptions
+from mmserve.distributed.ranks import Ranks
 from mmserve.engine.budgets import choose_budget
 from mmserve.engine.memory_plan import plan_memory
 from mmserve.engine.sizing import longest_context
 from mmserve.kernels.flashinfer.memory import LOADED_BYTES
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.ranks import Ranks
+from mmserve.models.model_config import load_model_config
 
 FORMAT_VERSION = 1
 # Allowances for what a server measures on its card: CUDA's context, and NCCL's buffers.

@@ -5,7 +5,7 @@ from pathlib import Path
 from mmserve.config import GIB, PAGE_SIZE, ConfigError, EngineOptions
 from mmserve.engine.budgets import Budget
 from mmserve.runner.loading import Model
-from mmserve.runner.tables import Tables
+from mmserve.runner.tables import RequestTables
 
 _USUAL_CPU_POOL = 4 * GIB  # the prefix cache fills any pool in time, so take no more unasked
 
@@ -24,12 +24,14 @@ def pages_for(tokens: int) -> int:
 
 def new_tables(
     model: Model, options: EngineOptions, budget: Budget, context: int, num_pages: int
-) -> Tables:
+) -> RequestTables:
     # Spare slots, so that a sequence that fills the context or the pool can still draft.
     spare = budget.shape_policy(options).max_slots
     # One more, for the step that an overlapped loop runs past a sequence's limit.
     length = max(context, PAGE_SIZE) + spare + 1
-    return Tables(options.max_num_seqs, length, num_pages + pages_for(spare), model.kernels.device)
+    return RequestTables(
+        options.max_num_seqs, length, num_pages + pages_for(spare), model.kernels.device
+    )
 
 
 def cpu_pool_pages(model: Model, options: EngineOptions, context: int) -> int:

@@ -16,8 +16,8 @@ from mmserve.config import ConfigError
 from mmserve.engine.core import Engine
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
-from mmserve.engine.team import lead
 from mmserve.engine.watchdog import Watchdog, give_up
+from mmserve.engine.worker_group import lead
 from mmserve.runner.loading import load_model
 
 _IDLE_SECONDS = 30  # after which the memory that steps have freed goes back to the system
@@ -52,7 +52,7 @@ def main() -> None:
         send(error)
         os._exit(0)
     engine.on_encode = lambda: send(Update(engine.stats, []))  # its request counts as running
-    calm_collector()
+    freeze_gc()
     send(Heartbeat(options.rank_timeout))
     send(engine.info)
     while True:
@@ -64,7 +64,7 @@ def main() -> None:
             send(Update(engine.stats, deltas))
 
 
-def calm_collector() -> None:
+def freeze_gc() -> None:
     gc.freeze()  # or each full collection would stall a step to walk all of torch
     gc.set_threshold(50_000)  # a step makes thousands of objects, and no cycle
 

@@ -13,10 +13,16 @@ import torch
 
 from mmserve.config import VisionConfig
 from mmserve.engine.largest_step import DecodeBatch, LargestStep
-from mmserve.request import ImageSpan
+from mmserve.request import MediaSpan
 from mmserve.runner.loading import Model
-from mmserve.runner.orders import Group, ImageRows, Needs, Orders, Prefill
 from mmserve.runner.runner import Runner
+from mmserve.runner.scheduler_output import (
+    Group,
+    ImageRows,
+    Prefill,
+    SamplingFlags,
+    SchedulerOutput,
+)
 from mmserve.sampling.sampler import bitmask_words
 
 
@@ -31,7 +37,7 @@ def record_graphs(runner: Runner, largest: LargestStep, batches: Iterable[Decode
 
 def run_decode_trials(runner: Runner, model: Model, largest: LargestStep) -> None:
     for size, shape in largest.largest_of_each_shape:
-        runner.execute(Orders(streams=_neediest(runner, largest, size), shape=shape))
+        runner.execute(SchedulerOutput(streams=_neediest(runner, largest, size), shape=shape))
     vocab_size, device = model.config.decoder.vocab_size, model.kernels.device
     bitmask = np.zeros(bitmask_words(vocab_size), np.int32)
     runner.sampler.mask(torch.empty(1, vocab_size, device=device), {0: bitmask})
@@ -49,10 +55,10 @@ def run_prefill_trials(runner: Runner, model: Model, largest: LargestStep) -> No
         slots, positions = np.full(size, -1, np.int32), np.zeros((3, 1 + size), np.int32)
         prefills.append(Prefill(runner.tables.dummy_row, 0, slots, positions, rows))
     size, shape = largest.decode_batches[0]
-    orders = Orders(
+    orders = SchedulerOutput(
         images=images,
         prefills=prefills,
-        starters=_neediest(runner, largest, largest.starters),
+        finished_prefills=_neediest(runner, largest, largest.finished_prefills),
         streams=_neediest(runner, largest, size),
         shape=shape,
         digests_to_drop=[image.digest for image in images],
@@ -60,17 +66,17 @@ def run_prefill_trials(runner: Runner, model: Model, largest: LargestStep) -> No
     for _ in range(model.ranks.size if images else 1):  # the ranks take turns to encode
         runner.execute(orders)
     # Without trees beside it, a prefill has another attention kernel.
-    runner.execute(Orders(prefills=[replace(prefill, images=[]) for prefill in prefills]))
+    runner.execute(SchedulerOutput(prefills=[replace(prefill, images=[]) for prefill in prefills]))
 
 
 def _neediest(runner: Runner, largest: LargestStep, size: int) -> Group:
-    needs = Needs(steered=size, top_logprobs=largest.top_logprobs)
+    needs = SamplingFlags(steered=size, top_logprobs=largest.top_logprobs)
     return Group([runner.tables.dummy_row] * size, sys.maxsize, needs)
 
 
-def _blank_image(vision: VisionConfig, tokens: int) -> ImageSpan:
+def _blank_image(vision: VisionConfig, tokens: int) -> MediaSpan:
     """Nearly square, with at least this many tokens."""
     rows = math.isqrt(tokens)
     columns, merge = -(-tokens // rows), vision.merge_size
     pixels = np.zeros((rows * columns * merge**2, 3, vision.patch_size**2), np.uint8)
-    return ImageSpan(0, rows * columns, b"trial", pixels, (rows * merge, columns * merge))
+    return MediaSpan(0, rows * columns, b"trial", pixels, (1, rows * merge, columns * merge))

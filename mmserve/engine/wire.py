@@ -7,17 +7,34 @@ from typing import Any
 import numpy as np
 
 from mmserve.config import EngineOptions
-from mmserve.request import ImageSpan
-from mmserve.runner.orders import Admission, Group, ImageRows, Needs, Orders, Prefill
+from mmserve.request import MediaSpan
+from mmserve.runner.scheduler_output import (
+    Group,
+    ImageRows,
+    NewRequest,
+    Prefill,
+    SamplingFlags,
+    SchedulerOutput,
+)
 from mmserve.sampling.sampler import Settings
 from mmserve.scheduler.encoder_cache import ImageSlice
-from mmserve.spec.tree import Shape
+from mmserve.spec.tree import DraftTreeConfig
 
-_RECORDS = Admission, EngineOptions, Group, ImageRows, ImageSlice, ImageSpan, Needs, Orders, Prefill
-_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Settings, Shape)}
+_RECORDS = (
+    NewRequest,
+    EngineOptions,
+    Group,
+    ImageRows,
+    ImageSlice,
+    MediaSpan,
+    SamplingFlags,
+    SchedulerOutput,
+    Prefill,
+)
+_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Settings, DraftTreeConfig)}
 
 
-def encode(message: Orders | EngineOptions) -> bytearray:
+def encode(message: SchedulerOutput | EngineOptions) -> bytearray:
     arrays = bytearray()
     offsets: dict[int, int] = {}  # by identity: a request's choices share their biases
 

@@ -15,13 +15,13 @@ from mmserve.kernels.huge_pages import HugePages
 from mmserve.kernels.interface import (
     Activation,
     AttentionBatch,
+    AttentionMetadata,
     Filters,
     KVCache,
     LayerWeights,
     Matrix,
     Noise,
     Penalties,
-    Placement,
 )
 
 _PANEL_WIDTH = 16
@@ -60,8 +60,8 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = _FLOAT) -> int:
 def _noise_addresses(noise: Noise) -> tuple[int, int, int]:
     return (
         _address(noise.temperatures),
-        _address(noise.streams, torch.int64),
-        _address(noise.steps, torch.int32),
+        _address(noise.rng_keys, torch.int64),
+        _address(noise.output_indexes, torch.int32),
     )
 
 
@@ -75,11 +75,11 @@ def _matrix_struct(data: Tensor, scales: Tensor | None, bias: Tensor | None, *sh
 
 
 def _batch_struct(batch: AttentionBatch) -> bytes:
-    tables = batch.query_starts, batch.table_rows, batch.page_table
+    tables = batch.query_starts, batch.req_indexes, batch.page_table
     rows = batch.lengths, batch.tree_starts, batch.paths
     return _struct(
         *[_address(tensor, torch.int32) for tensor in tables + rows],
-        batch.table_rows.numel(),
+        batch.req_indexes.numel(),
         batch.page_table.shape[1],
         batch.paths.shape[1],
         batch.first_key,
@@ -203,15 +203,15 @@ class CpuKernels:
         self._native.activate(_address(x), *x.shape, _ACTIVATION_CODES[activation])
         return x
 
-    def attend_windows(
+    def varlen_attention(
         self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
     ) -> Tensor:
         patches, _, heads, head_dim = qkv.shape
         out = torch.empty(patches, heads * head_dim, dtype=_FLOAT)
-        self.attend_windows_part(qkv, rotation, starts, out, 0, 1)
+        self.varlen_attention_part(qkv, rotation, starts, out, 0, 1)
         return out
 
-    def attend_windows_part(
+    def varlen_attention_part(
         self,
         qkv: Tensor,
         rotation: Tensor | None,
@@ -222,7 +222,7 @@ class CpuKernels:
     ) -> None:
         heads, head_dim = qkv.shape[2:]
         native, in_int16 = self._native, self.product_dtype is torch.int16
-        (native.attend_windows_in_int16 if in_int16 else native.attend_windows_in_float32)(
+        (native.varlen_attention_in_int16 if in_int16 else native.varlen_attention_in_float32)(
             _address(qkv),
             _address(rotation),
             _address(starts, torch.int32),
@@ -305,7 +305,7 @@ class CpuKernels:
         residual: Tensor,
         x: Tensor,
         cache: KVCache,
-        at: Placement,
+        at: AttentionMetadata,
     ) -> Tensor:
         out = torch.empty_like(x)
         assert isinstance(cache, _Cache)

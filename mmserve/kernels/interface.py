@@ -54,7 +54,7 @@ class AttentionBatch:
     """
 
     query_starts: Tensor  # [sequences + 1]: sequence s owns rows query_starts[s : s + 2]
-    table_rows: Tensor  # [sequences]
+    req_indexes: Tensor  # [sequences]
     page_table: Tensor  # [any, pages]
     lengths: Tensor  # [rows]: the row's position + 1
     tree_starts: Tensor  # [sequences]: without a tree, no less than any of its rows' lengths
@@ -64,7 +64,7 @@ class AttentionBatch:
 
 
 @dataclass(frozen=True)
-class Placement:
+class AttentionMetadata:
     """Where a pass's rows stand: their angles, their KV slots and the keys that they see."""
 
     cos_sin: Tensor
@@ -93,8 +93,8 @@ class Noise:
     """
 
     temperatures: Tensor  # float32 [rows]; 0 is greedy, with no noise
-    streams: Tensor  # int64 [rows]: from the seed and the choice's index
-    steps: Tensor  # int32 [rows]: the index of the output token
+    rng_keys: Tensor  # int64 [rows]: from the seed and the choice's index
+    output_indexes: Tensor  # int32 [rows]: the index of the output token
 
 
 @dataclass(frozen=True)
@@ -233,7 +233,7 @@ class Kernels(Protocol):
     def top_k(self, logits: Tensor, k: int) -> Tensor:
         """int64 [rows, k]: the best columns, best first, ties to the lowest. k is small."""
 
-    def attend_windows(
+    def varlen_attention(
         self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
     ) -> Tensor:
         """[patches, 3, heads, head_dim] to [patches, width], overwriting q and k.
@@ -261,7 +261,7 @@ class SumsInParts(Protocol):
 class AttendsInParts(Protocol):
     """For a back end so slow that one layer's attention over a large image would stall a step."""
 
-    def attend_windows_part(
+    def varlen_attention_part(
         self,
         qkv: Tensor,
         rotation: Tensor | None,
@@ -288,6 +288,6 @@ class FusesLayers(Protocol):
         residual: Tensor,
         x: Tensor,
         cache: KVCache,
-        at: Placement,
+        at: AttentionMetadata,
     ) -> Tensor:
         """The bits of calling each of the decoder's `Layer`s in turn."""

@@ -18,7 +18,7 @@ def upload(values: Any, device: torch.device, dtype: type | None = None) -> Tens
     return staged(values, device, dtype).to(device, non_blocking=True)
 
 
-class Download:
+class AsyncHostCopy:
     """Copies tensors as they will be once the work queued so far has run."""
 
     def __init__(self, *tensors: Tensor) -> None:

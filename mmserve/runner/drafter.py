@@ -5,19 +5,19 @@ from typing import Protocol
 
 from torch import Tensor
 
-from mmserve.runner.tables import Cursors, Tables
+from mmserve.runner.tables import RequestTables, SeqState
 from mmserve.spec.ngram import lookup_drafts
-from mmserve.spec.tree import Shape, Trees
+from mmserve.spec.tree import DraftTreeConfig, Trees
 
 
 @dataclass(frozen=True)
-class Settled:
+class AcceptedTokens:
     """The rows of a pass that now stand in their sequences: a run of rows for each sequence.
 
     Rows may follow a run's last. They go to slots that will be written again before they are read.
     """
 
-    table_rows: Tensor
+    req_indexes: Tensor
     firsts: Tensor  # the first row of each run
     lasts: Tensor
     token_ids: Tensor  # from here on, one for each row
@@ -29,23 +29,23 @@ class Settled:
 
 
 class Drafter(Protocol):
-    taps: tuple[int, ...]  # the decoder's features that it reads
+    aux_hidden_layers: tuple[int, ...]  # the decoder's features that it reads
 
-    def propose(self, at: Cursors, shape: Shape) -> Trees: ...
+    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees: ...
 
-    def absorb(self, settled: Settled) -> None:
+    def extend(self, settled: AcceptedTokens) -> None:
         """Called only if it has taps."""
 
 
 class NgramDrafter:
-    taps: tuple[int, ...] = ()
+    aux_hidden_layers: tuple[int, ...] = ()
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: RequestTables) -> None:
         self._tables = tables
 
-    def propose(self, at: Cursors, shape: Shape) -> Trees:
+    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees:
         table, lengths = self._tables.token_ids, at.roots + 1
         return lookup_drafts(table, at.rows, lengths, at.longest, shape.depth, at.max_depths)
 
-    def absorb(self, settled: Settled) -> None:
+    def extend(self, settled: AcceptedTokens) -> None:
         pass

@@ -7,19 +7,19 @@ prefix key, and a request's drafts are the same whoever filled the page. Slot 0 
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import Placement
-from mmserve.model.rope import RopeTable
-from mmserve.runner.drafter import Settled
-from mmserve.runner.tables import Cursors, Tables
+from mmserve.kernels.interface import AttentionMetadata
+from mmserve.layers.rope import RopeTable
+from mmserve.runner.drafter import AcceptedTokens
+from mmserve.runner.tables import RequestTables, SeqState
 from mmserve.sampling.sampler import Sampler
 from mmserve.spec.head import DraftHead
-from mmserve.spec.tree import Shape, Trees, TreeSearch, pick
+from mmserve.spec.tree import DraftTreeConfig, Trees, TreeSearch, pick
 
 
 class EagleDrafter:
-    def __init__(self, head: DraftHead, tables: Tables, sampler: Sampler) -> None:
+    def __init__(self, head: DraftHead, tables: RequestTables, sampler: Sampler) -> None:
         self._head, self._tables, self._sampler = head, tables, sampler
-        self.taps = head.config.taps
+        self.aux_hidden_layers = head.config.aux_hidden_layers
         layer, kernels = head.config.layer, head.kernels
         self._rope = RopeTable(layer.rope, tables.max_length, tables.device)
         self.cache = kernels.new_cache(1, tables.num_pages, head.num_kv_heads, layer.head_dim)
@@ -28,9 +28,9 @@ class EagleDrafter:
             tables.num_rows, layer.hidden_size, dtype=kernels.dtype, device=tables.device
         )
 
-    def absorb(self, settled: Settled) -> None:
+    def extend(self, settled: AcceptedTokens) -> None:
         """Write the rows' keys and values. The head has one layer, so they need no attention."""
-        states, rows = self._head.project(settled.features), settled.table_rows
+        states, rows = self._head.project(settled.features), settled.req_indexes
         previous = states.roll(1, dims=0)
         previous.index_copy_(0, settled.firsts, self._last_states.index_select(0, rows))
         self._last_states.index_copy_(0, rows, states.index_select(0, settled.lasts))
@@ -41,7 +41,7 @@ class EagleDrafter:
         inputs = self._head.embed(settled.token_ids, settled.inputs)
         self._head.store(previous, inputs, self.cache, cos_sin, settled.slots)
 
-    def propose(self, at: Cursors, shape: Shape) -> Trees:
+    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees:
         search, count = TreeSearch(at.root_ids, shape), len(at.rows)
         states = self._last_states.index_select(0, at.rows)
         # Each expanded node takes the next free slot after the root's.
@@ -63,15 +63,17 @@ class EagleDrafter:
                 num_slots += len(own)
         return search.trees(at.max_depths)
 
-    def _place(self, at: Cursors, shape: Shape, paths: Tensor, slots: Tensor) -> Placement:
+    def _place(
+        self, at: SeqState, shape: DraftTreeConfig, paths: Tensor, slots: Tensor
+    ) -> AttentionMetadata:
         depths = paths.new_full(paths.shape[:2], paths.shape[2] - 1)
         roots = at.roots if self._head.config.flat_positions else at.positions
         # Each row takes the position of the token before it.
         cos_sin = self._rope.of_text((depths + roots[:, None]).sub_(1).flatten())
         attention = self._tables.tree_attention(at, depths, paths, shape, first_key=1)
-        return Placement(cos_sin, slots.contiguous().flatten(), attention)
+        return AttentionMetadata(cos_sin, slots.contiguous().flatten(), attention)
 
-    def _children(self, logits: Tensor, at: Cursors, depth: int, k: int) -> tuple[Tensor, Tensor]:
+    def _children(self, logits: Tensor, at: SeqState, depth: int, k: int) -> tuple[Tensor, Tensor]:
         """Each row's best tokens under the very noise that the target will sample with."""
         kernels, vocabulary = self._head.kernels, self._head.token_ids
         width = len(logits) // len(at.rows)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmserve.request import ImageSpan
+from mmserve.request import MediaSpan
 from mmserve.runner.loading import Model
 from mmserve.scheduler.encoder_cache import ImageSlice
 from mmserve.vision.slicing import SlicedJob
@@ -14,7 +14,7 @@ from mmserve.vision.slicing import SlicedJob
 
 @dataclass(frozen=True)
 class _Unfinished:
-    image: ImageSpan
+    image: MediaSpan
     owner: int
     job: SlicedJob | None  # only on the owner's rank
 
@@ -26,7 +26,7 @@ class ImageEmbeddings(dict[bytes, Tensor]):
         self._model, self._patches_per_call, self._num_encoded = model, patches_per_call, 0
         self.unfinished: dict[bytes, _Unfinished] = {}
 
-    def encode(self, images: list[ImageSpan]) -> None:
+    def encode(self, images: list[MediaSpan]) -> None:
         tower, rank = self._model.tower, self._model.ranks.rank
         assert tower
         owners = [self._next_owner() for _ in images]
@@ -69,7 +69,7 @@ class ImageEmbeddings(dict[bytes, Tensor]):
         self._num_encoded += 1
         return (self._num_encoded - 1) % self._model.ranks.size
 
-    def _share(self, image: ImageSpan, owner: int) -> None:
+    def _share(self, image: MediaSpan, owner: int) -> None:
         config, ranks, kernels = self._model.config, self._model.ranks, self._model.kernels
         assert config.vision
         if owner != ranks.rank:
@@ -78,8 +78,8 @@ class ImageEmbeddings(dict[bytes, Tensor]):
             self[image.digest] = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
         ranks.broadcast(self[image.digest], owner)
 
-    def _batches(self, images: list[ImageSpan]) -> Iterator[list[ImageSpan]]:
-        batch, patches = list[ImageSpan](), 0
+    def _batches(self, images: list[MediaSpan]) -> Iterator[list[MediaSpan]]:
+        batch, patches = list[MediaSpan](), 0
         for image in images:
             if batch and patches + image.num_patches > self._patches_per_call:
                 yield batch

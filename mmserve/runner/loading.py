@@ -10,12 +10,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
+from mmserve.distributed.ranks import SINGLE_RANK, Ranks
 from mmserve.kernels import load_kernels
 from mmserve.kernels.interface import Kernels
-from mmserve.model.decoder import Decoder
-from mmserve.model.layers import Loader
-from mmserve.model.ranks import ALONE, Ranks
-from mmserve.model.weights import DummyWeights, Weights, open_weights
+from mmserve.layers.decoder import Decoder
+from mmserve.loading.loader import Loader
+from mmserve.loading.weights import DummyWeights, Weights, open_weights
 from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head
 from mmserve.spec.head_files import bundled_head, find_head, read_head
 from mmserve.vision.tower import Tower, load_tower
@@ -28,7 +28,7 @@ class Model:
     decoder: Decoder
     tower: Tower | None
     head: DraftHead | None
-    ranks: Ranks = ALONE
+    ranks: Ranks = SINGLE_RANK
     weight_bytes: dict[str, int] = field(default_factory=dict)  # that this rank holds, by part
 
 
@@ -37,7 +37,7 @@ def kernels_for(options: EngineOptions) -> Kernels:
     return load_kernels(options.kernels, options.device, options.dtype, quantize, options.attention)
 
 
-def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = ALONE) -> Model:
+def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = SINGLE_RANK) -> Model:
     kernels = kernels_for(options)
     config, stored = (config, None) if options.load_format == "dummy" else open_weights(config)
     total = len(stored) if stored else None

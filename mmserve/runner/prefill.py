@@ -8,58 +8,58 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmserve.kernels.interface import AttentionBatch, Placement
+from mmserve.kernels.interface import AttentionBatch, AttentionMetadata
 from mmserve.kernels.transfer import upload
-from mmserve.model.rope import RopeTable
-from mmserve.runner.drafter import Settled
+from mmserve.layers.rope import RopeTable
+from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
-from mmserve.runner.orders import Prefill
-from mmserve.runner.tables import Tables
+from mmserve.runner.scheduler_output import Prefill
+from mmserve.runner.tables import RequestTables
 
 
 @dataclass(frozen=True)
-class Rows:
+class ForwardBatch:
     inputs: Tensor
-    placement: Placement
+    placement: AttentionMetadata
     deepstack: tuple[Tensor, ...] = ()  # what Qwen3-VL's images add after its first layers
 
-    def followed_by(self, trees: "Rows") -> "Rows":
+    def followed_by(self, trees: "ForwardBatch") -> "ForwardBatch":
         """One pass for prefills and trees."""
         ours, theirs, extra = self.placement, trees.placement, len(trees.inputs)
         a, b = ours.attention, theirs.attention
         attention = replace(
             a,
             query_starts=torch.cat([a.query_starts[:-1], b.query_starts + len(self.inputs)]),
-            table_rows=torch.cat([a.table_rows, b.table_rows]),
+            req_indexes=torch.cat([a.req_indexes, b.req_indexes]),
             lengths=torch.cat([a.lengths, b.lengths]),
             tree_starts=torch.cat([a.tree_starts, b.tree_starts]),
             paths=F.pad(b.paths, (0, 0, len(self.inputs), 0)),
             max_query_len=max(a.max_query_len, b.max_query_len),
         )
         cos_sin = torch.cat([ours.cos_sin, theirs.cos_sin])
-        return Rows(
+        return ForwardBatch(
             torch.cat([self.inputs, trees.inputs]),
-            Placement(cos_sin, torch.cat([ours.slots, theirs.slots]), attention),
+            AttentionMetadata(cos_sin, torch.cat([ours.slots, theirs.slots]), attention),
             tuple(F.pad(level, (0, 0, 0, extra)) for level in self.deepstack),
         )
 
 
 class PrefillBatch:
-    def __init__(self, prefills: list[Prefill], tables: Tables) -> None:
+    def __init__(self, prefills: list[Prefill], tables: RequestTables) -> None:
         self._prefills, self._tables = prefills, tables
         sizes = [len(prefill.slots) for prefill in prefills]
         self._starts = [0, *accumulate(sizes)]
         self.last_rows = {p.row: end - 1 for p, end in zip(prefills, self._starts[1:], strict=True)}
         indexes = np.hstack([np.arange(p.start, p.start + len(p.slots)) for p in prefills])
-        table_rows = [prefill.row for prefill in prefills]
+        req_indexes = [prefill.row for prefill in prefills]
         self._indexes, self._slots = self._upload(indexes), self._join([p.slots for p in prefills])
         self._token_ids = tables.token_ids[
-            self._upload(np.repeat(table_rows, sizes)), self._indexes
+            self._upload(np.repeat(req_indexes, sizes)), self._indexes
         ]
         self._attention = AttentionBatch(
             query_starts=self._upload(self._starts),
-            table_rows=self._upload(table_rows),
+            req_indexes=self._upload(req_indexes),
             page_table=tables.pages,
             lengths=self._indexes + 1,
             tree_starts=self._upload([p.start + len(p.slots) for p in prefills]),
@@ -67,7 +67,7 @@ class PrefillBatch:
             max_query_len=max(sizes),
         )
 
-    def rows(self, model: Model, rope: RopeTable, images: ImageEmbeddings) -> Rows:
+    def rows(self, model: Model, rope: RopeTable, images: ImageEmbeddings) -> ForwardBatch:
         levels = [model.decoder.embed(self._token_ids)]
         for prefill, start in zip(self._prefills, self._starts, strict=False):
             for image in prefill.images:
@@ -76,12 +76,14 @@ class PrefillBatch:
                 for level, part in zip(levels, parts, strict=True):
                     level.narrow(0, start + image.first_row, len(part)).copy_(part)
         cos_sin = rope.cos_sin(self._join([p.positions[:, 1:] for p in self._prefills]))
-        return Rows(levels[0], Placement(cos_sin, self._slots, self._attention), tuple(levels[1:]))
+        return ForwardBatch(
+            levels[0], AttentionMetadata(cos_sin, self._slots, self._attention), tuple(levels[1:])
+        )
 
-    def settled(self, inputs: Tensor, features: Tensor) -> Settled:
+    def settled(self, inputs: Tensor, features: Tensor) -> AcceptedTokens:
         starts = self._attention.query_starts.long()
-        return Settled(
-            table_rows=self._attention.table_rows.long(),
+        return AcceptedTokens(
+            req_indexes=self._attention.req_indexes.long(),
             firsts=starts[:-1],
             lasts=starts[1:] - 1,
             token_ids=self._token_ids,

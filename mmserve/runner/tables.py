@@ -12,14 +12,14 @@ from torch import Tensor
 from mmserve.config import PAGE_SIZE
 from mmserve.kernels.interface import AttentionBatch
 from mmserve.kernels.transfer import upload
-from mmserve.runner.orders import Admission
-from mmserve.spec.tree import Shape
+from mmserve.runner.scheduler_output import NewRequest
+from mmserve.spec.tree import DraftTreeConfig
 
 _DUMMY_LENGTH = 2  # a draft head sees nothing of the first token
 
 
 @dataclass(frozen=True)
-class Cursors:
+class SeqState:
     """Where a group's sequences stand, as read from the tables."""
 
     rows: Tensor
@@ -32,7 +32,7 @@ class Cursors:
     longest: int
 
 
-class Tables:
+class RequestTables:
     """One more row, with one more page, is a dummy that pads batches and never advances."""
 
     def __init__(self, num_rows: int, max_length: int, num_pages: int, device: torch.device):
@@ -45,13 +45,13 @@ class Tables:
         self._numbers = torch.zeros(4, self.num_rows, dtype=torch.int64, device=device)
         self._lengths = self._numbers[0].fill_(_DUMMY_LENGTH)
 
-    def admit(self, admissions: list[Admission]) -> None:
-        for new in admissions:
+    def admit(self, new_requests: list[NewRequest]) -> None:
+        for new in new_requests:
             self.token_ids[new.row, : len(new.token_ids)] = upload(new.token_ids, self.device)
-        rows = upload([new.row for new in admissions], self.device, np.int64)
+        rows = upload([new.row for new in new_requests], self.device, np.int64)
         numbers = [
             (len(new.token_ids), new.prompt_length, new.max_length, new.position_offset)
-            for new in admissions
+            for new in new_requests
         ]
         self._numbers.index_copy_(1, rows, upload(numbers, self.device, np.int64).T)
 
@@ -59,12 +59,12 @@ class Tables:
         rows, places, pages = upload(new_pages, self.device, np.int32).T
         self.pages[rows, places] = pages
 
-    def read(self, rows: Tensor, longest: int, spare_slots: int) -> Cursors:
+    def read(self, rows: Tensor, longest: int, spare_slots: int) -> SeqState:
         lengths, prompt_lengths, max_lengths, offsets = self._numbers.index_select(1, rows)
         roots = lengths - 1
         indexes = roots[:, None] + torch.arange(1 + spare_slots, device=self.device)
         slots = self.pages[rows[:, None], indexes // PAGE_SIZE] * PAGE_SIZE + indexes % PAGE_SIZE
-        return Cursors(
+        return SeqState(
             rows=rows,
             roots=roots,
             root_ids=self.token_ids[rows, roots].long(),
@@ -75,7 +75,7 @@ class Tables:
             longest=longest,
         )
 
-    def append(self, at: Cursors, token_ids: Tensor, counts: Tensor) -> None:
+    def append(self, at: SeqState, token_ids: Tensor, counts: Tensor) -> None:
         """Each sequence gains the first `counts` of its row of tokens."""
         indexes = at.roots[:, None] + torch.arange(1, token_ids.shape[1] + 1, device=self.device)
         self.token_ids[at.rows[:, None], indexes] = token_ids.int()
@@ -83,7 +83,12 @@ class Tables:
         self._lengths[self.dummy_row].fill_(_DUMMY_LENGTH)
 
     def tree_attention(
-        self, at: Cursors, depths: Tensor, paths: Tensor, shape: Shape, first_key: int = 0
+        self,
+        at: SeqState,
+        depths: Tensor,
+        paths: Tensor,
+        shape: DraftTreeConfig,
+        first_key: int = 0,
     ) -> AttentionBatch:
         """For [sequences, nodes] rows, whose `paths` count slots from the root's."""
         count, size, levels = paths.shape
@@ -93,7 +98,7 @@ class Tables:
         starts = torch.arange(0, count * size + 1, size, dtype=torch.int32, device=self.device)
         return AttentionBatch(
             query_starts=starts,
-            table_rows=at.rows.int(),
+            req_indexes=at.rows.int(),
             page_table=self.pages,
             lengths=(depths + at.roots[:, None]).add_(1).int().flatten(),
             tree_starts=tree_starts.int(),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from mmserve.request import ImageSpan
+from mmserve.request import MediaSpan
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class EncoderLimits:
     work_per_step: int  # a step's first image may exceed it, if images are not sliced
     cache_tokens: int
     work_per_slice: int | None = None  # an image that is more work is encoded over several steps
-    work_of: Callable[[ImageSpan], int] = attrgetter("num_patches")
+    work_of: Callable[[MediaSpan], int] = attrgetter("num_patches")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ImageSlice:
 
     digest: bytes
     share: float
-    image: ImageSpan | None
+    image: MediaSpan | None
     num_slices: int  # that the image would take, with the encoder to itself
 
 
@@ -33,7 +33,7 @@ class EncoderPlan:
     work_left: int
     work_done: int = 0
     may_begin_slicing: bool = True
-    images: list[ImageSpan] = field(default_factory=list)  # to encode whole
+    images: list[MediaSpan] = field(default_factory=list)  # to encode whole
     slices: list[ImageSlice] = field(default_factory=list)
 
     def spend(self, work: int) -> None:
@@ -54,10 +54,10 @@ class EncoderCache:
         self._unfinished: dict[bytes, _Unfinished] = {}
         self.num_tokens = 0
 
-    def __contains__(self, image: ImageSpan) -> bool:
+    def __contains__(self, image: MediaSpan) -> bool:
         return image.digest in self._sizes
 
-    def prepare(self, image: ImageSpan, plan: EncoderPlan) -> bool:
+    def prepare(self, image: MediaSpan, plan: EncoderPlan) -> bool:
         """Plan as much of the image as the step has room for. True if the step can read it."""
         if image not in self:
             work, most = self._limits.work_of(image), self._limits.work_per_slice
@@ -75,7 +75,7 @@ class EncoderCache:
         self.touch(image)
         return True
 
-    def _plan_slice(self, image: ImageSpan, work: int, most: int, plan: EncoderPlan) -> bool:
+    def _plan_slice(self, image: MediaSpan, work: int, most: int, plan: EncoderPlan) -> bool:
         """True if it is the image's last."""
         if plan.work_left <= 0 or any(planned.digest == image.digest for planned in plan.slices):
             return False
@@ -96,12 +96,12 @@ class EncoderCache:
             del self._unfinished[image.digest]
         return progress.work_done == work
 
-    def sliced_work(self, images: Iterable[ImageSpan]) -> int:
+    def sliced_work(self, images: Iterable[MediaSpan]) -> int:
         """What is left to do for those of the images that take several steps."""
         works = (self._limits.work_of(image) for image in images if image not in self)
         return sum(work for work in works if work > (self._limits.work_per_slice or work))
 
-    def touch(self, image: ImageSpan) -> None:
+    def touch(self, image: MediaSpan) -> None:
         if image in self:
             self._sizes.move_to_end(image.digest)
 

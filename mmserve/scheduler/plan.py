@@ -18,7 +18,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class DraftRoom:
+class SpecBudget:
     """What speculation asks of the scheduler in one step."""
 
     rows: int = 1  # of the budget, for each decoding sequence
@@ -44,5 +44,7 @@ class Plan:
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # row, place, page
     streams: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    starters: list[Sequence] = field(default_factory=list)  # whose chunk gives a first token
+    finished_prefills: list[Sequence] = field(
+        default_factory=list
+    )  # whose chunk gives a first token
     digests_to_drop: list[bytes] = field(default_factory=list)  # after the step

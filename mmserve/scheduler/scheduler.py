@@ -14,7 +14,7 @@ from mmserve.config import PAGE_SIZE
 from mmserve.scheduler.encoder_cache import EncoderCache, EncoderPlan
 from mmserve.scheduler.fair_queue import FairQueue
 from mmserve.scheduler.pages import PagePool
-from mmserve.scheduler.plan import Chunk, DraftRoom, Limits, Plan
+from mmserve.scheduler.plan import Chunk, Limits, Plan, SpecBudget
 from mmserve.scheduler.sequence import Choices, Sequence, SharedParams
 
 _STREAM_SHARE = 0.75  # of a step's tokens, while prompts wait
@@ -41,7 +41,7 @@ class _Step:
     """What the scheduler notes while it goes through one step's prefills and newcomers."""
 
     plan: Plan
-    draft: DraftRoom
+    draft: SpecBudget
     computing: dict[bytes | None, Sequence]  # who is about to fill the page with each key
     served: set[Sequence] = field(default_factory=set)
     passed_over: list[Sequence] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Scheduler:
         cost = _ROW_COST + end - start + sum(map(self.limits.encoder.work_of, images))
         self.waiting.add(first, cost, choices.num_unmade * self._cost_of_next_choice(first))
 
-    def schedule(self, draft: DraftRoom) -> Plan:
+    def schedule(self, draft: SpecBudget) -> Plan:
         plan = Plan(self.limits.tokens_per_step, EncoderPlan(self.limits.encoder.work_per_step))
         self._grow_or_preempt(plan, draft)
         prefills = sorted([s for s in self.running if not s.is_decoding], key=_TURN)
@@ -149,7 +149,7 @@ class Scheduler:
         self.waiting.add_preempted(preempted, work)
         self.num_preemptions += 1
 
-    def _grow_or_preempt(self, plan: Plan, draft: DraftRoom) -> None:
+    def _grow_or_preempt(self, plan: Plan, draft: SpecBudget) -> None:
         """Give each sequence its pages for this step. The largest client's newest gives way."""
         at_an_edge = [
             sequence
@@ -186,7 +186,7 @@ class Scheduler:
         streams.sort(key=lambda sequence: sequence.request.is_plain)  # the sampler edits a prefix
         return streams
 
-    def _add_prefills(self, plan: Plan, prefills: list[Sequence], draft: DraftRoom) -> None:
+    def _add_prefills(self, plan: Plan, prefills: list[Sequence], draft: SpecBudget) -> None:
         """Spend the rest of the budget on running prefills and newcomers alike, in turn."""
         step = _Step(plan, draft, {self._next_key(s, s.num_published_pages): s for s in prefills})
         queued = takewhile(lambda _: step.is_admitting, self.waiting.in_turn())
@@ -306,7 +306,7 @@ class Scheduler:
         work = end - start + plan.encoder.work_done - encoder_work
         self.waiting.charge(sequence, sequence.cost_left if sequence.is_decoding else work)
         if sequence.is_decoding and not sequence.has_output:
-            plan.starters.append(sequence)
+            plan.finished_prefills.append(sequence)
             sequence.num_pending += 1
 
     def _plan_images(self, plan: Plan, sequence: Sequence, start: int, end: int) -> int:
@@ -319,7 +319,7 @@ class Scheduler:
         return end
 
 
-def _pages_needed(sequence: Sequence, draft: DraftRoom) -> int:
+def _pages_needed(sequence: Sequence, draft: SpecBudget) -> int:
     slots = len(sequence.token_ids)
     if sequence.is_decoding or sequence.has_output:
         slots = min(slots + sequence.num_pending, sequence.max_length) + draft.slots

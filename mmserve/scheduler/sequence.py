@@ -13,7 +13,7 @@ import numpy as np
 
 from mmserve.config import PAGE_SIZE
 from mmserve.finish import Finisher, GrammarState, StopCriteria
-from mmserve.request import ImageSpan, Request, SamplingParams, Token
+from mmserve.request import MediaSpan, Request, SamplingParams, Token
 
 
 class SharedParams:
@@ -122,7 +122,7 @@ class Sequence:
     def note_mask_time(self, seconds: float) -> None:
         self.mask_seconds = self.choices.shared.mask_seconds = seconds
 
-    def images_in(self, start: int, end: int) -> Iterator[ImageSpan]:
+    def images_in(self, start: int, end: int) -> Iterator[MediaSpan]:
         images = self.request.prompt.images
         for i in range(bisect_right(images, start, key=lambda image: image.end), len(images)):
             if images[i].offset >= end:

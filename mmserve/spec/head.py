@@ -5,9 +5,12 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import KVCache, Placement
-from mmserve.model.decoder import Decoder
-from mmserve.model.layers import Attention, Embedding, Linear, Loader, Mlp
+from mmserve.kernels.interface import AttentionMetadata, KVCache
+from mmserve.layers.attention import Attention
+from mmserve.layers.decoder import Decoder
+from mmserve.layers.linear import Embedding, Linear
+from mmserve.layers.mlp import Mlp
+from mmserve.loading.loader import Loader
 from mmserve.spec.head_files import HeadConfig, HeadWeights
 
 
@@ -45,7 +48,7 @@ class DraftHead(ABC):
         self._attention.store(self._combine(states, embeddings)[0], cache, 0, cos_sin, slots)
 
     def step(
-        self, states: Tensor, embeddings: Tensor, cache: KVCache, at: Placement
+        self, states: Tensor, embeddings: Tensor, cache: KVCache, at: AttentionMetadata
     ) -> tuple[Tensor, Tensor]:
         """The rows' next states, and their logits. May overwrite `states`."""
         x, residual = self._combine(states, embeddings)
@@ -100,13 +103,13 @@ class Eagle3Head(DraftHead):
     ) -> None:
         super().__init__(config, weights, target, loader)
         hidden, tap_width = config.layer.hidden_size, target.config.hidden_size
-        width = len(config.taps) * tap_width
+        width = len(config.aux_hidden_layers) * tap_width
         self._input_norm = None
         if config.norm_before_fc:
             self._input_norm = loader.norm("input_norm", width)
         self._tap_norms = [
             loader.norm(f"fc_norm.{i}", tap_width)
-            for i in range(len(config.taps) if config.fc_norm else 0)
+            for i in range(len(config.aux_hidden_layers) if config.fc_norm else 0)
         ]
         self._fc = Linear(loader, "fc", hidden, width, "fc.bias" in weights)
         self._embedding_norm = loader.norm("layers.0.input_layernorm", hidden)
@@ -119,8 +122,13 @@ class Eagle3Head(DraftHead):
         if self._input_norm is not None:
             features = kernels.rms_norm(features, self._input_norm, self._eps)
         if self._tap_norms:
-            taps = zip(features.chunk(len(self._tap_norms), dim=1), self._tap_norms, strict=True)
-            normed = [kernels.rms_norm(tap.contiguous(), norm, self._eps) for tap, norm in taps]
+            aux_hidden_layers = zip(
+                features.chunk(len(self._tap_norms), dim=1), self._tap_norms, strict=True
+            )
+            normed = [
+                kernels.rms_norm(tap.contiguous(), norm, self._eps)
+                for tap, norm in aux_hidden_layers
+            ]
             features = torch.cat(normed, dim=1)
         return self._fc(features)
 

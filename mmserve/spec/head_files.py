@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from mmserve.config import ConfigError, DecoderConfig, EngineOptions, ModelConfig, RopeConfig
-from mmserve.model.decoder import FINAL_STATE
-from mmserve.model.folder import download, read_json
-from mmserve.model.rope_config import rope_config, rope_settings
-from mmserve.model.weights import check_tensor, short_name
+from mmserve.layers.decoder import FINAL_STATE
+from mmserve.loading.folder import download, read_json
+from mmserve.loading.rope_config import rope_config, rope_settings
+from mmserve.loading.weights import check_tensor, short_name
 
 logger = logging.getLogger("mmserve")
 
 FORMAT_VERSION = 1  # of the heads that mmserve writes; it stands under "mmserve" in config.json
 BUNDLED_HEADS = Path(__file__).with_name("heads")
-TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _NOT_APPLIED = ("parallel_drafting", "eh_proj_before_attn", "use_mtp_layernorm")
 
@@ -28,7 +28,7 @@ _NOT_APPLIED = ("parallel_drafting", "eh_proj_before_attn", "use_mtp_layernorm")
 class HeadConfig:
     is_eagle3: bool
     layer: DecoderConfig  # its vocab_size is the head's own
-    taps: tuple[int, ...]
+    aux_hidden_layers: tuple[int, ...]
     flat_positions: bool
     image_token_id: int | None  # set if the head reads the target's input at these tokens
     norm_before_residual: bool
@@ -87,7 +87,7 @@ def describe_target(target: ModelConfig) -> dict[str, Any]:
     return {"family": target.family} | {name: getattr(target.decoder, name) for name in sizes}
 
 
-def default_taps(num_layers: int) -> tuple[int, ...]:
+def default_aux_hidden_layers(num_layers: int) -> tuple[int, ...]:
     return 2, num_layers // 2, num_layers - 3
 
 
@@ -153,10 +153,10 @@ def _head_config(
     _require_equal("vocab_size", settings.get("vocab_size", vocab), vocab)
     if not (is_eagle3 and "embed_tokens.weight" in weights):
         _require_equal("hidden_size", hidden, target.decoder.hidden_size)
-    taps: tuple[int, ...] = (FINAL_STATE,)
+    aux_hidden_layers: tuple[int, ...] = (FINAL_STATE,)
     if is_eagle3:
-        taps = _taps(config, target.decoder.num_layers)
-        tap_width = weights.shape("fc.weight")[1] // len(taps)
+        aux_hidden_layers = _taps(config, target.decoder.num_layers)
+        tap_width = weights.shape("fc.weight")[1] // len(aux_hidden_layers)
         _require_equal("target's hidden_size", tap_width, target.decoder.hidden_size)
 
     head_dim = settings.get("head_dim", hidden // settings["num_attention_heads"])
@@ -187,7 +187,7 @@ def _head_config(
     return HeadConfig(
         is_eagle3=is_eagle3,
         layer=layer,
-        taps=taps,
+        aux_hidden_layers=aux_hidden_layers,
         flat_positions=not any(layer.rope.axes),
         image_token_id=image_token_id,
         norm_before_residual=settings.get("norm_before_residual", is_speculators),
@@ -225,20 +225,22 @@ def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
         tuple(i + offset for i in ids)
         for ids, offset in (
             (config.get("aux_hidden_states_layer_ids"), 1),  # what AngelSlim trains on
-            (config.get(TAPS_KEY), 0),
-            (nested.get(TAPS_KEY), 1),
+            (config.get(AUX_LAYERS_KEY), 0),
+            (nested.get(AUX_LAYERS_KEY), 1),
         )
         if ids
     ]
-    taps = stated[0] if stated else default_taps(num_layers)
-    if not all(tap in range(num_layers + 1) for tap in taps):
-        raise ConfigError(f"it reads layers {list(taps)}, but the model has {num_layers}")
+    aux_hidden_layers = stated[0] if stated else default_aux_hidden_layers(num_layers)
+    if not all(tap in range(num_layers + 1) for tap in aux_hidden_layers):
+        raise ConfigError(
+            f"it reads layers {list(aux_hidden_layers)}, but the model has {num_layers}"
+        )
     if len(set(stated)) > 1:
         logger.warning(
             "the draft head's lists of layer ids disagree; it is given the inputs of layers %s",
-            list(taps),
+            list(aux_hidden_layers),
         )
-    return taps
+    return aux_hidden_layers
 
 
 def _rope(settings: dict[str, Any], head_dim: int, target: ModelConfig, mode: str) -> RopeConfig:

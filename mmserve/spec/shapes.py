@@ -8,12 +8,12 @@ from statistics import median, median_low
 from typing import Protocol
 
 from mmserve.config import EngineOptions
-from mmserve.spec.tree import NO_DRAFT, Shape
+from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
 
 
-def shape_of_size(tokens: int) -> Shape:
+def shape_of_size(tokens: int) -> DraftTreeConfig:
     steps = min(tokens - 1, 1 + int(math.log2(tokens)))
-    return Shape(steps, topk=max(1, min(tokens - 1, max(2, tokens // 4))), tokens=tokens)
+    return DraftTreeConfig(steps, topk=max(1, min(tokens - 1, max(2, tokens // 4))), tokens=tokens)
 
 
 LADDER = [shape_of_size(tokens) for tokens in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)]
@@ -29,13 +29,13 @@ _PRIOR_WEIGHT = 1
 class ShapePolicy(Protocol):
     max_slots: int
 
-    def choose(self, load: int) -> Shape:
+    def choose(self, load: int) -> DraftTreeConfig:
         """The shape for a step in which `load` sequences decode."""
 
-    def shapes(self, load: int) -> list[Shape]:
+    def shapes(self, load: int) -> list[DraftTreeConfig]:
         """All that it may choose at this load."""
 
-    def observe(self, shape: Shape, seconds: float, paths: list[list[int]]) -> None:
+    def observe(self, shape: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
         """Learn from a step that only decoded: its time, and each sequence's accepted nodes."""
 
 
@@ -45,22 +45,22 @@ def shape_policy(options: EngineOptions, cheap_rows: int, max_rows: int) -> Shap
         return FixedShape(NO_DRAFT)
     if not (steps or topk or tokens):
         return MeasuredShape(cheap_rows, max_rows)
-    usual = shape_of_size(tokens) if tokens else Shape(steps=3, topk=1, tokens=4)
+    usual = shape_of_size(tokens) if tokens else DraftTreeConfig(steps=3, topk=1, tokens=4)
     steps, topk = steps or usual.steps, topk or usual.topk
-    return FixedShape(Shape(steps, topk, tokens or steps * topk + 1))
+    return FixedShape(DraftTreeConfig(steps, topk, tokens or steps * topk + 1))
 
 
 class FixedShape:
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: DraftTreeConfig) -> None:
         self._shape, self.max_slots = shape, shape.slots
 
-    def choose(self, load: int) -> Shape:
+    def choose(self, load: int) -> DraftTreeConfig:
         return self._shape
 
-    def shapes(self, load: int) -> list[Shape]:
+    def shapes(self, load: int) -> list[DraftTreeConfig]:
         return [self._shape]
 
-    def observe(self, shape: Shape, seconds: float, paths: list[list[int]]) -> None:
+    def observe(self, shape: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
         pass
 
 
@@ -71,22 +71,24 @@ class MeasuredShape:
 
     def __init__(self, cheap_rows: int, max_rows: int) -> None:
         self._cheap_rows, self._max_rows = cheap_rows, max_rows
-        self._climbers: dict[tuple[int, int], _Climber] = {}
+        self._climbers: dict[tuple[int, int], DraftSizeTuner] = {}
 
-    def choose(self, load: int) -> Shape:
+    def choose(self, load: int) -> DraftTreeConfig:
         return LADDER[self._climber(load).next_rung()] if load else NO_DRAFT
 
-    def shapes(self, load: int) -> list[Shape]:
+    def shapes(self, load: int) -> list[DraftTreeConfig]:
         return LADDER[: _top_rung(self._max_rows // load) + 1]
 
-    def observe(self, shape: Shape, seconds: float, paths: list[list[int]]) -> None:
+    def observe(self, shape: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
         self._climber(len(paths)).observe(LADDER.index(shape), seconds / len(paths), paths)
 
-    def _climber(self, load: int) -> "_Climber":
+    def _climber(self, load: int) -> "DraftSizeTuner":
         top = _top_rung(self._max_rows // load)
         band = int(2 * math.log2(load)), top
         if band not in self._climbers:
-            self._climbers[band] = _Climber(min(_top_rung(self._cheap_rows // load), top), top)
+            self._climbers[band] = DraftSizeTuner(
+                min(_top_rung(self._cheap_rows // load), top), top
+            )
         return self._climbers[band]
 
 
@@ -94,7 +96,7 @@ def _top_rung(max_tokens: int) -> int:
     return max((i for i, shape in enumerate(LADDER) if shape.tokens <= max_tokens), default=0)
 
 
-class _Climber:
+class DraftSizeTuner:
     """Stands on one rung, and now and then tries another for a step: the worse, the more rarely.
 
     Costs come from ratios of consecutive steps, which survive a growing context and a busy

@@ -10,7 +10,7 @@ ABSENT = -1  # the token of a node that only pads its tree
 
 
 @dataclass(frozen=True)
-class Shape:
+class DraftTreeConfig:
     steps: int  # the longest draft
     topk: int  # the nodes that each step expands, and the children that each of them gets
     tokens: int  # the nodes that the target verifies, the root included
@@ -28,11 +28,11 @@ class Shape:
         """How many nodes at this depth, or children of each, could still be of use."""
         return min(self.topk, self.tokens - 1 - depth)
 
-    def as_chain(self) -> "Shape":
-        return Shape(self.depth, topk=1, tokens=self.depth + 1)
+    def as_chain(self) -> "DraftTreeConfig":
+        return DraftTreeConfig(self.depth, topk=1, tokens=self.depth + 1)
 
 
-NO_DRAFT = Shape(steps=0, topk=1, tokens=1)
+NO_DRAFT = DraftTreeConfig(steps=0, topk=1, tokens=1)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def pick(values: Tensor, nodes: Tensor) -> Tensor:
 class TreeSearch:
     """EAGLE-2's dynamic tree: expand the best of each depth, then keep the best of all."""
 
-    def __init__(self, roots: Tensor, shape: Shape) -> None:
+    def __init__(self, roots: Tensor, shape: DraftTreeConfig) -> None:
         self._shape, zeros = shape, torch.zeros_like(roots)[:, None]
         # The nodes to expand next: their tokens, scores, and numbers among all the candidates.
         self.frontier, self._scores, self._numbers = roots[:, None], zeros.float(), zeros

@@ -8,12 +8,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mmserve.config import ModelConfig
-from mmserve.spec.head_files import FORMAT_VERSION, TAPS_KEY, describe_target
+from mmserve.spec.head_files import AUX_LAYERS_KEY, FORMAT_VERSION, describe_target
 from mmserve.training.network import ROPE_THETA, TrainableHead
 
 
 def write_head(
-    head: TrainableHead, vocabulary: Tensor, taps: tuple[int, ...], target: ModelConfig, out: Path
+    head: TrainableHead,
+    vocabulary: Tensor,
+    aux_hidden_layers: tuple[int, ...],
+    target: ModelConfig,
+    out: Path,
 ) -> None:
     """`vocabulary` has the target's id for each of the head's, in rising order."""
     weights = {_published_name(name): weight for name, weight in head.state_dict().items()}
@@ -43,7 +47,7 @@ def write_head(
         "rope_theta": ROPE_THETA,
         "max_position_embeddings": layer.max_positions,
         "tie_word_embeddings": False,
-        TAPS_KEY: taps,
+        AUX_LAYERS_KEY: aux_hidden_layers,
         "mmserve": {"format_version": FORMAT_VERSION, "target": describe_target(target)},
     }
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")

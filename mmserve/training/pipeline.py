@@ -11,15 +11,15 @@ from tqdm import tqdm
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig, TrainingOptions
 from mmserve.engine.core import Engine
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.folder import read_json
-from mmserve.prompt import PromptBuilder
+from mmserve.inputs import PromptBuilder
+from mmserve.loading.folder import read_json
+from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 from mmserve.spec.head_files import describe_target
 from mmserve.training.answers import AnswerStore
 from mmserve.training.data_file import Example, read_examples
 from mmserve.training.export import write_head
-from mmserve.training.recording import answer_all, record_answers, taps_for
+from mmserve.training.recording import answer_all, aux_hidden_layers_for, record_answers
 from mmserve.training.setup import choose_vocabulary, new_head
 from mmserve.training.trainer import Trainer
 
@@ -51,7 +51,7 @@ def train_head(options: EngineOptions, training: TrainingOptions, data: Path, ou
     head = new_head(target, options, vocabulary, store, sorted(outlines), device)
     in_vocabulary = torch.isin(torch.arange(vocab_size), vocabulary).to(device)
     Trainer(head, in_vocabulary, store, outlines, training).train(out / "work" / "checkpoint.pt")
-    write_head(head, vocabulary, taps_for(target), target, out)
+    write_head(head, vocabulary, aux_hidden_layers_for(target), target, out)
     del head
 
     report = _test(target, replace(options, draft=str(out)), prompts, held_out)

@@ -11,27 +11,27 @@ from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions, ModelConfig
 from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
 from mmserve.engine.frontend import PendingRequest
-from mmserve.engine.qwen_messages import name_image_files, resolve_images
-from mmserve.model.decoder import FINAL_STATE
-from mmserve.prompt import PromptBuilder
+from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
+from mmserve.inputs import PromptBuilder
+from mmserve.inputs.qwen_messages import name_image_files, resolve_images
+from mmserve.layers.decoder import FINAL_STATE
 from mmserve.request import Delta, Request, RequestError
-from mmserve.runner.drafter import Settled
+from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.loading import Model
-from mmserve.runner.tables import Cursors
-from mmserve.sampling.grammar.compiler import GrammarCompiler, grammar_vocabulary
+from mmserve.runner.tables import SeqState
 from mmserve.scheduler.sequence import Sequence
-from mmserve.spec.head_files import default_taps
-from mmserve.spec.tree import Shape, Trees
+from mmserve.spec.head_files import default_aux_hidden_layers
+from mmserve.spec.tree import DraftTreeConfig, Trees
 from mmserve.training.answers import Answer, AnswerStore
 from mmserve.training.data_file import Example
 
 _BACKLOG = 16  # requests that wait, so that the batch stays full without decoding every picture
 
 
-def taps_for(target: ModelConfig) -> tuple[int, ...]:
+def aux_hidden_layers_for(target: ModelConfig) -> tuple[int, ...]:
     """EAGLE-3's usual layers, or the nearest that a very shallow model has."""
     layers = target.decoder.num_layers
-    return tuple(min(max(tap, 0), layers) for tap in default_taps(layers))
+    return tuple(min(max(tap, 0), layers) for tap in default_aux_hidden_layers(layers))
 
 
 def answer_all(
@@ -105,15 +105,18 @@ class _Recorder:
 
     def __init__(self, model: Model, store: AnswerStore, num_pages: int) -> None:
         config = model.config.decoder
-        self.taps: tuple[int, ...] = (*taps_for(model.config), FINAL_STATE)
+        self.aux_hidden_layers: tuple[int, ...] = (
+            *aux_hidden_layers_for(model.config),
+            FINAL_STATE,
+        )
         self._store, self._hidden = store, config.hidden_size
-        shape = num_pages, PAGE_SIZE, len(self.taps) * config.hidden_size
+        shape = num_pages, PAGE_SIZE, len(self.aux_hidden_layers) * config.hidden_size
         self._by_page = torch.empty(shape, dtype=torch.bfloat16)
 
-    def propose(self, at: Cursors, shape: Shape) -> Trees:
+    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees:
         return Trees.chains(at.root_ids[:, None])
 
-    def absorb(self, settled: Settled) -> None:
+    def extend(self, settled: AcceptedTokens) -> None:
         # A negative slot lands in the dummy page, which is the last.
         features = settled.features.to("cpu", torch.bfloat16)
         self._by_page.flatten(0, 1)[settled.slots.cpu()] = features

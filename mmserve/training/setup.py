@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from mmserve.config import EngineOptions, ModelConfig
-from mmserve.model.rope_config import rope_config, rope_settings
-from mmserve.model.weights import DummyWeights, open_weights
+from mmserve.loading.rope_config import rope_config, rope_settings
+from mmserve.loading.weights import DummyWeights, open_weights
 from mmserve.training.answers import AnswerStore
 from mmserve.training.network import ROPE_THETA, TrainableHead
 

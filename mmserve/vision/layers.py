@@ -10,7 +10,7 @@ from torch import Tensor
 from mmserve.config import VisionConfig
 from mmserve.kernels.interface import Activation, AttendsInParts, Kernels, Matrix
 from mmserve.kernels.transfer import upload
-from mmserve.model.weights import Weights
+from mmserve.loading.weights import Weights
 from mmserve.vision.patches import Windows
 from mmserve.vision.slicing import Pieces, Slicer
 
@@ -107,12 +107,12 @@ class Attention:
     def __call__(self, qkv: Tensor, slicer: Slicer) -> Pieces[Tensor]:
         kernels, parts = self._kernels, slicer.num_pieces(self._flops)
         if parts == 1 or not isinstance(kernels, AttendsInParts):
-            out = kernels.attend_windows(qkv, self._rotation, self._starts, self._longest)
+            out = kernels.varlen_attention(qkv, self._rotation, self._starts, self._longest)
             yield self._flops
             return out
         out = qkv.new_empty(len(qkv), qkv[0, 0].numel())
         for part in range(parts):
-            kernels.attend_windows_part(qkv, self._rotation, self._starts, out, part, parts)
+            kernels.varlen_attention_part(qkv, self._rotation, self._starts, out, part, parts)
             yield self._flops / parts
         return out
 

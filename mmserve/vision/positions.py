@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mmserve.request import ImageSpan
+from mmserve.request import MediaSpan
 
 
-def mrope_positions(length: int, spans: Sequence[ImageSpan], merge_size: int) -> NDArray[np.int32]:
+def mrope_positions(length: int, spans: Sequence[MediaSpan], merge_size: int) -> NDArray[np.int32]:
     """[3, length]. Text counts on all axes, and an image takes as many steps as its longer side."""
     positions = np.tile(np.arange(length, dtype=np.int32), (3, 1))
     for span in spans:
-        rows, columns = span.grid[0] // merge_size, span.grid[1] // merge_size
+        rows, columns = span.grid[1] // merge_size, span.grid[2] // merge_size
         within = np.indices((1, rows, columns)).reshape(3, -1)
         positions[:, span.offset : span.end] = positions[0, span.offset] + within
         positions[:, span.end :] -= span.num_tokens - max(rows, columns)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mmserve.config import ModelConfig, VisionConfig
-from mmserve.request import ImageSpan, RequestError, excerpt
+from mmserve.request import MediaSpan, RequestError, excerpt
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.patches import cut_patches
 from mmserve.vision.resize import Resize, resize, resize_tensor
@@ -43,7 +43,7 @@ class ImagePlan:
 @dataclass(frozen=True)
 class PreparedImage:
     markup: str  # what stands for the image in the prompt, with one image token for each span
-    spans: list[ImageSpan]  # each at offset 0
+    spans: list[MediaSpan]  # each at offset 0
 
     @property
     def num_tokens(self) -> int:
@@ -226,11 +226,11 @@ def _tile_markup(rows: int, columns: int) -> str:
     return f"{tiles}{edge}<global-img><image>{edge}"
 
 
-def _span(pixels: NDArray[np.uint8], grid: tuple[int, int], config: VisionConfig) -> ImageSpan:
+def _span(pixels: NDArray[np.uint8], grid: tuple[int, int], config: VisionConfig) -> MediaSpan:
     pixels = np.ascontiguousarray(pixels, dtype=np.uint8)
     digest = hashlib.sha256(repr((grid, pixels.shape)).encode())
     digest.update(pixels.data)
-    return ImageSpan(0, len(pixels) // config.merge_size**2, digest.digest(), pixels, grid)
+    return MediaSpan(0, len(pixels) // config.merge_size**2, digest.digest(), pixels, (1, *grid))
 
 
 def _allowed(options: object, names: tuple[str, ...]) -> dict[str, Any]:

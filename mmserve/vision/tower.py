@@ -13,8 +13,8 @@ from torch import Tensor
 from mmserve.config import ModelConfig
 from mmserve.kernels.interface import Kernels
 from mmserve.kernels.transfer import upload
-from mmserve.model.weights import Weights
-from mmserve.request import ImageSpan
+from mmserve.loading.weights import Weights
+from mmserve.request import MediaSpan
 from mmserve.vision.layers import (
     Attention,
     Block,
@@ -78,11 +78,11 @@ class Tower:
             for level, layer in enumerate(config.deepstack_layers)
         }
 
-    def encode(self, *spans: ImageSpan) -> Tensor:
+    def encode(self, *spans: MediaSpan) -> Tensor:
         """The spans' tokens in turn: each one's embedding, then each deepstack feature."""
         return SlicedJob(self._run(spans, Slicer())).finish()
 
-    def encode_in_slices(self, span: ImageSpan, num_slices: int) -> SlicedJob:
+    def encode_in_slices(self, span: MediaSpan, num_slices: int) -> SlicedJob:
         flops = self.flops(span.num_patches)
         return SlicedJob(self._run((span,), Slicer(flops / num_slices / _PIECES_PER_SLICE)), flops)
 
@@ -102,7 +102,7 @@ class Tower:
         return num_patches * per_patch
 
     @torch.no_grad()
-    def _run(self, spans: tuple[ImageSpan, ...], slicer: Slicer) -> Pieces[Tensor]:
+    def _run(self, spans: tuple[MediaSpan, ...], slicer: Slicer) -> Pieces[Tensor]:
         config = self._config
         orders, coordinates, windows = zip(*map(self._layout, spans), strict=True)
         sizes = [span.num_patches for span in spans]
@@ -116,7 +116,7 @@ class Tower:
         del pixels
         if self._position_table is not None:
             for span, rows, own in zip(spans, x.split(sizes), coordinates, strict=True):
-                rows += self._learned_positions(self._position_table, span.grid, own)
+                rows += self._learned_positions(self._position_table, span.grid[1:], own)
         rotation = None
         if config.rope_theta:
             rotation = torch.cat([self._rotation(own) for own in coordinates], dim=1)
@@ -137,10 +137,10 @@ class Tower:
             tokens = tokens[self._upload(np.argsort(order[:: config.merge_size**2]))]
         return tokens
 
-    def _layout(self, span: ImageSpan) -> tuple[NDArray[np.int64], NDArray[np.int64], Windows]:
+    def _layout(self, span: MediaSpan) -> tuple[NDArray[np.int64], NDArray[np.int64], Windows]:
         """The order in which the patches are read, their coordinates in it, and the windows."""
         config = self._config
-        coordinates = patch_coordinates(span.grid, config.merge_size)
+        coordinates = patch_coordinates(span.grid[1:], config.merge_size)
         if not config.window_size:
             return np.arange(span.num_patches), coordinates, [(1, span.num_patches)]
         order, windows = window_order(coordinates, config.window_size * config.merge_size)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from mmserve.api.lanes import Lanes
-from mmserve.prompt.work import Work
+from mmserve.inputs.work import Work
 from mmserve.request import Cancelled
 
 GIANT = 2**27

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mmserve.api.bridge import Generation
+from mmserve.api.async_engine import Generation
 from mmserve.api.formats import ChatFormat, CompletionFormat
 from mmserve.api.metrics import Metrics
 from mmserve.api.responses import AnswerResponse

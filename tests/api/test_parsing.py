@@ -9,7 +9,7 @@ import pytest
 from mmserve.api.errors import ApiError, as_api_error
 from mmserve.api.parsing import MAX_KEYS, ValueCounter, parse_body
 from mmserve.api.schemas import ChatBody, CompletionBody, DetokenizeBody
-from mmserve.prompt.work import Work
+from mmserve.inputs.work import Work
 from mmserve.request import Cancelled, RequestError, SamplingParams
 
 VALID = {"messages": [{"role": "user", "content": "hi"}], "prompt": "hi", "tokens": [1]}

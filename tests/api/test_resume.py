@@ -25,7 +25,7 @@ from mmserve.request import (
     Delta,
     EngineStats,
     Failure,
-    ImageSpan,
+    MediaSpan,
     Prompt,
     ReplyFormat,
     Request,
@@ -157,7 +157,7 @@ def test_choices_that_never_began_end_in_one_event():
 
 def test_the_first_image_or_else_the_first_tokens_pick_the_replica():
     def key(token_ids, *digests):
-        images = tuple(ImageSpan(0, 1, one, np.zeros(1, np.uint8), (1, 1)) for one in digests)
+        images = tuple(MediaSpan(0, 1, one, np.zeros(1, np.uint8), (1, 1, 1)) for one in digests)
         return affinity_key(replace(REQUEST, prompt=Prompt(token_ids, images)))
 
     start = list(range(KEY_TOKENS))

@@ -11,8 +11,8 @@ from mmserve.check.report import Mismatch, Report
 from mmserve.check.seeded_checkpoint import FAMILIES
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
-from mmserve.model import checkpoint as checkpoint_module
-from mmserve.model.decoder import Decoder
+from mmserve.layers.decoder import Decoder
+from mmserve.models import model_config as checkpoint_module
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +33,8 @@ def wrap(monkeypatch, owner, name, wrapper):
 
 
 def last_deepstack_level_dropped(monkeypatch):
-    def forward(sound, self, embeddings, cache, at, deepstack=(), taps=()):
-        return sound(self, embeddings, cache, at, deepstack[:-1], taps)
+    def forward(sound, self, embeddings, cache, at, deepstack=(), aux_hidden_layers=()):
+        return sound(self, embeddings, cache, at, deepstack[:-1], aux_hidden_layers)
 
     wrap(monkeypatch, Decoder, "forward", forward)
 
@@ -61,18 +61,18 @@ def tower_does_not_rotate(monkeypatch):
     def attend(sound, self, qkv, rotation, *windows):
         return sound(self, qkv, None, *windows)
 
-    wrap(monkeypatch, CpuKernels, "attend_windows", attend)
+    wrap(monkeypatch, CpuKernels, "varlen_attention", attend)
 
 
 def tower_ignores_windows(monkeypatch):
     def attend(sound, self, qkv, rotation, starts, longest):
         return sound(self, qkv, rotation, starts[[0, -1]], len(qkv))
 
-    wrap(monkeypatch, CpuKernels, "attend_windows", attend)
+    wrap(monkeypatch, CpuKernels, "varlen_attention", attend)
 
 
 def tower_gives_nan(monkeypatch):
-    wrap(monkeypatch, CpuKernels, "attend_windows", lambda sound, *a: sound(*a) * torch.nan)
+    wrap(monkeypatch, CpuKernels, "varlen_attention", lambda sound, *a: sound(*a) * torch.nan)
 
 
 # bfloat16 is a GPU's default, and int8 has the widest limit.

@@ -21,7 +21,7 @@ from mmserve.check.same_answer import check_same_answer
 from mmserve.check.workload import Subject
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 
 

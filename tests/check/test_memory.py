@@ -10,8 +10,8 @@ from mmserve.check.report import Report
 from mmserve.check.tuning import keep_reference_tiles, tune_for_model, tune_launched
 from mmserve.check.workload import Subject
 from mmserve.config import GIB, EngineOptions
-from mmserve.model.ranks import ALONE
-from mmserve.model.weights import MetaWeights
+from mmserve.distributed.ranks import SINGLE_RANK
+from mmserve.loading.weights import MetaWeights
 from mmserve.runner.loading import build_model
 from support.launches import triton, watch_specialisations
 from support.pretend_gpu import META, MadeUpValues, PretendCard, pretend_gpu, wide_config
@@ -26,7 +26,7 @@ def subject(checkpoint, monkeypatch, tmp_path):
     pretend_gpu(monkeypatch, tmp_path, PretendCard(23 * GIB, 18 * GIB))
     watch_specialisations(monkeypatch)
     with MadeUpValues():
-        yield Subject(build_model(config, options, ALONE, kernels, MetaWeights()), options)
+        yield Subject(build_model(config, options, SINGLE_RANK, kernels, MetaWeights()), options)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import jsonschema
 import pytest
 
 from mmserve.config import EngineOptions
-from mmserve.prompt import PromptBuilder
+from mmserve.grammar import matcher
+from mmserve.grammar.constraint import constrain
+from mmserve.inputs import PromptBuilder
 from mmserve.request import Grammar, RequestError, SamplingParams
-from mmserve.sampling.grammar import matcher
-from mmserve.sampling.grammar.constraint import constrain
 from support.grammars import compiled_grammar
 from support.harness import CHAIN, Harness
 from support.heads import write_random_head

@@ -8,10 +8,11 @@ import pytest
 
 from mmserve import LLM, RequestError, SamplingParams
 from mmserve.config import EngineOptions
-from mmserve.prompt.tools import HERMES, LLAMA, choose_tools, parse_functions
-from mmserve.sampling.grammar.compiler_process import compile_source
-from mmserve.sampling.grammar.constraint import constrain
-from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
+from mmserve.grammar.compiler_process import compile_source
+from mmserve.grammar.constraint import constrain
+from mmserve.grammar.matcher import Matcher, Vocabulary
+from mmserve.inputs.tools import choose_tools, parse_functions
+from mmserve.request import HERMES, LLAMA
 from support.images import photo, user_turn
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -83,7 +83,7 @@ int main() {
   report("layer_norm", 0, normed);
   int32_t windows[] = {0, 5, 55};
   Floats attended(55 * 2 * 72), qkv = noise(3 * attended.size()), rotation = noise(55 * 72);
-  attend_windows<Float32>(qkv.data(), rotation.data(), windows, 2, 2, 72, attended.data(), 0, 1);
+  varlen_attention<Float32>(qkv.data(), rotation.data(), windows, 2, 2, 72, attended.data(), 0, 1);
   report("windows", 0, attended);
 
   const int rows = 3, width = 1003;

@@ -109,7 +109,7 @@ def test_window_attention_matches_float64(build, dtype, head_dim, rotates):
     expected = F.scaled_dot_product_attention(q, k, v, visible).transpose(0, 1).flatten(1)
 
     def attend():
-        return kernels.attend_windows(qkv.clone(), rotation, int32(kernels, starts), max(lengths))
+        return kernels.varlen_attention(qkv.clone(), rotation, int32(kernels, starts), max(lengths))
 
     assert_close(attend(), expected, precision=dtype)
     assert_threads_do_not_matter(kernels, attend)
@@ -127,7 +127,7 @@ def test_avx2_and_avx512_give_the_same_bits(dtype, quantize):
         kernels = CpuKernels(dtype, build)
         qkv = kernels.linear(kernels.rms_norm(x, norm, 1e-5), kernels.pack(weight, None, quantize))
         qkv = kernels.activate(qkv / 10, "gelu_tanh").view(31, 3, 2, 32)
-        return kernels.attend_windows(qkv, None, int32(kernels, [0, 31]), 31)
+        return kernels.varlen_attention(qkv, None, int32(kernels, [0, 31]), 31)
 
     assert_same_bits(run("avx512"), run("avx2"))
 

@@ -17,7 +17,7 @@ from mmserve.check.scale import SCALES
 from mmserve.config import ConfigError, DecoderConfig, EngineOptions
 from mmserve.kernels import load_kernels
 from mmserve.kernels.flashinfer.memory import WRAPPER_BYTES
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 from support import plain_flashinfer
 from support.kernel_checks import assert_close, normal

@@ -115,7 +115,7 @@ def attend(kernels, model, rows, table_width=16384, levels=0):
     q = kernels.rotate_and_store(qkv, cos_sin, qk_norm, 1e-6, cache, layer, table(rows))
     batch = AttentionBatch(
         query_starts=table(sequences + 1),
-        table_rows=table(sequences),
+        req_indexes=table(sequences),
         page_table=table(257, table_width),
         lengths=table(rows),
         tree_starts=table(sequences),
@@ -152,9 +152,9 @@ def run_decoder(kernels, model, rows):
     drafts = table(rows, rows % 4, dtype=torch.int64)
     settings = [noise.temperatures] * 3
     kernels.apply_penalties(
-        logits, Penalties(*tables, noise.streams, *settings, table(rows), drafts)
+        logits, Penalties(*tables, noise.rng_keys, *settings, table(rows), drafts)
     )
-    kernels.apply_bitmask(logits, noise.streams, table(rows, model.vocab // 32 + 1))
+    kernels.apply_bitmask(logits, noise.rng_keys, table(rows, model.vocab // 32 + 1))
 
 
 def run_tower(kernels, model, patches):
@@ -162,7 +162,7 @@ def run_tower(kernels, model, patches):
     x = project(kernels, patches, width, pixels)
     kernels.layer_norm(x, empty(width), empty(width), 1e-6)
     qkv = project(kernels, patches, 3 * width, width, bias=True).view(patches, 3, -1, head_dim)
-    kernels.attend_windows(qkv, empty(2, patches, head_dim // 2), table(2), patches)
+    kernels.varlen_attention(qkv, empty(2, patches, head_dim // 2), table(2), patches)
     project(kernels, patches, width, width, bias=True)
     kernels.activate(project(kernels, patches, inner, width, bias=True), activation)
     project(kernels, patches, width, inner, bias=True)
@@ -267,7 +267,7 @@ def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture,
     kernels, model = meta_kernels(dtype, architecture), MODELS["Qwen2-VL-7B"]
     attend(kernels, model, 1, levels=3)
     project(kernels, 1, model.hidden, model.inner)
-    kernels.attend_windows(empty(8, 3, 16, 80, dtype=dtype), None, table(2), 8)
+    kernels.varlen_attention(empty(8, 3, 16, 80, dtype=dtype), None, table(2), 8)
     if EXHAUSTIVE:
         run_model(kernels, model, 8192)
     assert set(compiled) > set(WITH_PRODUCTS)

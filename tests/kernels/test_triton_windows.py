@@ -35,4 +35,4 @@ def test_windows_match_float64(triton_kernels, head_dim, windows, rotates):
     weights = scores.masked_fill(window[:, None] != window, -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
     starts = torch.tensor([0, *lengths]).cumsum(0).to(kernels.device, torch.int32)
-    assert_close(kernels.attend_windows(qkv, rotation, starts, max(lengths)), expected)
+    assert_close(kernels.varlen_attention(qkv, rotation, starts, max(lengths)), expected)

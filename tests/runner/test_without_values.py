@@ -6,21 +6,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mmserve.config import EngineOptions
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.runner import loading, runner
-from mmserve.runner.orders import Group, Orders, orders_for
-from mmserve.runner.tables import Tables
+from mmserve.runner.scheduler_output import Group, SchedulerOutput, scheduler_output
+from mmserve.runner.tables import RequestTables
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.scheduler.plan import DraftRoom, Limits
+from mmserve.scheduler.plan import Limits, SpecBudget
 from mmserve.scheduler.scheduler import Scheduler
-from mmserve.spec.tree import Shape
+from mmserve.spec.tree import DraftTreeConfig
 from support.choices import choices_of
 from support.harness import Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 
 triton = pytest.importorskip("triton")
-META, SHAPE = torch.device("meta"), Shape(steps=3, topk=2, tokens=6)
+META, SHAPE = torch.device("meta"), DraftTreeConfig(steps=3, topk=2, tokens=6)
 EVERYTHING = {"presence_penalty": 1, "logit_bias": {3: 1}, "min_tokens": 2, "temperature": 1}
 
 
@@ -83,7 +83,7 @@ def watch(monkeypatch):
     watch = Watch()
     monkeypatch.setattr(triton.runtime.JITFunction, "run", watch.launch)
     monkeypatch.setattr(loading, "load_kernels", lambda *_: TritonKernels(META, torch.bfloat16))
-    monkeypatch.setattr(runner, "Download", lambda *tensors: tensors)
+    monkeypatch.setattr(runner, "AsyncHostCopy", lambda *tensors: tensors)
     return watch
 
 
@@ -99,7 +99,7 @@ def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, fami
     watch = request.getfixturevalue("watch")
     draft = write_random_head(folder, tmp_path) if draft == "head" else draft
     model, _ = on_meta(folder, draft=str(draft))
-    steps = runner.Runner(model, Tables(8, 256, 64, META), 1024, watch)
+    steps = runner.Runner(model, RequestTables(8, 256, 64, META), 1024, watch)
     for size in (1, 2, 6):
         steps.record_streams(size, SHAPE)
     steps.record_prefills([128], SHAPE.depth + 1)
@@ -109,14 +109,14 @@ def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, fami
         for index in range(3):
             if index < 2:
                 scheduler.add(choices_of(asked))
-            plan = scheduler.schedule(DraftRoom(SHAPE.tokens, SHAPE.slots, SHAPE.depth + 1))
+            plan = scheduler.schedule(SpecBudget(SHAPE.tokens, SHAPE.slots, SHAPE.depth + 1))
             assert (len(plan.chunks), len(plan.streams)) == (index < 2, index)
-            steps.execute(orders_for(plan, SHAPE))
+            steps.execute(scheduler_output(plan, SHAPE))
         assert watch.num_launches > 50
 
         def graph_calls(rows, longest):
             watch.staged = []
-            steps.execute(Orders(streams=Group(rows, longest), shape=SHAPE))
+            steps.execute(SchedulerOutput(streams=Group(rows, longest), shape=SHAPE))
             return watch.staged
 
         graph_calls([0] * 6, 32)

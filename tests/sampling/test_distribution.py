@@ -10,7 +10,7 @@ from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
 from mmserve.kernels import load_kernels
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, SamplingParams
 from mmserve.runner.loading import load_model
 from support.choices import choice_of, draw

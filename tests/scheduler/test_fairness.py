@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.scheduler.plan import DraftRoom
+from mmserve.scheduler.plan import SpecBudget
 from support.fake_engine import PLAIN, ROOMY, FakeEngine, prompt_of
 
 SLICED = replace(ROOMY, encoder=EncoderLimits(40, 1000, work_per_slice=40))
@@ -18,7 +18,7 @@ def run(engine, steps, draft=PLAIN):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("draft", [PLAIN, DraftRoom(4, 3, 4)])
+@pytest.mark.parametrize("draft", [PLAIN, SpecBudget(4, 3, 4)])
 @pytest.mark.parametrize("scarce", [{}, {"num_pages": 12}, {"tokens_per_step": 16}])
 def test_a_newcomer_does_not_wait_for_a_thousand_choices(scarce, draft, overlap):
     engine = FakeEngine(replace(ROOMY, **scarce), overlap=overlap)

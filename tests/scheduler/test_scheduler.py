@@ -8,7 +8,7 @@ import pytest
 
 from mmserve.config import PAGE_SIZE
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.scheduler.plan import DraftRoom, Limits
+from mmserve.scheduler.plan import Limits, SpecBudget
 from support.fake_engine import PLAIN, ROOMY, FakeEngine, prompt_of
 
 
@@ -34,7 +34,7 @@ def test_random_traffic_in_a_tight_pool():
             prefix_caching=draw.random() < 0.9,
         )
         has_head = draw.random() < 0.5
-        drafts = [DraftRoom(*room, has_head) for room in ((1, 0, 1), (4, 3, 4), (8, 15, 8))]
+        drafts = [SpecBudget(*room, has_head) for room in ((1, 0, 1), (4, 3, 4), (8, 15, 8))]
         drafts = draw.choice([drafts, *([draft] for draft in drafts)])
         engine, sequences = FakeEngine(limits, seed, overlap=seed % 2), []
         for _ in range(60):
@@ -62,7 +62,7 @@ def test_random_traffic_in_a_tight_pool():
 
 
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (17, 16), (32, 16), (33, 32)])
-@pytest.mark.parametrize("draft", [PLAIN, DraftRoom(4, 3, 4, needs_features=True)])
+@pytest.mark.parametrize("draft", [PLAIN, SpecBudget(4, 3, 4, needs_features=True)])
 def test_twins_share_all_whole_pages_before_their_last_token(draft, length, cached):
     engine = FakeEngine()
     twins = [engine.add(prompt_of([0] * length), 3) for _ in range(3)]
@@ -100,7 +100,7 @@ def test_a_stream_moves_in_every_step_while_images_arrive():
 
 
 def test_streams_whose_drafts_overfill_a_step_take_turns():
-    engine, draft = FakeEngine(), DraftRoom(rows=10, slots=9, gain=10)  # three fit
+    engine, draft = FakeEngine(), SpecBudget(rows=10, slots=9, gain=10)  # three fit
     streams = [engine.add(prompt_of([0]), 200) for _ in range(9)]
     engine.step(draft)
     for _ in range(4):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mmserve.model.checkpoint import load_model_config
+from mmserve.models.model_config import load_model_config
 from mmserve.spec.head_files import BUNDLED_HEADS, bundled_head
 from support.harness import ONE_TILE, SMOLVLM, TREE, Harness
 from support.images import photo, user_turn

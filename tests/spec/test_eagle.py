@@ -13,23 +13,23 @@ from safetensors.torch import load_file, save_file
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
-from mmserve.model.checkpoint import load_model_config
-from mmserve.prompt import PromptBuilder
+from mmserve.inputs import PromptBuilder
+from mmserve.models.model_config import load_model_config
 from mmserve.request import SamplingParams
 from mmserve.runner.eagle_drafter import EagleDrafter
 from mmserve.runner.loading import load_model
 from mmserve.sampling.sampler import Sampler
 from mmserve.spec.head import DraftHead
-from mmserve.spec.tree import Shape
+from mmserve.spec.tree import DraftTreeConfig
 from support.eagle_reference import ReferenceHead, trace_target
-from support.heads import LAYOUTS, TAPS_KEY, write_random_head
+from support.heads import AUX_LAYERS_KEY, LAYOUTS, write_random_head
 from support.images import photo, user_turn
 from support.reference import Reference
 from support.trees import node_paths, token_paths
 
 TEXT = [user_turn("tell me a story about the red cat and the blue dog")]
 PICTURE = [user_turn("describe", photo("cat", (168, 84)), "this picture")]
-TREE = Shape(steps=4, topk=3, tokens=12)
+TREE = DraftTreeConfig(steps=4, topk=3, tokens=12)
 ANSWER_LENGTH = 14
 MROPE = {"type": "mrope", "mrope_section": [4, 2, 2]}  # not the target's sections
 
@@ -191,8 +191,8 @@ FIELDS = {
     "norm_before_fc": ("speculators", {"norm_before_fc": True}),
     "fc_norm": ("specforge", {"fc_norm": True}),
     "norm_output": ("specforge", {"norm_output": True}),
-    "taps as inputs": ("speculators", {TAPS_KEY: [0, 8, 3]}),
-    "taps as outputs": ("specforge", {"eagle_config": {TAPS_KEY: [0, 7, 3]}}),
+    "taps as inputs": ("speculators", {AUX_LAYERS_KEY: [0, 8, 3]}),
+    "taps as outputs": ("specforge", {"eagle_config": {AUX_LAYERS_KEY: [0, 7, 3]}}),
     "full vocabulary": ("angelslim", {"draft_vocab_size": None}),
     "narrow head_dim": ("specforge", {"head_dim": 16, "num_attention_heads": 4}),
     "mrope_section": ("angelslim", {"rope_scaling": MROPE}),
@@ -219,11 +219,11 @@ def test_image_options(check_head, layout, config, options):
 
 def test_taps_follow_deepstack_and_mrope_may_be_interleaved(check_head):
     rope = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
-    check_head("specforge", {"rope_scaling": rope, TAPS_KEY: [1, 2, 5]}, family="qwen3_vl")
+    check_head("specforge", {"rope_scaling": rope, AUX_LAYERS_KEY: [1, 2, 5]}, family="qwen3_vl")
 
 
 def test_chain_on_a_text_model(check_head):
-    check_head("eagle1", family="llama", shape=Shape(steps=3, topk=1, tokens=4))
+    check_head("eagle1", family="llama", shape=DraftTreeConfig(steps=3, topk=1, tokens=4))
 
 
 def test_drafts_are_ranked_with_the_noise_that_the_target_samples_with(targets, tmp_path):
@@ -231,7 +231,7 @@ def test_drafts_are_ranked_with_the_noise_that_the_target_samples_with(targets, 
     target = targets("qwen2_vl")
     full = target.config.decoder.vocab_size
     head = write_random_head(target.folder, tmp_path, draft_vocab_size=full - 20)
-    engine = target.engine(head, Shape(steps=3, topk=1, tokens=4))
+    engine = target.engine(head, DraftTreeConfig(steps=3, topk=1, tokens=4))
     engine.add(target.request(engine, TEXT, max_tokens=80, temperature=100, seed=1))
     while not engine.is_idle:
         engine.step()

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from mmserve.config import ConfigError, EngineOptions
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.layers import Loader
+from mmserve.loading.loader import Loader
+from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 from mmserve.spec.head import Eagle1Head, Eagle3Head
 from mmserve.spec.head_files import read_head
-from support.heads import TAPS_KEY, vocabulary_maps, write_head, write_random_head
+from support.heads import AUX_LAYERS_KEY, vocabulary_maps, write_head, write_random_head
 
 PUBLISHED_CONFIGS = Path(__file__).parents[3] / "shared" / "model-configs"
 
@@ -46,10 +46,10 @@ def edit_config(head, **changes):
         ("eagle3", {"hidden_size": 48}, "hidden_size is 48, but the model's is 96"),
         ("speculators", {"hidden_size": 48}, "target's hidden_size is 48, but the model's is 96"),
         ("specforge", {"vocab_size": 1000}, "vocab_size is 1000"),
-        ("eagle3", {TAPS_KEY: [0, 1, 3]}, "layers [0, 1, 3], but the model has 2"),
-        ("eagle3", {TAPS_KEY: [0, 0.5, 1]}, "layers [0, 0.5, 1]"),
-        ("eagle3", {TAPS_KEY: None}, "layers [2, 1, -1], but the model has 2"),
-        ("eagle3", {"eagle_config": {TAPS_KEY: [0, 1, 2]}}, "layers [1, 2, 3]"),
+        ("eagle3", {AUX_LAYERS_KEY: [0, 1, 3]}, "layers [0, 1, 3], but the model has 2"),
+        ("eagle3", {AUX_LAYERS_KEY: [0, 0.5, 1]}, "layers [0, 0.5, 1]"),
+        ("eagle3", {AUX_LAYERS_KEY: None}, "layers [2, 1, -1], but the model has 2"),
+        ("eagle3", {"eagle_config": {AUX_LAYERS_KEY: [0, 1, 2]}}, "layers [1, 2, 3]"),
         ("eagle3", {"num_key_value_heads": 4}, "6 heads cannot share 4 KV heads"),
         ("eagle3", {"rope_scaling": {"mrope_section": [16, 24, 24]}}, "mrope_section"),
         ("eagle3", {"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
@@ -90,8 +90,11 @@ def read_config(target, head):
 @pytest.mark.parametrize(
     ("usual", "other"),
     [
-        ({TAPS_KEY: [2, 1, 1]}, {TAPS_KEY: None, "aux_hidden_states_layer_ids": [1, 0, 0]}),
-        ({TAPS_KEY: [2, 1, 1]}, {"aux_hidden_states_layer_ids": [1, 0, 0]}),
+        (
+            {AUX_LAYERS_KEY: [2, 1, 1]},
+            {AUX_LAYERS_KEY: None, "aux_hidden_states_layer_ids": [1, 0, 0]},
+        ),
+        ({AUX_LAYERS_KEY: [2, 1, 1]}, {"aux_hidden_states_layer_ids": [1, 0, 0]}),
         ({"norm_before_fc": True}, {"norm_before_fc": None}),
         ({"fc_norm": True}, {"fc_norm": None}),
         ({"norm_output": True}, {"norm_output": None, "return_hidden_post_norm": True}),
@@ -238,7 +241,7 @@ def test_shapes_of_eagle3_llama_8b(tmp_path):
         "lm_head.weight": (32000, 4096),
     }
     head = load_published(Eagle3Head, "Llama-3.1-8B-Instruct", tmp_path, config, shapes)
-    assert head.config.is_eagle3 and head.config.taps == (2, 16, 29)
+    assert head.config.is_eagle3 and head.config.aux_hidden_layers == (2, 16, 29)
     assert head.token_ids.shape == (32000,)
     # Its own unscaled theta of 10000, not the target's.
     frequencies = [10000 ** (-pair / 64) for pair in range(64)]

@@ -9,7 +9,7 @@ import pytest
 
 from mmserve.config import EngineOptions
 from mmserve.spec.shapes import LADDER, MeasuredShape, shape_policy
-from mmserve.spec.tree import NO_DRAFT, Shape
+from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
 from support.trees import node_paths, search
 
 
@@ -171,10 +171,10 @@ def test_a_batch_that_fills_the_budget_gets_no_draft():
     ("options", "shape"),
     [
         ({"draft": "none"}, NO_DRAFT),
-        ({"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}, Shape(4, 2, 8)),
-        ({"draft_steps": 5}, Shape(5, 1, 6)),
-        ({"draft_topk": 2}, Shape(3, 2, 7)),
-        ({"draft_tokens": 8}, Shape(4, 2, 8)),
+        ({"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}, DraftTreeConfig(4, 2, 8)),
+        ({"draft_steps": 5}, DraftTreeConfig(5, 1, 6)),
+        ({"draft_topk": 2}, DraftTreeConfig(3, 2, 7)),
+        ({"draft_tokens": 8}, DraftTreeConfig(4, 2, 8)),
         ({"draft_tokens": 1}, NO_DRAFT),
     ],
 )

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from mmserve.spec.tree import Shape
+from mmserve.spec.tree import DraftTreeConfig
 from support import trees
 
 
@@ -38,13 +38,15 @@ def plain_search(shape, children_of):
     ],
 )
 def test_a_walk_follows_the_sampled_tokens(sampled, path):
-    tree, _ = trees.search(Shape(3, 2, 5), lambda path: {1: math.log(0.7), 2: math.log(0.25)})
+    tree, _ = trees.search(
+        DraftTreeConfig(3, 2, 5), lambda path: {1: math.log(0.7), 2: math.log(0.25)}
+    )
     nodes, counts = tree.match(torch.tensor([sampled]))
     assert nodes[0, : counts[0]].tolist() == path
 
 
 def test_a_likely_grandchild_outranks_an_unlikely_child():
-    paths, _ = search(Shape(3, 2, 5), lambda path: {1: math.log(0.7), 2: math.log(0.25)})
+    paths, _ = search(DraftTreeConfig(3, 2, 5), lambda path: {1: math.log(0.7), 2: math.log(0.25)})
     assert paths == [(), (1,), (1, 1), (1, 1, 1), (2,)]
 
 
@@ -61,17 +63,20 @@ def test_pruning_changes_no_tree(logprobs):
                 values = map(round, values)
             return dict(enumerate(sorted(values, reverse=True)))
 
-        shape = Shape(steps, topk, tokens)
+        shape = DraftTreeConfig(steps, topk, tokens)
         paths, expanded = search(shape, children_of)
         assert paths == plain_search(shape, children_of)
         assert max(len(paths), expanded) <= 1 + shape.slots
 
 
 def test_nodes_whose_children_could_not_be_kept_are_not_expanded():
-    assert search(Shape(5, 2, 3), lambda path: {1: -0.1, 2: -3.0}) == ([(), (1,), (1, 1)], 2)
+    assert search(DraftTreeConfig(5, 2, 3), lambda path: {1: -0.1, 2: -3.0}) == (
+        [(), (1,), (1, 1)],
+        2,
+    )
 
 
 @pytest.mark.parametrize("max_depth", [0, 1, 2])
 def test_a_draft_stops_at_the_depth_left(max_depth):
-    paths, _ = search(Shape(4, 2, 8), lambda path: {1: -0.1, 2: -3.0}, max_depth)
+    paths, _ = search(DraftTreeConfig(4, 2, 8), lambda path: {1: -0.1, 2: -3.0}, max_depth)
     assert max(map(len, paths)) == max_depth

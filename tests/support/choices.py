@@ -4,14 +4,14 @@ from collections import defaultdict
 
 import torch
 
+from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.finish import StopCriteria
-from mmserve.kernels.transfer import Download
-from mmserve.model.ranks import ALONE
+from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.request import Prompt, Request, SamplingParams, Token
-from mmserve.runner.choosing import Chooser
-from mmserve.runner.orders import orders_for
-from mmserve.runner.outcomes import Outcomes
-from mmserve.runner.tables import Tables
+from mmserve.runner.runner_output import RunnerOutput
+from mmserve.runner.scheduler_output import scheduler_output
+from mmserve.runner.tables import RequestTables
+from mmserve.runner.verifier import TreeVerifier
 from mmserve.sampling.sampler import Sampler
 from mmserve.scheduler.encoder_cache import EncoderPlan
 from mmserve.scheduler.plan import Plan
@@ -39,18 +39,20 @@ def choice_of(prompt=(1,), answer=(), index=0, **params):
 def draw(kernels, logits, choices, steps=1):
     """Each choice's next tokens, all from one row of logits, as the runner would choose them."""
     length = max(len(choice.token_ids) for choice in choices) + steps
-    tables = Tables(len(choices), length, 0, kernels.device)
+    tables = RequestTables(len(choices), length, 0, kernels.device)
     sampler = Sampler(kernels, tables.num_rows, len(logits))
     for row, choice in enumerate(choices):
         choice.row = row
-    orders = orders_for(Plan(0, EncoderPlan(0), admitted=choices, streams=choices), NO_DRAFT)
-    tables.admit(orders.admissions)
-    sampler.admit({new.row: new.settings for new in orders.admissions})
-    chooser, answers = Chooser(sampler, tables, ALONE), [[] for _ in choices]
+    orders = scheduler_output(Plan(0, EncoderPlan(0), admitted=choices, streams=choices), NO_DRAFT)
+    tables.admit(orders.new_requests)
+    sampler.admit({new.row: new.settings for new in orders.new_requests})
+    chooser, answers = TreeVerifier(sampler, tables, SINGLE_RANK), [[] for _ in choices]
     for _ in range(steps):
         at = tables.read(torch.arange(len(choices)), length, 0)
         rows, trees = logits.repeat(len(choices), 1), Trees.chains(at.root_ids[:, None])
-        outcomes = Outcomes(Download(*chooser.choose(rows, at, trees, orders.streams.needs, None)))
+        outcomes = RunnerOutput(
+            AsyncHostCopy(*chooser.choose(rows, at, trees, orders.streams.needs, None))
+        )
         for place, choice in enumerate(choices):
             answers[place] += outcomes.tokens(place, choice)
     return answers

@@ -6,7 +6,7 @@ from collections import namedtuple
 import torch
 from safetensors.torch import load_file
 
-from support.heads import TAPS_KEY
+from support.heads import AUX_LAYERS_KEY
 
 # layer_inputs[i] is the residual stream entering layer i; the last one enters the final norm.
 Trace = namedtuple("Trace", "token_ids layer_inputs final positions")
@@ -106,10 +106,12 @@ class ReferenceHead:
         if not self.is_eagle3:
             return trace.final
         layers = len(trace.layer_inputs) - 1
-        taps = self.config.get(TAPS_KEY, [2, layers // 2, layers - 3])
+        aux_hidden_layers = self.config.get(AUX_LAYERS_KEY, [2, layers // 2, layers - 3])
         if "eagle_config" in self.config:
-            taps = [output + 1 for output in self.config["eagle_config"][TAPS_KEY]]
-        parts = [trace.layer_inputs[tap] for tap in taps]
+            aux_hidden_layers = [
+                output + 1 for output in self.config["eagle_config"][AUX_LAYERS_KEY]
+            ]
+        parts = [trace.layer_inputs[tap] for tap in aux_hidden_layers]
         if self.config.get("fc_norm"):
             parts = [self._norm(part, f"fc_norm.{i}") for i, part in enumerate(parts)]
         features = torch.cat(parts, dim=1)

@@ -7,14 +7,14 @@ from collections import Counter
 import pytest
 
 from mmserve.config import PAGE_SIZE
-from mmserve.request import ImageSpan, Prompt, Request, SamplingParams, Token
+from mmserve.request import MediaSpan, Prompt, Request, SamplingParams, Token
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.scheduler.plan import Chunk, DraftRoom, Limits
+from mmserve.scheduler.plan import Chunk, Limits, SpecBudget
 from mmserve.scheduler.scheduler import Scheduler
 from support.choices import choices_of
 
 IMAGE_TOKEN = 2
-PLAIN = DraftRoom()
+PLAIN = SpecBudget()
 ROOMY = Limits(num_pages=200, max_num_seqs=16, tokens_per_step=32, encoder=EncoderLimits(40, 60))
 
 
@@ -24,7 +24,7 @@ def prompt_of(*parts):
     for part in parts:
         if isinstance(part, tuple):
             digest = repr(part).encode().ljust(32)
-            images.append(ImageSpan(len(token_ids), part[1], digest, None, (part[1], 1)))
+            images.append(MediaSpan(len(token_ids), part[1], digest, None, (1, part[1], 1)))
             part = [IMAGE_TOKEN] * part[1]
         token_ids += part
     return Prompt(token_ids, tuple(images))
@@ -146,7 +146,7 @@ class FakeEngine:
         is_one_image = len(encoder.images) == 1 and not limits.work_per_slice
         assert encoder.work_done <= limits.work_per_step or is_one_image
         # A preempted sequence goes on as a stream, or preemption would cost it a draft.
-        assert not any(sequence.has_output for sequence in plan.starters)
+        assert not any(sequence.has_output for sequence in plan.finished_prefills)
 
     def _check_pages(self, chunks):
         running, waiting = self.scheduler.running, self.scheduler.waiting
@@ -180,7 +180,7 @@ class FakeEngine:
             gain = draft.gain
             for index in range(end, end + draft.slots):
                 self.slots[self._slot(sequence, index)] = "a draft"
-        if sequence in plan.streams + plan.starters:
+        if sequence in plan.streams + plan.finished_prefills:
             most = max(1, min(gain, sequence.max_length - end))
             # Mostly alike, so that answers share pages too.
             new = [int(self.random.random() < 0.03) for _ in range(self.random.randint(1, most))]

@@ -11,10 +11,10 @@ import numpy as np
 import referencing
 
 from mmserve.config import EngineOptions
+from mmserve.grammar.compiler_process import compile_source
+from mmserve.grammar.constraint import constrain
+from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.request import Grammar, SamplingParams
-from mmserve.sampling.grammar.compiler_process import compile_source
-from mmserve.sampling.grammar.constraint import constrain
-from mmserve.sampling.grammar.matcher import Matcher, Vocabulary
 
 TOKENS = [bytes([byte]) for byte in range(256)] + [b"", "é".encode(), b'",', b"\\u0061", b'\t"']
 TOKENS += [b'.png"', b"000"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
-from mmserve.model.checkpoint import load_model_config
-from mmserve.prompt import PromptBuilder
+from mmserve.inputs import PromptBuilder
+from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, SamplingParams, Usage
 from mmserve.runner.loading import load_model
 from support.graphs import like_a_gpu

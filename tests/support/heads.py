@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 LAYOUTS = ("eagle1", "eagle3", "specforge", "angelslim", "speculators")
-TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 # What speculators keeps outside transformer_layer_config.
 _HEAD_SETTINGS = {
-    *("architectures", "draft_vocab_size", "target_hidden_size", TAPS_KEY, "eagle_config"),
+    *("architectures", "draft_vocab_size", "target_hidden_size", AUX_LAYERS_KEY, "eagle_config"),
     *("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"),
 }
 
@@ -44,7 +44,7 @@ def head_settings(target, layout, **overrides):
         settings["draft_vocab_size"] = target["vocab_size"] * 3 // 4
         # The usual taps, 2, L // 2 and L - 3, need more layers than most test models have.
         if (layers := target["num_hidden_layers"]) < 3 and "eagle_config" not in overrides:
-            settings[TAPS_KEY] = [0, layers // 2, layers]
+            settings[AUX_LAYERS_KEY] = [0, layers // 2, layers]
     return {name: value for name, value in (settings | overrides).items() if value is not None}
 
 

@@ -9,13 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmserve.config import GIB, EngineOptions
+from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.engine.admission import admit
 from mmserve.engine.budgets import BUDGETS
 from mmserve.engine.core import Engine
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.ranks import ALONE
-from mmserve.model.weights import MetaWeights
-from mmserve.request import ImageSpan, Prompt, SamplingParams
+from mmserve.loading.weights import MetaWeights
+from mmserve.models.model_config import load_model_config
+from mmserve.request import MediaSpan, Prompt, SamplingParams
 from mmserve.runner.loading import build_model
 from support.grammars import compiled_grammar
 from support.heads import head_settings, head_shapes, vocabulary_maps, write_head
@@ -157,7 +157,7 @@ class MetaEngine:
         options.setdefault("mm_processor_kwargs", {"max_pixels": 2**24})  # the 8B's
         options = EngineOptions(str(config.path), **options)
         kernels = TritonKernels(META, torch.bfloat16)
-        self.model = build_model(config, options, ALONE, kernels, MetaWeights())
+        self.model = build_model(config, options, SINGLE_RANK, kernels, MetaWeights())
         pretend_gpu(monkeypatch, cache_folder, PretendCard(gib * GIB, 16 * GIB), recorder=recorder)
         self.engine = Engine(self.model, options, list(TOKEN_BYTES))
         self._grammar, self._count = compiled_grammar(TOKEN_BYTES, ANY_TEXT), 0
@@ -169,7 +169,7 @@ class MetaEngine:
         for rows, columns in grids:
             pixels = np.zeros((4 * rows * columns, 3, 256), np.uint8)
             digest, grid = f"{self._count} {len(images)}".encode(), (2 * rows, 2 * columns)
-            images.append(ImageSpan(len(token_ids), rows * columns, digest, pixels, grid))
+            images.append(MediaSpan(len(token_ids), rows * columns, digest, pixels, (1, *grid)))
             token_ids += [0] * (rows * columns)
         params = SamplingParams(**{"max_tokens": 500} | params)
         request = admit(

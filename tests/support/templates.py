@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.folder import read_chat_template
-from mmserve.prompt import PromptBuilder
+from mmserve.inputs import PromptBuilder
+from mmserve.loading.folder import read_chat_template
+from mmserve.models.model_config import load_model_config
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "model-configs"
 

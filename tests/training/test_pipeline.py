@@ -65,7 +65,7 @@ def test_training_unrolls_what_serving_drafts(checkpoint, tmp_path, monkeypatch)
     answer, vocabulary = store.load("answer", torch.device("cpu")), torch.arange(5, 300)
     head = new_head(target, options, vocabulary, store, ["answer"], torch.device("cpu"))
     head.down_proj.weight.data.normal_(std=0.1)
-    write_head(head, vocabulary, recording.taps_for(target), target, tmp_path)
+    write_head(head, vocabulary, recording.aux_hidden_layers_for(target), target, tmp_path)
     with torch.no_grad():
         # Two answers in a batch, and the second is the one compared.
         unrolled = [logits[7:] for logits, _ in head.unroll([answer, answer], 3)]

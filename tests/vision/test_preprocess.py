@@ -6,8 +6,8 @@ from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, AutoProcessor
 
 from mmserve.config import ConfigError
-from mmserve.model.checkpoint import load_model_config
-from mmserve.prompt import PromptBuilder
+from mmserve.inputs import PromptBuilder
+from mmserve.models.model_config import load_model_config
 from mmserve.request import RequestError
 from mmserve.vision import decode, resize
 from mmserve.vision.patches import cut_patches
@@ -124,7 +124,7 @@ def test_a_count_may_be_a_whole_float(spans):
 def test_an_exact_size_resizes_once(spans):
     part = {"type": "image", "image": CAT, "resized_height": 120, "resized_width": 60}
     (span,), (once,) = spans("qwen2_vl", part), spans("qwen2_vl", CAT.resize((56, 112)))
-    assert span.grid == (8, 4)
+    assert span.grid == (1, 8, 4)
     assert np.array_equal(span.pixels, once.pixels)
 
 

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mmserve.inputs import PromptBuilder
 from mmserve.kernels import load_kernels
-from mmserve.model.checkpoint import load_model_config
-from mmserve.model.decoder import Decoder
-from mmserve.model.layers import Loader
-from mmserve.model.weights import DummyWeights, StoredWeights, short_name
-from mmserve.prompt import PromptBuilder
+from mmserve.layers.decoder import Decoder
+from mmserve.loading.loader import Loader
+from mmserve.loading.weights import DummyWeights, StoredWeights, short_name
+from mmserve.models.model_config import load_model_config
 from mmserve.vision.tower import load_tower
 from support import checkpoints
 from support.checkpoints import VISION_FAMILIES
@@ -163,7 +163,7 @@ class MetaKernels(SimpleNamespace):
     def add_linear(self, residual, x, matrix):
         return residual.add_(self.linear(x, matrix))
 
-    def attend_windows(self, qkv, rotation, starts, longest):
+    def varlen_attention(self, qkv, rotation, starts, longest):
         assert starts.is_meta and starts.dtype == torch.int32
         assert longest <= len(qkv) <= longest * (len(starts) - 1)
         if rotation is not None:
@@ -208,7 +208,7 @@ def test_asks_for_exactly_the_published_tensors():
 
 def test_engine_side_imports_stay_light(tmp_path):
     code = (
-        "import sys, mmserve.vision.tower, mmserve.model.checkpoint;"
+        "import sys, mmserve.vision.tower, mmserve.models.model_config;"
         "print([name for name in ('transformers', 'PIL', 'torchvision') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip() == b"[]"

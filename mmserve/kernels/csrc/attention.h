@@ -14,11 +14,11 @@ constexpr int64_t kPagesAhead = 4;  // how far ahead of its reading a task fetch
 
 // The fields of interface.py's AttentionBatch.
 struct AttentionBatch {
-  const int32_t *query_starts, *table_rows, *page_table, *lengths, *tree_starts, *paths;
+  const int32_t *query_starts, *req_indexes, *page_table, *lengths, *tree_starts, *paths;
   int64_t sequences, table_width, path_width, first_key;
 
   const int32_t* pages(int64_t sequence) const {
-    return page_table + table_rows[sequence] * table_width;
+    return page_table + req_indexes[sequence] * table_width;
   }
 };
 

@@ -23,8 +23,8 @@ Module bind_kernels(const char* name) {
     });
   });
   module.def("linear", any_linear);
-  module.def("attend_windows_in_float32", attend_windows<Float32>);
-  module.def("attend_windows_in_int16", attend_windows<Int16>);
+  module.def("varlen_attention_in_float32", varlen_attention<Float32>);
+  module.def("varlen_attention_in_int16", varlen_attention<Int16>);
   module.def("rms_norm", rms_norm);
   module.def("layer_norm", layer_norm);
   module.def("silu_mul", silu_mul);

@@ -54,7 +54,7 @@ class WindowHead {
 // qkv is [patches][3][heads][head_dim], and `rotation` is [2][patches][head_dim / 2] or null.
 // A call does one of `parts` equal shares of the tasks. The first also rotates q and k.
 template <typename Storage>
-void attend_windows(float* qkv, const float* rotation, const int32_t* starts, int64_t windows,
+void varlen_attention(float* qkv, const float* rotation, const int32_t* starts, int64_t windows,
                     int64_t heads, int64_t head_dim, float* out, int64_t part, int64_t parts) {
   int64_t patches = starts[windows], width = heads * head_dim, stride = 3 * width;
   if (rotation && part == 0)

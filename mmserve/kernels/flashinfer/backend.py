@@ -145,7 +145,7 @@ class FlashInferKernels(TritonKernels):
         def integers(size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=self.device)
 
-        sequences = len(batch.table_rows)
+        sequences = len(batch.req_indexes)
         # Sequences may share pages, so the pool's size is no bound.
         most_pages = sequences * batch.page_table.shape[1]
         pages = self._graph_buffer(most_pages, torch.int32)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmserve.config import PAGE_SIZE
 from mmserve.kernels.interface import AttentionBatch
-from mmserve.kernels.transfer import Download, upload
+from mmserve.kernels.transfer import AsyncHostCopy, upload
 
 Integers = NDArray[np.int64]
 
@@ -30,8 +30,8 @@ class HostBatch:
 
     def __init__(self, batch: AttentionBatch) -> None:
         self._page_table = batch.page_table
-        arrays = Download(
-            batch.query_starts, batch.table_rows, batch.lengths, batch.tree_starts, batch.paths
+        arrays = AsyncHostCopy(
+            batch.query_starts, batch.req_indexes, batch.lengths, batch.tree_starts, batch.paths
         ).wait()
         starts, self._table_rows, lengths, tree_starts, self._paths = (
             array.astype(np.int64) for array in arrays
@@ -58,13 +58,13 @@ class HostBatch:
     def layout(self, sequences: Integers, masked: bool) -> PagedLayout:
         key_counts, device = self._key_counts[sequences], self._page_table.device
         page_counts = -(-key_counts // PAGE_SIZE)
-        table_rows = np.repeat(self._table_rows[sequences], page_counts)
+        req_indexes = np.repeat(self._table_rows[sequences], page_counts)
         columns = _runs(np.zeros_like(page_counts), page_counts)
         return PagedLayout(
             query_starts=torch.from_numpy(_starts(self._row_counts[sequences])).int(),
             page_starts=torch.from_numpy(_starts(page_counts)).int(),
             last_page_lengths=torch.from_numpy((key_counts - 1) % PAGE_SIZE + 1).int(),
-            pages=self._page_table[upload(table_rows, device), upload(columns, device)],
+            pages=self._page_table[upload(req_indexes, device), upload(columns, device)],
             mask=upload(self._mask(sequences), device) if masked else None,
         )
 

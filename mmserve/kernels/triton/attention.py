@@ -32,7 +32,7 @@ from mmserve.kernels.triton.splits import (
 )
 from mmserve.kernels.triton.tiles import AttentionTiles, Tile, cdiv, covering
 
-TABLES = ["query_starts", "table_rows", "page_table", "lengths", "tree_starts", "paths"]
+TABLES = ["query_starts", "req_indexes", "page_table", "lengths", "tree_starts", "paths"]
 SIZES = ["num_sequences", "table_width", "path_width", "first_key", "group"]
 _MAX_SPLITS = 256  # of any context
 _MERGE_PROGRAMS = 4096
@@ -141,7 +141,7 @@ def _attend(
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=TABLES)
 def attention_kernel(
     q, keys, values, out, workspace, schedule,
-    query_starts, table_rows, page_table, lengths, tree_starts, paths,
+    query_starts, req_indexes, page_table, lengths, tree_starts, paths,
     num_sequences, table_width, path_width, first_key, group,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
     SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -172,7 +172,7 @@ def attention_kernel(
     offsets = (query_start.to(tl.int64) * KV_HEADS * group + pairs)[:, None] * HEAD_DIM + dims
     mask = exists[:, None] & (dims < HEAD_DIM)
     operands = tl.load(q + offsets, mask, other=0.0), keys, values
-    pages = page_table + tl.load(table_rows + sequence).to(tl.int64) * table_width
+    pages = page_table + tl.load(req_indexes + sequence).to(tl.int64) * table_width
     tree = pages, lengths, paths, path_width, tl.load(tree_starts + sequence)
 
     # A lone worker takes the whole context in one turn. Any other takes the splits that start in
@@ -194,7 +194,7 @@ def attention_kernel(
 
 
 def new_schedule(batch: AttentionBatch) -> Tensor:
-    return batch.lengths.new_empty(len(batch.table_rows), SCHEDULE_WIDTH.value)
+    return batch.lengths.new_empty(len(batch.req_indexes), SCHEDULE_WIDTH.value)
 
 
 def fill_schedule(
@@ -237,7 +237,7 @@ def attention(
     sizes |= {"SPLIT": tiles.split, "PER_DOUBLING": tiles.splits_per_doubling}
     attention_kernel[row_tiles + cdiv(tiles.programs, kv_heads), kv_heads](
         q, cache.keys[layer], cache.values[layer], out, workspace, schedule,
-        batch.query_starts, batch.table_rows, batch.page_table,
+        batch.query_starts, batch.req_indexes, batch.page_table,
         batch.lengths, batch.tree_starts, batch.paths,
         num_sequences, batch.page_table.stride(0), batch.paths.shape[1], batch.first_key, group,
         SCALE=head_dim**-0.5 * math.log2(math.e), KV_HEADS=kv_heads,

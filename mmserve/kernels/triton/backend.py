@@ -28,7 +28,7 @@ from mmserve.kernels.triton.rotary import rotate_and_store
 from mmserve.kernels.triton.sampling import sample
 from mmserve.kernels.triton.tiles import Tile, Tiles, default_tiles
 from mmserve.kernels.triton.vocabulary import log_sum_exp, top_k
-from mmserve.kernels.triton.windows import WindowShape, attend_windows
+from mmserve.kernels.triton.windows import WindowShape, varlen_attention
 
 
 class TritonKernels:
@@ -108,11 +108,11 @@ class TritonKernels:
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(x, x, activation, self.tiles.elementwise)
 
-    def attend_windows(
+    def varlen_attention(
         self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
     ) -> Tensor:
         tile = self.choices.pick(WindowShape(*qkv.shape[2:]), longest, self.tiles.window.reference)
-        return attend_windows(qkv, rotation, starts, longest, tile, self.tiles)
+        return varlen_attention(qkv, rotation, starts, longest, tile, self.tiles)
 
     def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
         return new_cache(layers, pages, num_kv_heads, head_dim, self.device, self.cache_dtype)

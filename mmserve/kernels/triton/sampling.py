@@ -153,8 +153,8 @@ def sample(logits: Tensor, noise: Noise, filters: Filters, tiles: Tiles) -> Tens
     bests, masses, winners = summarize(logits, noise, tiles)
     lists, out = torch.empty_like(bests, dtype=torch.int32), bests.new_empty(num_rows)
     sample_kernel[(num_rows,)](
-        logits, bests, masses, winners, lists, out, noise.temperatures, noise.streams, noise.steps,
-        filters.top_k, filters.top_p, filters.min_p, vocab,
+        logits, bests, masses, winners, lists, out, noise.temperatures, noise.rng_keys,
+        noise.output_indexes, filters.top_k, filters.top_p, filters.min_p, vocab,
         ROWS=min(tiles.search.rows, 1 << (bests.shape[1] - 1).bit_length()),
         **search_options(bests, tiles),
     )  # fmt: skip

@@ -98,7 +98,9 @@ def summarize(logits: Tensor, noise: Noise | None, tiles: Tiles) -> tuple[Tensor
     shape = num_rows, cdiv(vocab, tile.columns)
     bests, masses = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape)
     winners = torch.empty_like(bests) if noise else bests
-    noise_arguments = (noise.temperatures, noise.streams, noise.steps) if noise else (None,) * 3
+    noise_arguments = (
+        (noise.temperatures, noise.rng_keys, noise.output_indexes) if noise else (None,) * 3
+    )
     summarize_kernel[num_rows, cdiv(shape[1], tile.rows)](
         logits, bests, masses, winners, *noise_arguments, vocab,
         BLOCK=tile.columns, ROWS=tile.rows, **tile.options,

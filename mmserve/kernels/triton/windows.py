@@ -95,7 +95,7 @@ def window_attention_kernel(
         tl.store(targets + dims, result((best, denominator, high_sum)), exists & (dims < HEAD_DIM))
 
 
-def attend_windows(
+def varlen_attention(
     qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int, tile: Tile, tiles: Tiles
 ) -> Tensor:
     num_patches, _, heads, head_dim = qkv.shape

@@ -111,7 +111,7 @@ class _Attention(Workload):
         paths = torch.stack([torch.full_like(indexes, root), indexes], dim=1)
         batch = AttentionBatch(
             query_starts=self._range(0, count * size + 1, size),
-            table_rows=self._range(count),
+            req_indexes=self._range(count),
             page_table=self._page_table,
             lengths=(indexes.clamp(max=root + 1) if is_tree else indexes) + 1,
             tree_starts=indexes.new_full((count,), root if is_tree else CONTEXT),
@@ -133,7 +133,7 @@ class _Windows(Workload):
 
     def prepare(self, size: int) -> Callable[[], Tensor]:
         starts = self._range(0, PATCHES + size, size).clamp_(max=PATCHES)
-        return partial(self._kernels.attend_windows, self._qkv, None, starts, size)
+        return partial(self._kernels.varlen_attention, self._qkv, None, starts, size)
 
 
 def workload_for(kernels: TritonKernels, shape: KernelShape, largest: int) -> Workload:

@@ -1,0 +1,81 @@
+"""Decides whether a request gets in: the key, the room in the queue, the size of its body."""
+
+import asyncio
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .errors import ApiError, shutting_down
+from .options import ServerOptions
+from .parsing import ValueCounter
+from .responses import error_response
+from .spool import Spool
+
+
+class AdmissionMiddleware:
+    """Plain ASGI that passes `receive` and `send` on untouched, so a token costs nothing here."""
+
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app = app
+        self._options = options
+        self.num_open_requests = 0
+        self.is_draining = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Probes and scrapes must get through however full the server is.
+        takes_a_place = scope["method"] == "POST"
+        if refusal := self._refusal(scope, takes_a_place):
+            await error_response(refusal)(scope, receive, send)
+            return
+        self.num_open_requests += takes_a_place
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self.num_open_requests -= takes_a_place
+
+    def _refusal(self, scope: Scope, takes_a_place: bool) -> ApiError | None:
+        path, limit = scope["path"], self._options.max_open_requests
+        is_public = path in ("/health", "/") or path.startswith("/playground/")
+        if not (is_public or self._has_key(scope)):
+            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+            return ApiError(401, message, code="invalid_api_key")
+        if self.is_draining and (takes_a_place or path == "/health"):
+            return shutting_down()
+        if takes_a_place and self.num_open_requests >= limit:
+            message = f"the server is busy with {limit} requests (--max-open-requests); try again"
+            return ApiError(429, message, code="rate_limit_exceeded")
+        return None
+
+    def _has_key(self, scope: Scope) -> bool:
+        if self._options.api_key is None:
+            return True
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(key.strip().encode(), self._options.api_key.encode())
+        return matches and scheme.lower() == "bearer"
+
+
+async def read_body(http: Request, body: Spool, options: ServerOptions) -> int:
+    """Fills `body` and counts its JSON values. Stops at a limit, whatever length was declared."""
+    most_bytes, most_values = options.max_body_bytes, options.max_body_values
+    too_long = f"the request body has over {most_bytes:,} bytes (--max-body-bytes)"
+    too_many = f"the request body has over {most_values:,} values (--max-body-values)"
+    if int(http.headers.get("content-length", 0)) > most_bytes:
+        raise ApiError(413, too_long)
+    values, clock = ValueCounter(), asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(options.client_timeout) as stall:
+            async for piece in http.stream():
+                if body.size + len(piece) > most_bytes:
+                    raise ApiError(413, too_long)
+                # Parsed, a run of tiny values takes 25 times its size.
+                values.feed(piece)
+                if values.count > most_values:
+                    raise ApiError(413, too_many)
+                body.write(piece)
+                stall.reschedule(clock() + options.client_timeout)
+    except TimeoutError:
+        message = f"the request body stalled for {options.client_timeout:g} s (--client-timeout)"
+        raise ApiError(408, message) from None
+    return values.count

@@ -1,0 +1,158 @@
+"""Joins the engine's blocking, threaded front end to the event loop."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from mmserve.engine.frontend import Frontend
+from mmserve.request import Delta, EngineError, Event, Failure, Request
+
+from .errors import ApiError, as_api_error, shutting_down
+from .metrics import ChoiceTimer, Metrics
+
+_DELTAS_PER_READ = 256  # a backlog is worked off in pieces, between other clients' turns
+
+
+class Generation:
+    """The answer to one HTTP request, as it arrives: `n` choices for each prompt."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        metrics: Metrics,
+        arrival: float,
+        max_unread: int,
+        abort: Callable[[str], None],
+        on_prefilled: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._abort, self._on_prefilled = abort, on_prefilled
+        self._max_unread = max_unread
+        self._metrics, self._arrival = metrics, arrival
+        n = requests[0].params.n
+        self._prompts = {
+            request.id: (i * n, len(request.prompt.token_ids)) for i, request in enumerate(requests)
+        }
+        self._timers: dict[int, ChoiceTimer] = {}  # of the choices that have begun and not ended
+        self.num_open_choices = len(requests) * n
+        self._unread: deque[tuple[int, Delta]] = deque()
+        # A reader that is not in `read` is stuck in a send. Any other is only behind a busy loop.
+        self._is_reading = True
+        self._num_while_stuck = 0
+        self._error: ApiError | None = None
+        self._has_news = asyncio.Event()
+
+    async def read(self) -> list[tuple[int, Delta]]:
+        """The next deltas, each with its choice's index. Empty at the end."""
+        self._is_reading = True
+        if self._unread:
+            await asyncio.sleep(0)
+        while not self._unread and self.num_open_choices:
+            if self._error:
+                raise self._error
+            self._has_news.clear()
+            await self._has_news.wait()
+        self._is_reading = False
+        deltas = [self._unread.popleft() for _ in range(min(len(self._unread), _DELTAS_PER_READ))]
+        self._num_while_stuck = min(self._num_while_stuck, len(self._unread))
+        return deltas
+
+    def add(self, event: Event, now: float) -> None:
+        if isinstance(event, Failure):
+            self.fail(as_api_error(EngineError(event.message)))
+            return
+        # An aborted choice is no answer: its client has left, or is about to read an error.
+        if event.finish_reason == "abort":
+            self._metrics.finished["abort"].inc(event.num_choices)
+            self.fail(as_api_error(event.error))
+            return
+        first_choice, prompt_length = self._prompts[event.request_id]
+        choice = first_choice + event.index
+        if choice not in self._timers:
+            self._on_prefilled()
+            self._timers[choice] = ChoiceTimer(self._metrics, self._arrival, prompt_length)
+        timer = self._timers.pop(choice) if event.finish_reason else self._timers[choice]
+        timer.observe(event, now)
+        if self._error:
+            return
+        self._num_while_stuck += not self._is_reading
+        if self._num_while_stuck > self._max_unread:
+            message = f"the client fell {self._max_unread} chunks behind (--max-unread-chunks)"
+            self.fail(ApiError(408, message))
+            self.abort()
+            return
+        self.num_open_choices -= event.num_finished
+        self._unread.append((choice, event))
+        self._has_news.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = self._error or error
+        self._has_news.set()
+
+    def abort(self) -> None:
+        if self.num_open_choices:
+            for request_id in self._prompts:
+                self._abort(request_id)
+
+
+class AsyncEngine:
+    def __init__(self, frontend: Frontend, metrics: Metrics, max_unread: int) -> None:
+        self._frontend = frontend
+        self._metrics = metrics
+        self._max_unread = max_unread
+        self._generations: set[Generation] = set()
+        self._inbox: deque[tuple[Generation, Event]] = deque()
+        self._delivery_is_due = False
+        self._closed = False
+
+    @contextmanager
+    def generate(
+        self, requests: Sequence[Request], arrival: float, on_prefilled: Callable[[], None]
+    ) -> Iterator[Generation]:
+        """Submits the requests, and aborts what is left of them however the block ends.
+
+        `on_prefilled` is called at each choice's first token, and at the end.
+        """
+        self.check_open()
+        generation = Generation(
+            requests, self._metrics, arrival, self._max_unread, self._frontend.abort, on_prefilled
+        )
+        on_event = partial(self._post, asyncio.get_running_loop(), generation)
+        self._generations.add(generation)
+        try:
+            self._frontend.submit(requests, on_event)
+            yield generation
+        finally:
+            self._generations.remove(generation)
+            generation.abort()
+            on_prefilled()
+
+    def close(self) -> None:
+        """Ends every open request with an error, and refuses new ones."""
+        self._deliver()
+        self._closed = True
+        for generation in self._generations:
+            generation.fail(shutting_down())
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise shutting_down()
+
+    def _post(self, loop: asyncio.AbstractEventLoop, generation: Generation, event: Event) -> None:
+        """Runs on the reader thread. A step's events come in a burst and share one wake-up."""
+        if self._closed:
+            return
+        self._inbox.append((generation, event))
+        if not self._delivery_is_due:
+            self._delivery_is_due = True
+            loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        # Cleared first: an event posted from here on is drained below or asks for a new wake-up.
+        self._delivery_is_due = False
+        now = time.monotonic()
+        while self._inbox:
+            generation, event = self._inbox.popleft()
+            generation.add(event, now)

@@ -1,0 +1,121 @@
+"""Starts and connects the ranks of one engine, and ends this one if another dies or freezes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from mmserve.config import ConfigError, EngineOptions, ModelConfig
+from mmserve.distributed.ranks import Ranks
+from mmserve.distributed.torchrun import torchrun_place
+from mmserve.engine import wire
+from mmserve.engine.watchdog import BEAT_SECONDS, STEP_TIMEOUT, give_up, say
+from mmserve.kernels import resolve_device
+from mmserve.runner.loading import Model
+from mmserve.runner.scheduler_output import SchedulerOutput
+
+_FOREVER = timedelta(days=3650)  # a rank waits this long for orders; the heartbeat sees a failure
+_JOIN_TIMEOUT = timedelta(minutes=10)
+
+
+class WorkerGroup:
+    """`rendezvous` is a file that the ranks of one machine meet at. torchrun brings its own."""
+
+    def __init__(self, ranks: Ranks, rendezvous: Path | None) -> None:
+        self.ranks, self._rendezvous = ranks, rendezvous
+        say(f"rank {ranks.rank} pid {os.getpid()}")
+        if rendezvous or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.size):
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        if rendezvous and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks.size))
+        self._local_rank = ranks.rank if rendezvous else int(os.environ["LOCAL_RANK"])
+        distributed.init_process_group(
+            "gloo",
+            rendezvous.as_uri() if rendezvous else "env://",
+            _JOIN_TIMEOUT,
+            world_size=ranks.size,
+            rank=ranks.rank,
+        )
+        self._orders: Any = distributed.new_group(timeout=_FOREVER)
+
+    def tell(self, message: SchedulerOutput | EngineOptions) -> None:
+        data = wire.encode(message)
+        distributed.broadcast(torch.tensor([len(data)]), 0, self._orders)
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
+
+    def listen(self) -> Any:
+        size = torch.tensor([0])
+        distributed.broadcast(size, 0, self._orders)
+        data = bytearray(int(size))
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
+        return wire.decode(data)
+
+    def start(self, options: EngineOptions, on_beat: Callable[[], None] = lambda: None) -> Ranks:
+        """Begin the heartbeat, take this rank's device, and connect the model's collectives."""
+        beats = distributed.new_group(timeout=timedelta(seconds=options.rank_timeout))
+        threading.Thread(target=self._beat, args=(beats, on_beat), daemon=True).start()
+        on_gpu = resolve_device(options.kernels, options.device) == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self._local_rank)
+            # Or NCCL's monitor would go on reading the rendezvous file after it is removed.
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+        # The time-out also covers ranks that load their weights at other speeds.
+        group = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl" if on_gpu else "gloo")
+        ranks = Ranks(self.ranks.rank, self.ranks.size, group)
+        ranks.least(0, torch.device("cuda" if on_gpu else "cpu"))  # NCCL connects on first use
+        if self._rendezvous and not ranks.rank:
+            shutil.rmtree(self._rendezvous.parent)  # now, as the engine may end by a kill
+        return ranks
+
+    def report_weights(self, model: Model) -> None:
+        parts = ", ".join(f"{size} in the {part}" for part, size in model.weight_bytes.items())
+        total = sum(model.weight_bytes.values())
+        say(f"rank {self.ranks.rank} holds {total} bytes of weights: {parts}")
+
+    def _beat(self, group: Any, on_beat: Callable[[], None]) -> None:
+        """In a thread, so that no step is too long for it, and an idle engine is watched too."""
+        try:
+            while True:
+                distributed.all_reduce(torch.zeros(1), group=group)
+                on_beat()
+                time.sleep(BEAT_SECONDS)
+        except (RuntimeError, OSError):
+            give_up(f"rank {self.ranks.rank} stops: another process has died or is frozen")
+
+
+def lead(options: EngineOptions, config: ModelConfig) -> WorkerGroup:
+    """Become rank 0. Without torchrun, the others are started as children."""
+    ranks = Ranks(0, options.tensor_parallel_size)
+    ranks.split_heads(config.decoder)  # to refuse before any process starts
+    if place := torchrun_place(options):
+        if place[0]:
+            raise ConfigError("under torchrun, only `mmserve serve` can use tensor parallelism")
+        team = WorkerGroup(ranks, None)
+    else:
+        on_gpu = resolve_device(options.kernels, options.device) == "cuda"
+        if on_gpu and ranks.size > torch.cuda.device_count():
+            raise ConfigError(f"{ranks.size} ranks need as many GPUs: {torch.cuda.device_count()}")
+        rendezvous = Path(tempfile.mkdtemp(prefix="mmserve-"), "rendezvous")
+        for rank in range(1, ranks.size):
+            arguments = map(str, (rank, ranks.size, rendezvous))
+            command = [sys.executable, "-P", "-m", "mmserve.engine.worker", *arguments]
+            child = subprocess.Popen(command, stdin=subprocess.PIPE)  # which ends when we do
+            threading.Thread(target=_watch, args=(rank, child), daemon=True).start()
+        team = WorkerGroup(ranks, rendezvous)
+    team.tell(options)
+    return team
+
+
+def _watch(rank: int, child: "subprocess.Popen[bytes]") -> None:
+    give_up(f"rank {rank} exited with status {child.wait()}")

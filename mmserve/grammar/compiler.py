@@ -1,0 +1,258 @@
+"""Compiles grammars in other processes: xgrammar cannot be interrupted, and it can crash."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import IO
+
+import psutil
+
+from mmserve.request import Cancelled, EngineError, Grammar, RequestError
+
+PID_BYTES = 8
+
+_CACHE_BYTES = 256 * 2**20
+_CACHE_ENTRIES = 1024
+_SLOTS = 4
+_QUICK_SLOTS, _QUICK_SECONDS = 2, 2.0  # for when slow grammars hold all the others
+_POLL_SECONDS = 0.05
+_FROZEN_SECONDS = 10.0
+
+logger = logging.getLogger("mmserve")
+
+
+def grammar_vocabulary(token_bytes: list[bytes], eos_token_ids: Collection[int]) -> list[bytes]:
+    """An end token is never text, even if its tokenizer does not call it special."""
+    return [b"" if i in eos_token_ids else data for i, data in enumerate(token_bytes)]
+
+
+@dataclass
+class _Job:
+    """One compilation. It ends early once no request waits for it."""
+
+    key: bytes
+    source: str
+    result: Future[Grammar] = field(default_factory=Future)
+    num_waiting: int = 0
+
+
+class _CompilerLost(Exception):
+    """The process froze or died, which says nothing about the grammar."""
+
+
+class GrammarCompiler:
+    """Starts its process when first needed. Threads may share one."""
+
+    def __init__(self, vocabulary: list[bytes], timeout: float) -> None:
+        self._vocabulary, self._timeout = vocabulary, timeout
+        self._cache: OrderedDict[bytes, Grammar] = OrderedDict()  # oldest use first
+        self._jobs: dict[bytes, _Job] = {}
+        self._cache_lock, self._process_lock = threading.Lock(), threading.Lock()
+        self._slots = threading.Semaphore(_SLOTS)
+        self._quick_slots = threading.Semaphore(_QUICK_SLOTS)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def compile(self, source: str, param: str, cancelled: threading.Event | None = None) -> Grammar:
+        """Requests that bring the same source at the same time share one compilation."""
+        key = hashlib.sha256(source.encode()).digest()
+        with self._cache_lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key]
+            job = self._jobs.get(key) or _Job(key, source)
+            job.num_waiting += 1
+            if key not in self._jobs:
+                threading.Thread(None, self._work, "mmserve-compile", [job], daemon=True).start()
+                self._jobs[key] = job
+        try:
+            while not wait([job.result], _POLL_SECONDS).done:
+                if cancelled and cancelled.is_set():
+                    raise Cancelled
+            return job.result.result()
+        except RequestError as error:
+            raise RequestError(f"{param} {error}", param) from None
+        finally:
+            with self._cache_lock:
+                job.num_waiting -= 1
+                if not job.num_waiting:
+                    del self._jobs[key]
+
+    def close(self) -> None:
+        with self._process_lock:
+            self._closed = True
+            self._stop()
+
+    def _work(self, job: _Job) -> None:
+        try:
+            grammar = Grammar(job.key, self._schedule(job))
+        except BaseException as error:
+            job.result.set_exception(error)
+            return
+        with self._cache_lock:
+            self._cache[job.key] = grammar
+            total = sum(len(cached.data) for cached in self._cache.values())
+            while total > _CACHE_BYTES or len(self._cache) > _CACHE_ENTRIES:
+                total -= len(self._cache.popitem(last=False)[1].data)
+        job.result.set_result(grammar)
+
+    def _schedule(self, job: _Job) -> bytes:
+        """Size does not tell how slow a grammar is, so one that would wait gets a short try."""
+        with self._slot(job, self._slots, self._quick_slots) as slots:
+            is_quick = slots is self._quick_slots and self._timeout > _QUICK_SECONDS
+            reply = self._run(job, _QUICK_SECONDS if is_quick else self._timeout)
+        if reply is None and is_quick:
+            with self._slot(job, self._slots):
+                reply = self._run(job, self._timeout)
+        if isinstance(reply, bytes):
+            return reply
+        raise RequestError(
+            reply
+            or f"is too complex: it took over {self._timeout:g} seconds of processor time "
+            "(grammar_timeout) or too much memory to compile"
+        )
+
+    @contextlib.contextmanager
+    def _slot(self, job: _Job, *kinds: threading.Semaphore) -> Iterator[threading.Semaphore]:
+        """One of the first kind that has any free."""
+        while not (slots := next((s for s in kinds if s.acquire(blocking=False)), None)):
+            self._check(job)
+            if (slots := kinds[-1]).acquire(timeout=_POLL_SECONDS):
+                break
+        try:
+            yield slots
+        finally:
+            slots.release()
+
+    def _check(self, job: _Job) -> None:
+        if self._closed:
+            raise EngineError("the engine has stopped")
+        if not job.num_waiting:
+            raise Cancelled
+
+    def _run(self, job: _Job, seconds: float) -> bytes | str | None:
+        """The grammar, or what is wrong with it. None if it ran out of time or crashed its fork."""
+        for _ in range(2):
+            ours, theirs = socket.socketpair()
+            with ours:
+                with theirs, self._process_lock:
+                    self._check(job)
+                    process = self._hand_over(theirs)
+                try:
+                    return self._exchange(job, seconds, ours, process)
+                except _CompilerLost as error:
+                    with self._process_lock:
+                        self._check(job)
+                        if process is self._process:
+                            logger.warning("Replacing the grammar compiler, which %s", error)
+                            self._stop()
+        raise EngineError("the grammar compiler froze or died twice; the log has the cause")
+
+    def _exchange(
+        self, job: _Job, seconds: float, connection: socket.socket, process: subprocess.Popen[bytes]
+    ) -> bytes | str | None:
+        """The fork sends its id, is sent the job, and answers. No call here blocks for long."""
+        outgoing, received = memoryview(pickle.dumps((job.source, seconds))), bytearray()
+        watchdog, fork = _Watchdog(process.pid), None
+        connection.settimeout(_POLL_SECONDS)
+        try:
+            while True:
+                self._check(job)
+                try:
+                    if fork and outgoing:
+                        outgoing = outgoing[connection.send(outgoing) :]
+                    elif chunk := connection.recv(2**20):
+                        received += chunk
+                    else:
+                        break
+                except TimeoutError:
+                    watchdog.poll()
+                except OSError:
+                    break
+                if not fork and len(received) >= PID_BYTES:
+                    watchdog = fork = _Watchdog(int.from_bytes(received[:PID_BYTES]))
+        finally:
+            if fork:
+                fork.kill()
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            reply: bytes | str = pickle.loads(received[PID_BYTES:])
+            return reply
+        with self._process_lock:
+            if not fork or process is not self._process or process.poll() is not None:
+                raise _CompilerLost("has died")
+        return None
+
+    def _hand_over(self, connection: socket.socket) -> subprocess.Popen[bytes]:
+        if self._process:
+            with contextlib.suppress(OSError):  # it has died, or has long stopped reading
+                socket.send_fds(self._control, [b"j"], [connection.fileno()])
+                return self._process
+        self._stop()
+        try:
+            self._process = self._start()
+            socket.send_fds(self._control, [b"j"], [connection.fileno()])
+        except OSError as error:
+            raise EngineError(f"the grammar compiler cannot start: {error}") from error
+        return self._process
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        with theirs:
+            module = "mmserve.grammar.compiler_process"
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
+                process_group=0,
+                # It forks, which is safe only without threads.
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            )
+        threading.Thread(target=self._send_vocabulary, args=[process.stdin], daemon=True).start()
+        return process
+
+    def _send_vocabulary(self, pipe: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), pipe:
+            pickle.dump(self._vocabulary, pipe)
+
+    def _stop(self) -> None:
+        if self._process:
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGKILL)  # which also ends a frozen one
+            self._process.wait()
+            self._control.close()
+            self._process = None
+
+
+class _Watchdog:
+    """A process with work to do is frozen if it gets no processor time. A slow one gets some."""
+
+    def __init__(self, pid: int) -> None:
+        self._process, self._used, self._idle_seconds = None, -1.0, 0.0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)
+
+    def poll(self) -> None:
+        # Polls are counted, not the clock, or a pause of the whole server would look like a freeze.
+        self._idle_seconds += _POLL_SECONDS
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process and (used := sum(self._process.cpu_times()[:2])) != self._used:
+                self._used, self._idle_seconds = used, 0.0
+        if self._idle_seconds > _FROZEN_SECONDS:
+            raise _CompilerLost(f"has been frozen for {_FROZEN_SECONDS:g} s")
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process:
+                self._process.kill()

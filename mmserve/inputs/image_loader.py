@@ -1,0 +1,121 @@
+"""Reads the images of requests: headers first, and then pixels, within a budget for all."""
+
+import hashlib
+import math
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmserve.config import MIB, EngineOptions
+from mmserve.inputs.budget import Budget, Lane
+from mmserve.inputs.image_cache import ImageCache, digest_of
+from mmserve.inputs.messages import ImagePart
+from mmserve.inputs.work import Work
+from mmserve.request import Cancelled, RequestError, error_context
+from mmserve.vision.decode import EncodedImage
+from mmserve.vision.image_file import image_errors
+from mmserve.vision.preprocess import PreparedImage, Preprocessor
+
+# An image may take this many bytes of memory for each pixel of max_image_pixels.
+MAX_BYTES_PER_PIXEL = 16  # what WebP and AVIF need
+# The processor's copies of a resized image take about this many bytes for each pixel.
+_PROCESSOR_BYTES_PER_PIXEL = 10
+
+
+@dataclass(frozen=True)
+class Page(ImagePart):
+    """One page of a TIFF."""
+
+    frame: int
+
+
+@dataclass(frozen=True)
+class PendingImage:
+    """An image that was not in the cache, with its header read."""
+
+    part: ImagePart
+    options: dict[str, Any]
+    encoded: EncodedImage
+    key: Hashable | None  # in the cache
+    salt: bytes
+    num_tokens: int  # at least
+    memory: int
+
+
+class ImageLoader:
+    """Threads may share one."""
+
+    def __init__(self, preprocessor: Preprocessor, cache: ImageCache, max_pixels: int) -> None:
+        self._preprocessor, self._cache, self._max_pixels = preprocessor, cache, max_pixels
+        self._max_memory = MAX_BYTES_PER_PIXEL * max(max_pixels, EngineOptions.max_image_pixels)
+        # Each job takes a core from the engine.
+        jobs = min(8, max(1, (os.cpu_count() or 1) // 2))
+        self.budget = Budget(  # by bytes of memory
+            Lane(48 * MIB, jobs), Lane(160 * MIB, jobs), Lane(math.inf, jobs, jobs * 256 * MIB)
+        )
+
+    def inspect(
+        self,
+        part: ImagePart,
+        options: dict[str, Any],
+        salt: bytes,
+        digests: dict[int, bytes],
+        work: Work,
+    ) -> PreparedImage | PendingImage:
+        """`digests` keeps those of the request's sources by id, as many parts may share one."""
+        with error_context(f"{part.name}:", part.name):
+            options = options | self._preprocessor.check(part.options)
+        source, frame = part.source, part.frame if isinstance(part, Page) else 0
+        key = None
+        if isinstance(source, str | bytes):  # a Pillow image may have been drawn on since
+            if id(source) not in digests:
+                digests[id(source)] = digest_of(source)
+            key = digests[id(source)], type(source), frame, repr(options), part.low_detail, salt
+            if cached := self._cache.get(key):
+                return cached
+        with image_errors(part.name, self._max_pixels):
+            encoded = EncodedImage(source, self._max_pixels, frame, work.check)
+            plan = self._preprocessor.plan(encoded.size, options, part.low_detail)
+            width, height = encoded.size
+            memory = max(
+                encoded.memory,
+                4 * width * height + plan.resize.memory(encoded.size),
+                _PROCESSOR_BYTES_PER_PIXEL * plan.resize.width * plan.resize.height,
+            )
+            if memory > self._max_memory:
+                raise RequestError(
+                    f"decoding and resizing this {width}x{height} {encoded.format or 'image'} "
+                    f"would take {memory // MIB:,} MiB, and the limit is "
+                    f"{self._max_memory // MIB:,} (max_image_pixels); send a smaller image"
+                )
+        return PendingImage(part, options, encoded, key, salt, plan.min_tokens, memory)
+
+    def load(self, image: PendingImage, work: Work) -> PreparedImage:
+        with work.take_turn(self.budget, image.memory):
+            # An earlier part, or another request, may have brought the same image.
+            if cached := self._cache.get(image.key):
+                return cached
+            try:
+                prepared = _salted(self._prepare(image), image.salt)
+            except (RequestError, Cancelled) as error:
+                # The frames hold the pixels, which must be freed before the next job starts.
+                error.__cause__ = error.__context__ = None
+                raise error.with_traceback(None)  # noqa: B904
+            if image.key:
+                self._cache.put(image.key, prepared)
+            return prepared
+
+    def _prepare(self, image: PendingImage) -> PreparedImage:
+        part = image.part
+        with image_errors(part.name, self._max_pixels):
+            decoded = image.encoded.decode()
+            return self._preprocessor.prepare(decoded, image.options, part.low_detail)
+
+
+def _salted(image: PreparedImage, salt: bytes) -> PreparedImage:
+    """The engine finds an image's embeddings by its digest."""
+    if not salt:
+        return image
+    spans = [replace(s, digest=hashlib.sha256(salt + s.digest).digest()) for s in image.spans]
+    return replace(image, spans=spans)

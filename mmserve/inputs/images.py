@@ -1,0 +1,192 @@
+"""Grows each image token of a rendered template into its image's markup and spans."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmserve.config import ConfigError, ModelConfig
+from mmserve.inputs.image_cache import ImageCache, digest_of
+from mmserve.inputs.image_loader import ImageLoader, Page, PendingImage
+from mmserve.inputs.messages import ImagePart, Message
+from mmserve.inputs.tokenizer import Tokenizer
+from mmserve.inputs.work import Work
+from mmserve.request import MediaSpan, Prompt, RequestError, context_exceeded, error_context
+from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
+from mmserve.vision.positions import mrope_positions
+from mmserve.vision.preprocess import PreparedImage, Preprocessor, load_preprocessor
+
+_NO_PIXELS = np.empty(0, np.uint8)
+
+
+class PromptImages:
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        options: Mapping[str, Any],
+        max_images: int,
+        max_pixels: int,
+    ) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self._max_images, self._max_pixels = max_images, max_pixels
+        self._preprocessor = self._load_preprocessor(options)
+        self.cache = ImageCache()
+        self._loader: ImageLoader | None = None
+        if self._preprocessor is not None:
+            self._loader = ImageLoader(self._preprocessor, self.cache, max_pixels)
+
+    def admit(
+        self, messages: list[Message], images: list[ImagePart], work: Work
+    ) -> tuple[list[Message], list[ImagePart]]:
+        """The parsed messages and their images, as the template is to see them: page by page."""
+        if images and self._preprocessor is None:
+            name = images[0].name
+            raise RequestError(f"{name} is an image, but this model takes only text", name)
+        self._check_count(len(images))
+        pages: list[list[ImagePart]] = []
+        count = len(images)
+        for part in images:
+            pages.append(self._pages(part, work))
+            count += len(pages[-1]) - 1
+            self._check_count(count, ", counting each page of a TIFF")
+        if count > len(images):
+            messages = _repeat_image_parts(messages, map(len, pages))
+        return messages, [page for of_one_part in pages for page in of_one_part]
+
+    def _check_count(self, count: int, note: str = "") -> None:
+        if count > (most := self._max_images):
+            message = f"messages take at most {most} images (max_images), not {count}{note}"
+            raise RequestError(message, "messages")
+
+    def _pages(self, part: ImagePart, work: Work) -> list[ImagePart]:
+        with image_errors(part.name, self._max_pixels):
+            if isinstance(part.source, Image.Image) or not is_tiff(part.source):
+                return [part]
+            data = read_file(part.source, work.check)
+            fields: dict[str, Any] = vars(part) | {"source": data}
+            return [Page(**fields, frame=frame) for frame in tiff_pages(data, work.check)]
+
+    def _load_preprocessor(self, options: Mapping[str, Any]) -> Preprocessor | None:
+        vision = self._config.vision
+        if vision is None:
+            if options:
+                raise ConfigError("mm_processor_kwargs is set, but this model takes only text")
+            return None
+        try:
+            preprocessor = load_preprocessor(self._config, options)
+        except RequestError as error:
+            raise ConfigError(f"mm_processor_kwargs: {error}") from error
+        except (OSError, ValueError, KeyError) as error:
+            raise ConfigError(f"cannot load the model's image processor: {error}") from error
+        token = preprocessor.image_token
+        if self._tokenizer.token_name(vision.image_token_id) != token:
+            raise ConfigError(f"image_token_id {vision.image_token_id} is not the id of {token}")
+        return preprocessor
+
+    def check_options(self, options: Mapping[str, Any] | None) -> dict[str, Any]:
+        with error_context("mm_processor_kwargs:", "mm_processor_kwargs"):
+            if self._preprocessor is not None:
+                return self._preprocessor.check({} if options is None else options)
+            if options:
+                raise RequestError("this model takes only text")
+        return {}
+
+    def insert(
+        self,
+        template_ids: list[int],
+        images: list[ImagePart],
+        options: dict[str, Any],
+        max_tokens: int | None,
+        cache_salt: str,
+        work: Work,
+    ) -> Prompt:
+        """Grow each image token of the template into its image's markup and spans."""
+        vision = self._config.vision
+        assert vision is not None
+        if (places := template_ids.count(vision.image_token_id)) != len(images):
+            raise RequestError(
+                f"the messages have {len(images)} image(s), but the chat template placed "
+                f"{places}; some templates take images only from the user",
+                "messages",
+            )
+        waiting = self._load(images, options, len(template_ids), max_tokens, cache_salt, work)
+        token_ids: list[int] = []
+        spans: list[MediaSpan] = []
+        for template_id in template_ids:
+            if template_id != vision.image_token_id:
+                token_ids.append(template_id)
+                continue
+            prepared = next(waiting)
+            unplaced = iter(prepared.spans)
+            for token_id in self._tokenizer.encode(self._tokenizer.mark(prepared.markup)):
+                if token_id == vision.image_token_id:
+                    spans.append(replace(next(unplaced), offset=len(token_ids)))
+                    token_ids += [token_id] * spans[-1].num_tokens
+                else:
+                    token_ids.append(token_id)
+        positions = None
+        if spans and any(self._config.decoder.rope.axes):
+            positions = mrope_positions(len(token_ids), spans, vision.merge_size)
+        return Prompt(token_ids, tuple(spans), positions)
+
+    def _load(
+        self,
+        parts: list[ImagePart],
+        options: dict[str, Any],
+        num_template_tokens: int,
+        max_tokens: int | None,
+        cache_salt: str,
+        work: Work,
+    ) -> Iterator[PreparedImage]:
+        """All headers are read first, so a prompt that cannot fit is refused with no decoding."""
+        assert self._loader is not None
+        if not isinstance(cache_salt, str):
+            raise RequestError("cache_salt must be a string", "cache_salt")
+        salt = digest_of(cache_salt) if cache_salt else b""
+        at_least = num_template_tokens
+
+        def check_length() -> None:
+            if max_tokens is not None and at_least > max_tokens:
+                problem = f"the prompt has at least {at_least} tokens"
+                raise context_exceeded(max_tokens, problem, "messages")
+
+        inspected = []
+        digests: dict[int, bytes] = {}
+        for part in parts:
+            work.check()
+            check_length()
+            inspected.append(self._loader.inspect(part, options, salt, digests, work))
+            at_least += inspected[-1].num_tokens - 1  # in place of the template's image token
+        if inspected:
+            check_length()
+            vision = self._config.vision
+            assert vision is not None
+            bytes_per_token = 3 * (vision.patch_size * vision.merge_size) ** 2
+            work.hold_pixels(bytes_per_token * sum(image.num_tokens for image in inspected))
+        for image in inspected:
+            check_length()
+            prepared = self._loader.load(image, work) if isinstance(image, PendingImage) else image
+            at_least += prepared.num_tokens - image.num_tokens
+            if not work.needs_pixels:
+                spans = [replace(span, pixels=_NO_PIXELS) for span in prepared.spans]
+                prepared = replace(prepared, spans=spans)
+            yield prepared
+
+
+def _repeat_image_parts(messages: list[Message], counts: Iterator[int]) -> list[Message]:
+    def repeat(parts: list[dict[str, str]]) -> list[dict[str, str]]:
+        return [
+            dict(part)
+            for part in parts
+            for _ in range(next(counts) if part["type"] == "image" else 1)
+        ]
+
+    return [
+        message | {"content": repeat(message["content"])}
+        if isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]

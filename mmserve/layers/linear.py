@@ -1,0 +1,70 @@
+"""Embeddings and linear layers. Each holds one rank's shard of its weights."""
+
+import torch
+from torch import Tensor
+
+from mmserve.kernels.interface import SumsInParts
+from mmserve.loading.loader import Loader
+
+_FEW_ROWS = 32  # up to here a collective's latency costs more than its bytes
+
+
+class Embedding:
+    def __init__(self, loader: Loader, vocab_size: int, width: int) -> None:
+        self._ranks, self._dtype = loader.ranks, loader.kernels.dtype
+        self._shares = loader.ranks.split(width)
+        table = loader.weights.get("embed_tokens.weight", vocab_size, width)
+        dtype = min(table.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
+        self._table = loader.hold(table[:, loader.ranks.own(self._shares)], dtype)
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        columns = self._table.index_select(0, token_ids).to(self._dtype)
+        return self._ranks.gather(columns, self._shares)
+
+
+class Linear:
+    def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool = False) -> None:
+        self._kernels, self._ranks = loader.kernels, loader.ranks
+        self._shares = loader.ranks.split(out)
+        self.matrix = loader.matrix({name: (out, loader.ranks.own(self._shares))}, width, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ranks.gather(self._kernels.linear(x, self.matrix), self._shares)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._ranks.gather(self._kernels.logits(x, self.matrix), self._shares)
+
+
+class RowParallelLinear:
+    """A deep layer whose fixed parts are owned by the ranks, so its input needs no gather."""
+
+    def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool) -> None:
+        assert isinstance(loader.kernels, SumsInParts)
+        self._kernels, self._ranks = loader.kernels, loader.ranks
+        self._part_length = loader.kernels.part_length(width)
+        share = -(-width // self._part_length) // loader.ranks.size * self._part_length
+        self.input_shares = [min(share, width - start) for start in range(0, width, share)]
+        weight = loader.weights.get(f"{name}.weight", out, width)
+        self.matrix = loader.kernels.pack(weight[:, loader.ranks.own(self.input_shares)])
+        loader.num_bytes += self.matrix.data.nbytes
+        self._bias = None
+        if bias:
+            self._bias = loader.hold(loader.weights.get(f"{name}.bias", out), torch.float32)
+
+    @staticmethod
+    def is_cheaper(loader: Loader, out: int, width: int) -> bool:
+        """Whether the ranks can own equal numbers of parts, and would then send fewer bytes."""
+        kernels, size = loader.kernels, loader.ranks.size
+        # With int8, a row's scale needs the whole row.
+        if size == 1 or loader.quantize or not isinstance(kernels, SumsInParts):
+            return False
+        parts = -(-width // kernels.part_length(width))
+        return parts % size == 0 and 4 * out * parts // size < width * kernels.dtype.itemsize
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kernels, ranks = self._kernels, self._ranks
+        parts = kernels.partial_sums(x, self.matrix, self._part_length)
+        if len(x) <= _FEW_ROWS:
+            return kernels.add_parts(ranks.gather_rows(parts), self._bias)
+        own_rows = kernels.add_parts(ranks.scatter_parts(parts), self._bias)
+        return ranks.gather_rows(own_rows)[: len(x)]

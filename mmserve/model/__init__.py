@@ -1,1 +1,0 @@
-"""Reading checkpoints, and the one decoder that all families share."""
