@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .bridge import Generation
+from .async_engine import Generation
 from .errors import ApiError
 from .formats import AnswerFormat, Json
 from .schemas import GenerationBody

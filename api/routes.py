@@ -17,10 +17,10 @@ from mmserve.engine.frontend import Frontend, PendingRequest
 from mmserve.inputs.work import Work
 from mmserve.request import Cancelled, EngineError, RequestError
 
-from .bridge import AsyncEngine
+from .admission import read_body
+from .async_engine import AsyncEngine
 from .errors import ApiError, as_api_error, drop_frames
 from .formats import AnswerFormat, ChatFormat, CompletionFormat, Json
-from .gate import read_body
 from .lanes import Lanes, Preparation, Result
 from .media.fetch import fetch_images, survey_images
 from .metrics import Metrics

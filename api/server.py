@@ -15,8 +15,8 @@ from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.request import EngineError
 
-from .bridge import AsyncEngine
-from .gate import AdmissionMiddleware
+from .admission import AdmissionMiddleware
+from .async_engine import AsyncEngine
 from .metrics import Metrics, log_status
 from .options import ServerOptions
 from .routes import Routes, create_app
