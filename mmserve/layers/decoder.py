@@ -9,6 +9,7 @@ from torch import Tensor
 from mmserve.config import DecoderConfig
 from mmserve.kernels.interface import AttentionMetadata, FusesLayers, KVCache, LayerWeights
 from mmserve.layers.attention import Attention
+from mmserve.layers.decoder_layer import DecoderLayer, LayerFactory, dense_layer
 from mmserve.layers.linear import Embedding, Linear
 from mmserve.layers.mlp import Mlp
 from mmserve.loading.loader import Loader
@@ -16,43 +17,31 @@ from mmserve.loading.loader import Loader
 FINAL_STATE = -1  # the tap after the final norm
 
 
-class Layer:
-    def __init__(self, loader: Loader, config: DecoderConfig, prefix: str) -> None:
-        self._kernels, self._eps, hidden = loader.kernels, config.rms_norm_eps, config.hidden_size
-        self.attention_norm = loader.norm(f"{prefix}.input_layernorm", hidden)
-        self.attention = Attention(loader, config, f"{prefix}.self_attn", hidden)
-        self.mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", hidden)
-        self.mlp = Mlp(loader, config, f"{prefix}.mlp")
-
-    def __call__(
-        self, residual: Tensor, x: Tensor, cache: KVCache, index: int, at: AttentionMetadata
-    ) -> Tensor:
-        """x is what the layer before has yet to add to `residual`, and so is the result."""
-        x = self._kernels.add_rms_norm(residual, x, self.attention_norm, self._eps)
-        x = self.attention(x, cache, index, at)
-        return self.mlp(self._kernels.add_rms_norm(residual, x, self.mlp_norm, self._eps))
-
-    def weights(self) -> LayerWeights:
-        attention, mlp = self.attention, self.mlp
-        norms = self.attention_norm, attention.qk_norm, self.mlp_norm
-        matrices = attention.qkv, attention.output.matrix, mlp.gate_up, mlp.down.matrix
-        return LayerWeights(*norms, *matrices)
+def _weights(layer: DecoderLayer) -> LayerWeights:
+    attention, mlp = cast(Attention, layer.mixer), cast(Mlp, layer.feed_forward)
+    norms = layer.mixer_norm, attention.qk_norm, layer.feed_forward_norm
+    matrices = attention.qkv, attention.output.matrix, mlp.gate_up, mlp.down.matrix
+    return LayerWeights(*norms, *matrices)
 
 
 class Decoder:
-    def __init__(self, loader: Loader, config: DecoderConfig) -> None:
+    def __init__(
+        self, loader: Loader, config: DecoderConfig, make_layer: LayerFactory = dense_layer
+    ) -> None:
         self.config, self._kernels = config, loader.kernels
         vocab, hidden = config.vocab_size, config.hidden_size
         self.embed = Embedding(loader, vocab, hidden)
-        self._layers = [Layer(loader, config, f"layers.{i}") for i in range(config.num_layers)]
+        self._layers = [make_layer(loader, config, i) for i in range(config.num_layers)]
         self._norm = loader.norm("norm", hidden)
         lm_head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
         self.lm_head = Linear(loader, lm_head, vocab, hidden)
-        attention = self._layers[0].attention
-        self.num_heads, self.num_kv_heads = attention.num_heads, attention.num_kv_heads
+        heads, kv_heads = loader.ranks.split_heads(config)
+        self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
         self._fused = None
-        if isinstance(self._kernels, FusesLayers) and loader.ranks.size == 1:  # nothing to gather
-            self._fused = self._kernels.fuse_layers([layer.weights() for layer in self._layers])
+        fuses = isinstance(self._kernels, FusesLayers) and make_layer is dense_layer
+        if fuses and loader.ranks.size == 1:  # nothing to gather
+            weights = [_weights(layer) for layer in self._layers]
+            self._fused = cast(FusesLayers, self._kernels).fuse_layers(weights)
 
     def forward(
         self,
