@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from typing import IO
 
 import psutil
 
+from mmserve.grammar.cache import GrammarCache
 from mmserve.request import Cancelled, EngineError, Grammar, RequestError
 
 PID_BYTES = 8
@@ -56,7 +56,9 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: list[bytes], timeout: float) -> None:
         self._vocabulary, self._timeout = vocabulary, timeout
-        self._cache: OrderedDict[bytes, Grammar] = OrderedDict()  # oldest use first
+        self._cache: GrammarCache[Grammar] = GrammarCache(
+            _CACHE_BYTES, _CACHE_ENTRIES, lambda grammar: len(grammar.data)
+        )
         self._jobs: dict[bytes, _Job] = {}
         self._cache_lock, self._process_lock = threading.Lock(), threading.Lock()
         self._slots = threading.Semaphore(_SLOTS)
@@ -68,9 +70,8 @@ class GrammarCompiler:
         """Requests that bring the same source at the same time share one compilation."""
         key = hashlib.sha256(source.encode()).digest()
         with self._cache_lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                return self._cache[key]
+            if cached := self._cache.get(key):
+                return cached
             job = self._jobs.get(key) or _Job(key, source)
             job.num_waiting += 1
             if key not in self._jobs:
@@ -97,15 +98,12 @@ class GrammarCompiler:
     def _work(self, job: _Job) -> None:
         try:
             grammar = Grammar(job.key, self._schedule(job))
+            with self._cache_lock:
+                self._cache.put(job.key, grammar)
         except BaseException as error:
             job.result.set_exception(error)
-            return
-        with self._cache_lock:
-            self._cache[job.key] = grammar
-            total = sum(len(cached.data) for cached in self._cache.values())
-            while total > _CACHE_BYTES or len(self._cache) > _CACHE_ENTRIES:
-                total -= len(self._cache.popitem(last=False)[1].data)
-        job.result.set_result(grammar)
+        else:
+            job.result.set_result(grammar)
 
     def _schedule(self, job: _Job) -> bytes:
         """Size does not tell how slow a grammar is, so one that would wait gets a short try."""

@@ -1,12 +1,12 @@
-"""Loads compiled grammars on threads, while the engine goes on stepping."""
+"""Loads compiled grammars on background threads, so that the engine keeps stepping."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from mmserve.grammar.cache import GrammarCache
 from mmserve.request import Grammar
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _CACHE_BYTES = 256 * 2**20
 _CACHE_ENTRIES = 256
-_THREADS = 4  # a large grammar can take seconds, and small ones should not wait for it
+_THREADS = 4  # A large grammar can take seconds, and small ones should not wait for it.
 
 
 class Loaded(NamedTuple):
@@ -28,24 +28,32 @@ class MatcherLoader:
         self._threads = ThreadPoolExecutor(_THREADS, "mmserve-grammar")
         self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
-        self._cache: OrderedDict[bytes, Future[Loaded]] = OrderedDict()  # longest unused first
+        # A grammar's size is known only once it has loaded, so it enters the cache only then.
+        self._in_flight: dict[bytes, Future[Loaded]] = {}
+        self._cache: GrammarCache[Future[Loaded]] = GrammarCache(
+            _CACHE_BYTES, _CACHE_ENTRIES, lambda future: future.result().num_bytes
+        )
+        self._cache_lock = threading.Lock()
 
     def load(self, grammar: Grammar) -> Future[Loaded]:
-        """Requests with the same grammar get the same future."""
-        loading = self._cache.get(grammar.key)
-        if loading is None or _has_failed(loading):
-            self._trim()
-            loading = self._cache[grammar.key] = self._threads.submit(self._load, grammar)
-        self._cache.move_to_end(grammar.key)
-        return loading
+        """Requests with the same grammar get the same future. A failed load is tried again."""
+        with self._cache_lock:
+            future = self._cache.get(grammar.key) or self._in_flight.get(grammar.key)
+            if future and not _has_failed(future):
+                return future
+            future = self._in_flight[grammar.key] = self._threads.submit(self._load, grammar)
+        future.add_done_callback(partial(self._move_to_cache, grammar.key))
+        return future
 
-    def _trim(self) -> None:
-        total = sum(map(_num_bytes, self._cache.values()))
-        while len(self._cache) >= _CACHE_ENTRIES or total > _CACHE_BYTES:
-            total -= _num_bytes(self._cache.popitem(last=False)[1])
+    def _move_to_cache(self, key: bytes, future: Future[Loaded]) -> None:
+        with self._cache_lock:
+            if self._in_flight.get(key) is future:  # A retry may have replaced it.
+                del self._in_flight[key]
+            if not _has_failed(future):
+                self._cache.put(key, future)
 
     def _load(self, grammar: Grammar) -> Loaded:
-        # Not at the top: an engine that meets no grammar needs no xgrammar.
+        # Imported late, so that an engine that sees no grammar does not need xgrammar.
         from mmserve.grammar.matcher import Matcher, Vocabulary
 
         with self._vocabulary_lock:
@@ -54,9 +62,5 @@ class MatcherLoader:
         return Loaded(partial(Matcher, vocabulary, compiled), compiled.memory_size_bytes)
 
 
-def _has_failed(loading: Future[Loaded]) -> bool:
-    return loading.done() and (loading.cancelled() or loading.exception() is not None)
-
-
-def _num_bytes(loading: Future[Loaded]) -> int:
-    return loading.result().num_bytes if loading.done() and not _has_failed(loading) else 0
+def _has_failed(future: Future[Loaded]) -> bool:
+    return future.done() and (future.cancelled() or future.exception() is not None)

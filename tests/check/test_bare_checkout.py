@@ -25,7 +25,7 @@ from unittest import mock
 
 sys.meta_path[:] = [finder for finder in sys.meta_path if "__editable__" not in repr(finder)]
 sys.path[:] = [entry for entry in sys.path if "__editable__" not in entry]
-for name in ("fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "uvicorn", "aiohttp"):
+for name in ("fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "uvicorn", "aiohttp", "cachetools"):
     sys.modules[name] = None
 
 def refuse_network(event, arguments):

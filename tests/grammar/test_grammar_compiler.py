@@ -38,7 +38,7 @@ def compiler():
 
 
 def test_one_compilation_is_shared_and_the_cache_is_bounded(compiler, monkeypatch):
-    monkeypatch.setattr(compiler_module, "_CACHE_ENTRIES", 2)
+    monkeypatch.setattr(compiler._cache, "_max_entries", 2)
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(compiler.compile, [source(regex="a")] * 4, ["field"] * 4)
     assert all(other is first for other in others)

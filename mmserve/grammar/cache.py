@@ -1,0 +1,31 @@
+"""The LRU cache for compiled grammars, bounded by both their size and their number."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from cachetools import LRUCache
+
+Value = TypeVar("Value")
+
+
+class GrammarCache(Generic[Value]):
+    """Not thread-safe. A value that is larger than the whole cache is not stored."""
+
+    def __init__(self, max_bytes: int, max_entries: int, size_of: Callable[[Value], int]) -> None:
+        self._max_bytes, self._max_entries, self._size_of = max_bytes, max_entries, size_of
+        self._entries: LRUCache[bytes, Value] | None = None
+
+    def get(self, key: bytes) -> Value | None:
+        return self._entries.get(key) if self._entries else None
+
+    def put(self, key: bytes, value: Value) -> None:
+        if self._entries is None:
+            # Imported late, so that an engine that sees no grammar does not need cachetools.
+            from cachetools import LRUCache
+
+            self._entries = LRUCache(self._max_bytes, self._size_of)
+        if self._size_of(value) <= self._max_bytes:
+            self._entries[key] = value
+        if len(self._entries) > self._max_entries:
+            self._entries.popitem()
