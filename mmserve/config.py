@@ -143,7 +143,7 @@ class TrainingOptions:
 @dataclass(frozen=True)
 class RopeConfig:
     inverse_frequencies: tuple[float, ...]  # head_dim / 2 float32 values, scaling applied
-    axes: tuple[int, ...]  # the position each frequency turns with: 0 time, 1 height, 2 width
+    axes: tuple[int, ...]  # each frequency's M-RoPE axis: 0 time, 1 height, 2 width
     amplitude: float = 1.0  # YaRN scales cos and sin
 
 
@@ -173,24 +173,26 @@ class VisionConfig:
     intermediate_size: int
     num_layers: int
     num_heads: int
-    activation: str  # transformers' name; silu means a gated MLP
+    activation: str  # transformers' name
     norm_eps: float
     patch_size: int
     merge_size: int  # a token is a square of merge_size x merge_size patches
     pixel_mean: tuple[float, ...]  # per channel, on the scale of 0 to 255
     pixel_std: tuple[float, ...]
     temporal_patch_size: int = 1  # Qwen reads an image as this many equal frames
+    tiled: bool = False  # every span is a square of position_table_side patches a side
     position_table_side: int = 0  # learned positions form a square with this side; 0 for none
     rope_theta: float = 0.0  # 0 for no rotary positions
     window_size: int = 0  # in tokens a side; 0 where every layer sees the whole image
     full_attention_layers: tuple[int, ...] = ()  # the layers that ignore the windows
-    deepstack_layers: tuple[int, ...] = ()  # the i-th feeds the output of text layer i
+    deepstack_layers: tuple[int, ...] = ()  # the i-th one's output is added after decoder layer i
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     path: Path  # a local folder
     family: str  # transformers' model_type
+    text_family: str  # that of a VLM's text_config, or else the same
     decoder: DecoderConfig
     vision: VisionConfig | None
     eos_token_ids: frozenset[int]

@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128, help="in each answer")
     args = parser.parse_args()
     config = load_model_config(args.model)
-    if config.family != "idefics3":
+    if not (config.vision and config.vision.tiled):
         parser.error(f"{args.model} is no SmolVLM: this script knows no M-RoPE or deepstack")
 
     answers = collect_answers(args.model, args.pictures, args.max_tokens)

@@ -97,7 +97,7 @@ def _prompt(config: ModelConfig) -> Prompt:
     ordinary = ordinary[ordinary != vision.image_token_id]
     token_ids, images = rng.choice(ordinary, _TEXT_TOKENS).tolist(), []
     for size in _IMAGE_SIZES:
-        images.append(random_image(config.family, vision, len(token_ids), size, rng))
+        images.append(random_image(vision, len(token_ids), size, rng))
         token_ids += [vision.image_token_id] * images[-1].num_tokens
         token_ids += rng.choice(ordinary, _TEXT_TOKENS).tolist()
     token_ids += rng.choice(ordinary, max(0, _PROMPT_TOKENS - len(token_ids))).tolist()

@@ -14,6 +14,8 @@ from mmserve.check.workload import Subject
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.kernels.interface import Kernels
 from mmserve.models.model_config import load_model_config
+from mmserve.models.qwen2_vl import Qwen2VL
+from mmserve.models.qwen3_vl import Qwen3VL
 from mmserve.runner.loading import load_model
 
 
@@ -39,7 +41,7 @@ class Context:
             config = load_model_config(options.model, with_weights=options.load_format != "dummy")
             return [ModelCase(options.model, "", config, options)]
         cases = []
-        for family, label in ("qwen2_vl", ""), ("qwen3_vl", "Qwen3-VL"):
+        for family, label in (Qwen2VL.model_type, ""), (Qwen3VL.model_type, "Qwen3-VL"):
             folder = self.folder / family
             title = write_model(folder, self.kernels, family)
             dummy = replace(options, model=str(folder), load_format="dummy")

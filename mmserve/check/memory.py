@@ -78,7 +78,7 @@ def _largest_prompt(model: Model, largest: LargestStep, rng: np.random.Generator
     if not config.vision:
         return Prompt(text)
     rows = math.isqrt(image_tokens)
-    image = random_image(config.family, config.vision, length, (rows, image_tokens // rows), rng)
+    image = random_image(config.vision, length, (rows, image_tokens // rows), rng)
     return image_prompt(config, text, image, [])
 
 

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 from mmserve.config import DecoderConfig
 from mmserve.kernels.interface import Kernels
+from mmserve.models.qwen2_vl import Qwen2VL
+from mmserve.models.qwen3_vl import Qwen3VL
 from mmserve.spec.head_files import AUX_LAYERS_KEY
 
 # The head drafts only the first few token ids. A request that is biased to them accepts its drafts.
@@ -71,19 +73,19 @@ _SMALL_QWEN3_VL = _SMALL_QWEN2_VL | {
 # Largest first, each with the free GPU memory that it needs, in units of 2**30 values: its
 # weights, the KV of 256 requests, and activations.
 _SIZES: dict[str, list[tuple[int, str, dict[str, Any]]]] = {
-    "qwen2_vl": [
+    Qwen2VL.model_type: [
         (11, "Qwen2-VL-7B shapes", _QWEN2_VL_7B),
         (6, "Qwen2-VL-7B widths, with 4 layers", _SHALLOW_QWEN2_VL_7B),
         (0, "small Qwen2-VL shapes", _SMALL_QWEN2_VL),
     ],
-    "qwen3_vl": [
+    Qwen3VL.model_type: [
         (6, "Qwen3-VL-8B widths, with 4 layers", _SHALLOW_QWEN3_VL_8B),
         (0, "small Qwen3-VL shapes", _SMALL_QWEN3_VL),
     ],
 }
 
 
-def write_model(folder: Path, kernels: Kernels, family: str = "qwen2_vl") -> str:
+def write_model(folder: Path, kernels: Kernels, family: str) -> str:
     """Write a config for load format dummy, and return what to call it."""
     free = torch.cuda.mem_get_info()[0] if kernels.device.type == "cuda" else 0
     room = free / kernels.dtype.itemsize / 2**30

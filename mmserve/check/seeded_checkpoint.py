@@ -7,21 +7,29 @@ from typing import Any
 
 import torch
 
-FAMILIES = {"qwen2_vl": "Qwen2-VL", "qwen2_5_vl": "Qwen2.5-VL", "qwen3_vl": "Qwen3-VL"}
+from mmserve.models.qwen2_5_vl import Qwen25VL
+from mmserve.models.qwen2_vl import Qwen2VL
+from mmserve.models.qwen3_vl import Qwen3VL
+
+FAMILIES = {
+    Qwen2VL.model_type: "Qwen2-VL",
+    Qwen25VL.model_type: "Qwen2.5-VL",
+    Qwen3VL.model_type: "Qwen3-VL",
+}
 
 _VOCABULARY, _HIDDEN = 1024, 256
 # Head sizes are those of the published models: 128 in the decoder, and 80 or 72 in the tower. So
 # is the alignment of the towers' MLPs (3,420 and 4,304), which chooses the matmul's binary.
 _TOWERS: dict[str, dict[str, Any]] = {
-    "qwen2_vl": {"embed_dim": 160, "mlp_ratio": 2, "hidden_size": _HIDDEN},
-    "qwen2_5_vl": {
+    Qwen2VL.model_type: {"embed_dim": 160, "mlp_ratio": 2, "hidden_size": _HIDDEN},
+    Qwen25VL.model_type: {
         "hidden_size": 160,
         "intermediate_size": 220,
         "out_hidden_size": _HIDDEN,
         "window_size": 112,
         "fullatt_block_indexes": [1],
     },
-    "qwen3_vl": {
+    Qwen3VL.model_type: {
         "hidden_size": 144,
         "intermediate_size": 272,
         "out_hidden_size": _HIDDEN,
@@ -41,6 +49,8 @@ def write_seeded_checkpoint(family: str, folder: Path) -> None:
     for name, parameter in model.named_parameters():
         parameter.data = _values(name, parameter.shape).bfloat16()
     model.save_pretrained(folder, save_original_format=False)
+    patch_size = model.config.vision_config.patch_size
+    transformers.Qwen2VLImageProcessor(patch_size=patch_size).save_pretrained(folder)
 
 
 def _config(family: str) -> Any:
@@ -59,7 +69,7 @@ def _config(family: str) -> Any:
         "rope_parameters": rope,
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     }
-    if family == "qwen3_vl":
+    if family == Qwen3VL.model_type:
         text |= {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
         rope |= {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
     special = ("image", "video", "vision_start", "vision_end")

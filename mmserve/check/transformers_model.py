@@ -1,9 +1,11 @@
-"""transformers' model in float32, fed from a Prompt with no tokenizer or image processor.
+"""transformers' model in float32, fed from a Prompt, with no tokenizer.
 
 It always runs on the host. So it shares no library with the GPU under test, never uses TF32, and
 needs none of the card's memory.
 """
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,27 +30,29 @@ def answer_logprobs(model: Any, config: ModelConfig, prompt: Prompt, answer: lis
     token_ids = torch.tensor([[*prompt.token_ids, *answer][:-1]])
     inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
     if vision := config.vision:
-        if config.family == "idefics3":
-            tiles = [_tile(vision, image) for image in prompt.images]
-            inputs["pixel_values"] = torch.stack(tiles)[None]
-        else:
-            patches = torch.cat([_normalised(vision, image) for image in prompt.images])
-            inputs["pixel_values"] = patches.repeat(1, 1, vision.temporal_patch_size).flatten(1)
-            inputs["image_grid_thw"] = torch.tensor([image.grid for image in prompt.images])
-            # From these, transformers works out the M-RoPE positions by itself.
+        inputs |= _image_inputs(config.path, vision, prompt.images)
+        if any(config.decoder.rope.axes):  # from these, transformers works out M-RoPE's positions
             inputs["mm_token_type_ids"] = (token_ids == vision.image_token_id).int()
     logits: Tensor = model(**inputs, use_cache=False, logits_to_keep=len(answer)).logits
     return logits[0].double().log_softmax(-1)
 
 
-def _normalised(vision: VisionConfig, image: MediaSpan) -> Tensor:
-    mean, std = torch.tensor([vision.pixel_mean, vision.pixel_std])[:, :, None]
-    return torch.from_numpy(image.pixels).sub(mean).div(std)
+def _image_inputs(folder: Path, vision: VisionConfig, spans: Sequence[MediaSpan]) -> dict[str, Any]:
+    """The checkpoint's own image processor normalises the pixels and lays them out."""
+    from transformers import AutoImageProcessor
+
+    images = [_image(vision, span) for span in spans]
+    options: dict[str, Any] = {"do_resize": False, "input_data_format": "channels_first"}
+    if vision.tiled:  # each span is a tile already
+        tile = {"longest_edge": images[0].shape[1]}
+        options |= {"do_image_splitting": False, "max_image_size": tile}
+    processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    return dict(processor(images=images, return_tensors="pt", **options))
 
 
-def _tile(vision: VisionConfig, image: MediaSpan) -> Tensor:
+def _image(vision: VisionConfig, span: MediaSpan) -> Tensor:
     """[3, height, width], from patches in token order."""
-    merge, patch, (_, height, width) = vision.merge_size, vision.patch_size, image.grid
+    merge, patch, (_, height, width) = vision.merge_size, vision.patch_size, span.grid
     shape = height // merge, width // merge, merge, merge, 3, patch, patch
-    pixels = _normalised(vision, image).view(shape).permute(4, 0, 2, 5, 1, 3, 6)
+    pixels = torch.from_numpy(span.pixels).view(shape).permute(4, 0, 2, 5, 1, 3, 6)
     return pixels.reshape(3, height * patch, width * patch)

@@ -63,7 +63,7 @@ def varied_requests(config: ModelConfig, context: int, answer_tokens: int) -> li
     if vision := config.vision:
         ending = text(6)
         for name in ("image", "other image"):
-            image = random_image(config.family, vision, len(opening), (5, 7), rng)
+            image = random_image(vision, len(opening), (5, 7), rng)
             sampling = {"temperature": 5.0, **among(HEAD_VOCABULARY)}
             cases[name] = image_prompt(config, opening, image, ending), sampling
     return [
@@ -84,11 +84,11 @@ def image_prompt(
 
 
 def random_image(
-    family: str, vision: VisionConfig, offset: int, size: tuple[int, int], rng: np.random.Generator
+    vision: VisionConfig, offset: int, size: tuple[int, int], rng: np.random.Generator
 ) -> MediaSpan:
     """`size` is the height and width in tokens."""
     grid = size[0] * vision.merge_size, size[1] * vision.merge_size
-    if family == "idefics3":  # SmolVLM's tiles have one size
+    if vision.tiled:
         grid = vision.position_table_side, vision.position_table_side
     pixels = rng.integers(256, size=(grid[0] * grid[1], 3, vision.patch_size**2), dtype=np.uint8)
     digest = hashlib.sha256(pixels.tobytes()).digest()

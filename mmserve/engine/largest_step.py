@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.engine.budgets import Budget
+from mmserve.models.registry import vision_family
 from mmserve.request import RequestError
 from mmserve.runner.graphs import padded_size, token_buckets
 from mmserve.runner.loading import Model
 from mmserve.spec.tree import DraftTreeConfig
-from mmserve.vision.preprocess import load_preprocessor
 
 DecodeBatch = tuple[int, DraftTreeConfig]  # a padded number of streams, and their trees' shape
 
@@ -77,6 +77,7 @@ def _max_image_tokens(config: ModelConfig, options: EngineOptions) -> int | None
     if not any(config.path.glob("*processor_config.json")):
         return None
     try:
-        return load_preprocessor(config, options.mm_processor_kwargs or {}).max_tokens
+        family = vision_family(config)
+        return family.load_preprocessor(config, options.mm_processor_kwargs or {}).max_tokens
     except RequestError as error:
         raise ConfigError(f"mm_processor_kwargs: {error}") from None

@@ -15,6 +15,7 @@ from mmserve.inputs.template import ChatTemplate, RenderOptions, find_template
 from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.inputs.tools import Functions, choose_tools, parse_functions
 from mmserve.inputs.work import Work
+from mmserve.models.registry import find_text_family
 from mmserve.request import HERMES, Prompt, RequestError, Thinking, Tools
 
 
@@ -39,7 +40,8 @@ class PromptBuilder:
             raise ConfigError(
                 f"allowed_special_tokens cannot name {image_token}, which stands for an image"
             )
-        self._template = None if source is None else ChatTemplate(source, self._tokenizer)
+        family = find_text_family(config.text_family)
+        self._template = None if source is None else ChatTemplate(source, self._tokenizer, family)
         self._renderer = None
         if self._template is not None:
             marked_image_token = image_token and self._tokenizer.mark(image_token)

@@ -13,10 +13,11 @@ from mmserve.inputs.image_loader import ImageLoader, Page, PendingImage
 from mmserve.inputs.messages import ImagePart, Message
 from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.inputs.work import Work
+from mmserve.models.registry import vision_family
 from mmserve.request import MediaSpan, Prompt, RequestError, context_exceeded, error_context
 from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
 from mmserve.vision.positions import mrope_positions
-from mmserve.vision.preprocess import PreparedImage, Preprocessor, load_preprocessor
+from mmserve.vision.preprocess import PreparedImage, Preprocessor
 
 _NO_PIXELS = np.empty(0, np.uint8)
 
@@ -76,7 +77,7 @@ class PromptImages:
                 raise ConfigError("mm_processor_kwargs is set, but this model takes only text")
             return None
         try:
-            preprocessor = load_preprocessor(self._config, options)
+            preprocessor = vision_family(self._config).load_preprocessor(self._config, options)
         except RequestError as error:
             raise ConfigError(f"mm_processor_kwargs: {error}") from error
         except (OSError, ValueError, KeyError) as error:

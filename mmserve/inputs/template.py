@@ -29,10 +29,10 @@ from mmserve.inputs.tools import (
     with_guide,
 )
 from mmserve.loading.folder import read_chat_template, read_json
-from mmserve.models.model_config import FAMILIES
+from mmserve.models.family import TextFamily
+from mmserve.models.registry import servable_families
 from mmserve.request import HERMES, LLAMA, CallFormat, RequestError
 
-_FAMILY_NAMES = (*(family.replace("_", "-") for family in FAMILIES), "smolvlm", "llama-3")
 # A model writes these itself, so they stay tokens in its replayed answers and in instructions.
 _ANSWER_TAGS = {reasoning.OPENING, reasoning.CLOSING, HERMES.opening, HERMES.closing}
 _MAX_ERROR_LENGTH = 400
@@ -77,8 +77,13 @@ def find_template(config: ModelConfig, choice: str | None) -> str | None:
             return file.read_text(encoding="utf-8-sig")  # or a byte-order mark joins each prompt
     except (OSError, UnicodeError, KeyError) as error:
         raise ConfigError(f"cannot read a chat template from {choice}: {error!r}") from error
-    if _letters_and_digits(choice) not in map(_letters_and_digits, _FAMILY_NAMES):
-        names = ", ".join(_FAMILY_NAMES)
+    family_names = [
+        name.replace("_", "-")
+        for family in servable_families().values()
+        for name in (family.model_type, *family.template_aliases)
+    ]
+    if _letters_and_digits(choice) not in map(_letters_and_digits, family_names):
+        names = ", ".join(family_names)
         raise ConfigError(f"chat_template {choice!r} is neither a file nor one of {names}")
     if (source := read_chat_template(config.path)) is None:
         raise ConfigError(f"chat_template {choice!r} means the model's own, but it has none")
@@ -90,7 +95,7 @@ def _letters_and_digits(name: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, family: TextFamily) -> None:
         self._apply = tokenizer.pretrained.apply_chat_template
         self._source = tokenizer.mark(source)
         self._token_variables = {
@@ -122,7 +127,7 @@ class ChatTemplate:
         self._concatenates = self._reads_parts and self._concatenates_parts()
         own_format = self._own_call_format()
         self._shows_tools = own_format is not None
-        self.call_format = own_format or (LLAMA if "<|start_header_id|>" in source else HERMES)
+        self.call_format = own_format or family.call_format(source)
 
     def check_variables(self, variables: object, length: LengthCheck) -> Mapping[str, Any]:
         param = "chat_template_kwargs"

@@ -1,9 +1,11 @@
-"""Brings a checkpoint's tensors onto the device."""
+"""Brings a checkpoint's tensors onto the device, for the decoder, the tower and a draft head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from mmserve.distributed.ranks import SINGLE_RANK, Ranks
 from mmserve.kernels.interface import Kernels, Matrix
@@ -12,32 +14,59 @@ from mmserve.loading.weights import Weights
 
 @dataclass
 class Loader:
-    """Brings this rank's share of a checkpoint's tensors onto the device."""
-
     weights: Weights
     kernels: Kernels
     ranks: Ranks = SINGLE_RANK
     quantize: bool = False
-    num_bytes: int = 0
+    num_bytes: int = 0  # that it has put on this rank's device
 
     def hold(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy on the device."""
         held = tensor.to(self.kernels.device, dtype, copy=True).contiguous()
         self.num_bytes += held.nbytes
         return held
 
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """In float32, and whole on every rank."""
+        return self.hold(self.weights.get(name, *shape), torch.float32)
+
     def norm(self, name: str, width: int) -> Tensor:
-        return self.hold(self.weights.get(f"{name}.weight", width), torch.float32)
+        return self.tensor(f"{name}.weight", width)
 
     def matrix(self, parts: dict[str, tuple[int, slice]], width: int, bias: bool) -> Matrix:
-        """Stack layers that read one input. A part is a name: (out features, those to keep)."""
+        """This rank's shard of linear layers that read the same input, fused into one matrix.
+
+        `parts` gives each layer's name, its output features, and which of them this rank keeps.
+        """
 
         def stack(kind: str, *shape: int) -> Tensor:
             get, items = self.weights.get, parts.items()
             return torch.cat(
-                [get(f"{name}.{kind}", out, *shape)[own] for name, (out, own) in items]
+                [get(f"{name}.{kind}", out, *shape)[shard] for name, (out, shard) in items]
             )
 
-        weight = stack("weight", width)
-        matrix = self.kernels.pack(weight, stack("bias") if bias else None, self.quantize)
+        return self._pack(stack("weight", width), stack("bias") if bias else None)
+
+    def replicated_matrix(
+        self,
+        names: Sequence[str],
+        out_features: int,
+        *in_shape: int,
+        bias: bool = True,
+        padding: tuple[int, int] = (0, 0),
+    ) -> Matrix:
+        """Linear layers that every rank holds whole, fused into one matrix.
+
+        A convolution's kernel is flattened. Each layer gets `padding` more outputs and inputs,
+        whose weights are zero.
+        """
+        get, (more_outputs, more_inputs) = self.weights.get, padding
+        weights = [get(f"{name}.weight", out_features, *in_shape).flatten(1) for name in names]
+        weight = torch.cat([F.pad(part, (0, more_inputs, 0, more_outputs)) for part in weights])
+        biases = [F.pad(get(f"{n}.bias", out_features), (0, more_outputs)) for n in names if bias]
+        return self._pack(weight, torch.cat(biases) if bias else None)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        matrix = self.kernels.pack(weight, bias, self.quantize)
         self.num_bytes += matrix.data.nbytes
         return matrix

@@ -1,21 +1,28 @@
-"""A checkpoint's tensors, under one naming for the published and the re-saved layouts."""
+"""A checkpoint's tensors by name. It notes which were read, so that none is ignored in silence."""
 
+import logging
 import math
 import re
 import zlib
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmserve.config import ConfigError, ModelConfig
-from mmserve.loading.folder import weight_files
+from mmserve.config import ConfigError
+
+logger = logging.getLogger("mmserve")
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Older releases of transformers saved these buffers, which follow from the config.
+_SAVED_BUFFERS = ("*rotary*.inv_freq", "*.position_ids")
+_MAX_NAMES_SHOWN = 6
 
 
 def short_name(name: str) -> str:
@@ -25,57 +32,113 @@ def short_name(name: str) -> str:
 
 class Weights(Protocol):
     def get(self, name: str, *shape: int) -> Tensor:
-        """The host tensor of this short name, in its stored type. It must have this shape.
+        """The host tensor of this name, in its stored type. It must have this shape.
 
         It may be a view of a file, which is read only where it is used: keep a copy, not the view.
         """
 
 
+class _Entry(NamedTuple):
+    file: Path
+    stored_name: str
+    read: Callable[[], Tensor]
+
+
 class StoredWeights:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}
-        for file in weight_files(folder):
-            try:
-                with safe_open(file, "pt") as tensors:
-                    names = tensors.keys()
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read {file}: {error}") from error
-            self._places |= {short_name(name): (file, name) for name in names}
+    """The tensors of a model or a draft head, under the names that `rename` gives them."""
+
+    def __init__(self, files: Iterable[Path], rename: Callable[[str], str] = short_name) -> None:
+        """Where two files hold a tensor of one name, the later file counts."""
+        self._entries: dict[str, _Entry] = {}
+        self._read: set[_Entry] = set()
+        for file in files:
+            self._folder = file.parent
+            readers = _open_pickle(file) if file.suffix == ".bin" else _open_safetensors(file)
+            self._entries |= {rename(n): _Entry(file, n, read) for n, read in readers.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def alias(self, name: str, stored: str) -> None:
-        """Read `name` from the tensor `stored`, unless the checkpoint has its own."""
-        self._places.setdefault(name, self._places[stored])
+        return name in self._entries
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._entries)
+
+    def alias(self, name: str, other: str) -> None:
+        """Read `name` from the tensor `other`, unless the checkpoint has its own."""
+        self._entries.setdefault(name, self._entries[other])
+
+    def shape(self, name: str) -> torch.Size:
+        return self._entry(name).read().shape
 
     def get(self, name: str, *shape: int) -> Tensor:
-        if name not in self._places:
-            raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
-        file, stored_name = self._places[name]
-        # Opened anew, so that the file's pages do not stay resident beside ours.
-        with safe_open(file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(stored_name)
-        check_tensor(stored_name, tensor, shape)
+        tensor = self.get_any(name, *shape)
+        if tensor.dtype not in _FLOAT_TYPES:
+            problem = f"is {tensor.dtype}: quantised checkpoints are not supported"
+            raise ConfigError(f"{self._entries[name].stored_name} {problem}")
         return tensor
 
+    def get_any(self, name: str, *shape: int) -> Tensor:
+        """As `get`, but the tensor may also hold integers."""
+        entry = self._entry(name)
+        if (tensor := entry.read()).shape != shape:
+            raise ConfigError(
+                f"{entry.stored_name} has shape {list(tensor.shape)}, but the config calls for "
+                f"{list(shape)}"
+            )
+        self._read.add(entry)
+        return tensor
 
-def open_weights(config: ModelConfig) -> tuple[ModelConfig, StoredWeights]:
-    """The checkpoint's tensors, and its config as they correct it.
+    def check_all_read(self, unused: Iterable[str] = ()) -> None:
+        """An unread tensor means that the model is not what its config says, so its answers would
+        be wrong. `unused` has glob patterns of the names that are known to be of no use.
+        """
+        patterns = (*_SAVED_BUFFERS, *unused)
+        unread = [
+            entry
+            for name, entry in self._entries.items()
+            if entry not in self._read and not any(fnmatchcase(name, p) for p in patterns)
+        ]
+        # A file that gave nothing, such as an adapter's, is no part of the model.
+        other_files = {entry.file for entry in unread} - {entry.file for entry in self._read}
+        has_index = any(self._folder.glob("*.index.json"))
+        for file in () if has_index else sorted(other_files):
+            logger.warning("%s is not loaded: the model has none of its tensors", file)
+        names = sorted(e.stored_name for e in unread if has_index or e.file not in other_files)
+        if names:
+            more = ", ..." if len(names) > _MAX_NAMES_SHOWN else ""
+            raise ConfigError(
+                f"the checkpoint in {self._folder} has {len(names)} tensor(s) that the model in "
+                f"its config.json does not use: {', '.join(names[:_MAX_NAMES_SHOWN])}{more}"
+            )
 
-    As in transformers, a stored lm_head is used even if the config says tied. A PEFT merge that
-    trained the head leaves that flag set.
-    """
-    weights = StoredWeights(config.path)
-    if config.decoder.tie_word_embeddings and "lm_head.weight" in weights:
-        # A saver that drops one of two tied tensors may have kept this one.
-        weights.alias("embed_tokens.weight", "lm_head.weight")
-        config = replace(config, decoder=replace(config.decoder, tie_word_embeddings=False))
-    return config, weights
+    def _entry(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
+        return self._entries[name]
+
+
+def _open_safetensors(file: Path) -> dict[str, Callable[[], Tensor]]:
+    def read(name: str) -> Tensor:
+        # Opened again for each tensor, so that the file's pages do not stay resident.
+        with safe_open(file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(name)
+        return tensor
+
+    try:
+        with safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"{file} cannot be read: {error}") from error
+    return {name: partial(read, name) for name in names}
+
+
+def _open_pickle(file: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        stored = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle may raise anything
+        raise ConfigError(f"{file} cannot be read as plain weights") from error
+    if not (isinstance(stored, dict) and all(map(torch.is_tensor, stored.values()))):
+        raise ConfigError(f"{file} holds something other than plain weights by name")
+    return {name: partial(stored.__getitem__, name) for name in stored}
 
 
 class DummyWeights:
@@ -97,12 +160,3 @@ class MetaWeights:
 
     def get(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, device="meta")
-
-
-def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise ConfigError(
-            f"{name} has shape {list(tensor.shape)}, but the config calls for {list(shape)}"
-        )
-    if tensor.dtype not in _FLOAT_TYPES:
-        raise ConfigError(f"{name} is {tensor.dtype}: quantised checkpoints are not supported")

@@ -1,6 +1,5 @@
 """Brings a model and its draft head onto the device."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,12 @@ from mmserve.kernels import load_kernels
 from mmserve.kernels.interface import Kernels
 from mmserve.layers.decoder import Decoder
 from mmserve.loading.loader import Loader
-from mmserve.loading.weights import DummyWeights, Weights, open_weights
+from mmserve.loading.weights import DummyWeights, Weights
+from mmserve.models.checkpoint import check_all_read, open_weights
+from mmserve.models.registry import find_text_family, vision_family
 from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head
-from mmserve.spec.head_files import bundled_head, find_head, read_head
-from mmserve.vision.tower import Tower, load_tower
+from mmserve.spec.head_files import UNUSED_TENSORS, bundled_head, find_head, read_head
+from mmserve.vision.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -43,40 +44,35 @@ def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = SINGL
     total = len(stored) if stored else None
     style: dict[str, Any] = {"unit": " tensors", "mininterval": 0.5, "disable": ranks.rank > 0}
     with tqdm(desc="Loading weights", total=total, **style) as progress:
-
-        def on_read() -> None:
-            progress.update(progress.n != progress.total)  # a tied tensor comes twice
-
-        weights = stored or DummyWeights(kernels.device)
+        weights = _WeightsWithProgress(stored or DummyWeights(kernels.device), progress)
         try:
-            return build_model(config, options, ranks, kernels, weights, on_read)
+            model = build_model(config, options, ranks, kernels, weights)
         except torch.OutOfMemoryError as error:
             raise ConfigError(
                 "the GPU ran out of memory while loading the weights: try quantization int8 or a "
                 f"larger tensor_parallel_size, and see `mmserve plan`. {error}"
             ) from None
+    if stored:
+        check_all_read(config, stored)
+    return model
 
 
 def build_model(
-    config: ModelConfig,
-    options: EngineOptions,
-    ranks: Ranks,
-    kernels: Kernels,
-    source: Weights,
-    on_read: Callable[[], None] = lambda: None,
+    config: ModelConfig, options: EngineOptions, ranks: Ranks, kernels: Kernels, weights: Weights
 ) -> Model:
-    quantize, weights = options.quantization == "int8", _CountedWeights(source, on_read)
-    loader = Loader(weights, kernels, ranks, quantize)
-    decoder = Decoder(loader, config.decoder)
+    loader = Loader(weights, kernels, ranks, quantize=options.quantization == "int8")
+    decoder = find_text_family(config.text_family).load_decoder(loader, config.decoder)
     head, head_bytes = _load_head(config, options, decoder, loader)
-    weights.num_bytes = 0
-    tower = load_tower(config, weights, kernels, quantize) if config.vision else None
-    sizes = {"decoder": loader.num_bytes, "draft head": head_bytes, "tower": weights.num_bytes}
+    tower, tower_loader = None, replace(loader, num_bytes=0)
+    if config.vision:
+        output_size = config.decoder.hidden_size
+        tower = vision_family(config).load_tower(tower_loader, config.vision, output_size)
+    sizes = {"decoder": loader.num_bytes, "draft head": head_bytes, "tower": tower_loader.num_bytes}
     return Model(config, kernels, decoder, tower, head, ranks, sizes)
 
 
 def _load_head(
-    target: ModelConfig, options: EngineOptions, decoder: Decoder, like: Loader
+    target: ModelConfig, options: EngineOptions, decoder: Decoder, target_loader: Loader
 ) -> tuple[DraftHead | None, int]:
     if options.draft in ("none", "ngram"):
         return None, 0
@@ -87,21 +83,19 @@ def _load_head(
         if not folder:
             return None, 0
         config, weights = read_head(folder, target, options)
-        loader = replace(like, weights=weights, num_bytes=0)
+        loader = replace(target_loader, weights=weights, num_bytes=0)
         head = (Eagle3Head if config.is_eagle3 else Eagle1Head)(config, weights, decoder, loader)
+        weights.check_all_read(UNUSED_TENSORS)
         return head, loader.num_bytes
     except ConfigError as error:
         raise ConfigError(f"cannot use the draft head {options.draft}: {error}") from error
 
 
 @dataclass
-class _CountedWeights:
+class _WeightsWithProgress:
     weights: Weights
-    on_read: Callable[[], None]
-    num_bytes: int = 0
+    progress: "tqdm[Any]"
 
     def get(self, name: str, *shape: int) -> Tensor:
-        self.on_read()
-        tensor = self.weights.get(name, *shape)
-        self.num_bytes += tensor.nbytes
-        return tensor
+        self.progress.update(self.progress.n != self.progress.total)  # a tied tensor is read twice
+        return self.weights.get(name, *shape)

@@ -11,14 +11,15 @@ from mmserve.layers.decoder import Decoder
 from mmserve.layers.linear import Embedding, Linear
 from mmserve.layers.mlp import Mlp
 from mmserve.loading.loader import Loader
-from mmserve.spec.head_files import HeadConfig, HeadWeights
+from mmserve.loading.weights import StoredWeights
+from mmserve.spec.head_files import HeadConfig, target_token_ids
 
 
 class DraftHead(ABC):
     name: str
 
     def __init__(
-        self, config: HeadConfig, weights: HeadWeights, target: Decoder, loader: Loader
+        self, config: HeadConfig, weights: StoredWeights, target: Decoder, loader: Loader
     ) -> None:
         self.config, self.kernels = config, loader.kernels
         layer, hidden = config.layer, config.layer.hidden_size
@@ -32,7 +33,7 @@ class DraftHead(ABC):
         self._mlp_norm = loader.norm("layers.0.post_attention_layernorm", hidden)
         self._mlp = Mlp(loader, layer, "layers.0.mlp")
         # The target's id for each column of the logits.
-        self.token_ids = weights.token_ids(layer.vocab_size, target.config.vocab_size).to(
+        self.token_ids = target_token_ids(weights, layer.vocab_size, target.config.vocab_size).to(
             self.kernels.device, torch.int32
         )
 
@@ -75,7 +76,7 @@ class Eagle1Head(DraftHead):
     name = "eagle"
 
     def __init__(
-        self, config: HeadConfig, weights: HeadWeights, target: Decoder, loader: Loader
+        self, config: HeadConfig, weights: StoredWeights, target: Decoder, loader: Loader
     ) -> None:
         super().__init__(config, weights, target, loader)
         hidden = config.layer.hidden_size
@@ -99,7 +100,7 @@ class Eagle3Head(DraftHead):
     name = "eagle3"
 
     def __init__(
-        self, config: HeadConfig, weights: HeadWeights, target: Decoder, loader: Loader
+        self, config: HeadConfig, weights: StoredWeights, target: Decoder, loader: Loader
     ) -> None:
         super().__init__(config, weights, target, loader)
         hidden, tap_width = config.layer.hidden_size, target.config.hidden_size

@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from mmserve.config import ConfigError, DecoderConfig, EngineOptions, ModelConfig, RopeConfig
 from mmserve.layers.decoder import FINAL_STATE
 from mmserve.loading.folder import download, read_json
-from mmserve.loading.rope_config import rope_config, rope_settings
-from mmserve.loading.weights import check_tensor, short_name
+from mmserve.loading.rope_config import rope_config, rope_parameters
+from mmserve.loading.transformers_config import config_errors
+from mmserve.loading.weights import StoredWeights, short_name
 
 logger = logging.getLogger("mmserve")
 
 FORMAT_VERSION = 1  # of the heads that mmserve writes; it stands under "mmserve" in config.json
 BUNDLED_HEADS = Path(__file__).with_name("heads")
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
+# Trainers save these for their own use, or for the settings in _NOT_APPLIED.
+UNUSED_TENSORS = ("t2d", "d2t", "verifier_*", "mask_hidden")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _NOT_APPLIED = ("parallel_drafting", "eh_proj_before_attn", "use_mtp_layernorm")
 
@@ -37,48 +39,18 @@ class HeadConfig:
     norm_output: bool
 
 
-class HeadWeights:
-    def __init__(self, folder: Path) -> None:
-        file = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
-        if not file:
-            raise ConfigError(f"it has no {' or '.join(_WEIGHT_FILES)}")
-        try:
-            if file.suffix == ".bin":
-                stored = torch.load(file, map_location="cpu", weights_only=True)
-            else:
-                stored = load_file(file)
-        except Exception as error:  # a damaged pickle raises anything
-            raise ConfigError(f"{file.name} cannot be read as plain weights") from error
-        if not (isinstance(stored, dict) and all(map(torch.is_tensor, stored.values()))):
-            raise ConfigError(f"{file.name} holds something other than plain weights by name")
-        self._tensors: dict[str, Tensor] = {
-            short_name(name).replace("midlayer.", "layers.0."): tensor
-            for name, tensor in stored.items()
-        }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def shape(self, name: str) -> torch.Size:
-        if name not in self:
-            raise ConfigError(f"it has no tensor {name}")
-        return self._tensors[name].shape
-
-    def get(self, name: str, *shape: int) -> Tensor:
-        self.shape(name)
-        check_tensor(name, self._tensors[name], shape)
-        return self._tensors[name]
-
-    def token_ids(self, draft_vocab_size: int, target_vocab_size: int) -> Tensor:
-        """The target's id for each of the head's."""
-        token_ids = torch.arange(draft_vocab_size)
-        if "d2t" in self and self.shape("d2t") == token_ids.shape:
-            token_ids += self._tensors["d2t"].long()
-        elif draft_vocab_size != target_vocab_size:
-            raise ConfigError(f"its vocabulary of {draft_vocab_size} needs a d2t of that length")
-        if token_ids.min() < 0 or token_ids.max() >= target_vocab_size:
-            raise ConfigError(f"d2t points outside the target's vocabulary of {target_vocab_size}")
-        return token_ids
+def target_token_ids(
+    weights: StoredWeights, draft_vocab_size: int, target_vocab_size: int
+) -> Tensor:
+    """The target's id for each of the head's. `d2t` holds the differences."""
+    token_ids = torch.arange(draft_vocab_size)
+    if "d2t" in weights and weights.shape("d2t") == token_ids.shape:
+        token_ids += weights.get_any("d2t", draft_vocab_size).long()
+    elif draft_vocab_size != target_vocab_size:
+        raise ConfigError(f"its vocabulary of {draft_vocab_size} needs a d2t of that length")
+    if token_ids.min() < 0 or token_ids.max() >= target_vocab_size:
+        raise ConfigError(f"d2t points outside the target's vocabulary of {target_vocab_size}")
+    return token_ids
 
 
 def describe_target(target: ModelConfig) -> dict[str, Any]:
@@ -112,20 +84,19 @@ def find_head(name: str) -> Path:
 
 def read_head(
     folder: Path, target: ModelConfig, options: EngineOptions
-) -> tuple[HeadConfig, HeadWeights]:
+) -> tuple[HeadConfig, StoredWeights]:
     config = read_json(folder, "config.json")
     if not config:
         raise ConfigError("it has no config.json")
     _check_provenance(config.get("mmserve", {}), target)
-    weights = HeadWeights(folder)
+    file = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
+    if not file:
+        raise ConfigError(f"it has no {' or '.join(_WEIGHT_FILES)}")
+    weights = StoredWeights([file], lambda name: short_name(name).replace("midlayer.", "layers.0."))
     if "fc.weight" not in weights or "layers.1.self_attn.q_proj.weight" in weights:
         raise ConfigError("it is not an EAGLE head, which has fc.weight and one layer")
-    try:
+    with config_errors("its config.json"):
         return _head_config(config, weights, target, options), weights
-    except ConfigError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ConfigError(f"its config.json lacks or misstates a setting: {error!r}") from error
 
 
 def _check_provenance(ours: dict[str, Any], target: ModelConfig) -> None:
@@ -141,7 +112,7 @@ def _require_equal(what: str, of_head: object, of_target: object) -> None:
 
 
 def _head_config(
-    config: dict[str, Any], weights: HeadWeights, target: ModelConfig, options: EngineOptions
+    config: dict[str, Any], weights: StoredWeights, target: ModelConfig, options: EngineOptions
 ) -> HeadConfig:
     is_speculators = "transformer_layer_config" in config
     # Trainers put the same settings at different levels. The innermost counts.
@@ -244,7 +215,8 @@ def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
 
 
 def _rope(settings: dict[str, Any], head_dim: int, target: ModelConfig, mode: str) -> RopeConfig:
-    values = rope_settings({"rope_theta": 1e4, "max_position_embeddings": 2048} | settings)
+    context = {"original_max_position_embeddings": settings.get("max_position_embeddings", 2048)}
+    values = context | rope_parameters(settings)
     rope = rope_config(values, head_dim, interleaved=values.get("mrope_interleaved", False))
     if mode == "index":
         return replace(rope, axes=(0,) * len(rope.axes))

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mmserve.config import ModelConfig
+from mmserve.models.llama import Llama
 from mmserve.spec.head_files import AUX_LAYERS_KEY, FORMAT_VERSION, describe_target
 from mmserve.training.network import ROPE_THETA, TrainableHead
 
@@ -32,7 +33,7 @@ def write_head(
     layer = head.layer
     config = {
         "architectures": ["LlamaForCausalLMEagle3"],
-        "model_type": "llama",
+        "model_type": Llama.model_type,
         "dtype": "bfloat16",
         "vocab_size": target.decoder.vocab_size,
         "draft_vocab_size": len(vocabulary),

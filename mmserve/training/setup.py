@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from mmserve.config import EngineOptions, ModelConfig
-from mmserve.loading.rope_config import rope_config, rope_settings
-from mmserve.loading.weights import DummyWeights, open_weights
+from mmserve.loading.rope_config import rope_config
+from mmserve.loading.weights import DummyWeights
+from mmserve.models.checkpoint import open_weights
 from mmserve.training.answers import AnswerStore
 from mmserve.training.network import ROPE_THETA, TrainableHead
 
@@ -41,8 +42,8 @@ def new_head(
     ]
     feature_scale = (torch.stack(squares).mean(dim=0) + 1e-8).rsqrt()
 
-    plain = rope_settings({"rope_theta": ROPE_THETA, "max_position_embeddings": 0})
-    layer = replace(decoder, rope=rope_config(plain, decoder.head_dim, interleaved=False))
+    rope = rope_config({"rope_type": "default", "rope_theta": ROPE_THETA}, decoder.head_dim)
+    layer = replace(decoder, rope=rope)
     torch.manual_seed(0)
     frozen = embeddings.to(device, copy=True), lm_head[vocabulary].to(device)
     return TrainableHead(layer, *frozen, feature_scale).to(device)

@@ -1,22 +1,22 @@
 """The layers that every vision tower is made of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.config import VisionConfig
 from mmserve.kernels.interface import Activation, AttendsInParts, Kernels, Matrix
 from mmserve.kernels.transfer import upload
-from mmserve.loading.weights import Weights
+from mmserve.loading.loader import Loader
 from mmserve.vision.patches import Windows
 from mmserve.vision.slicing import Pieces, Slicer
 
-_ALIGNMENT = 16  # a GPU loads rows of another width, such as 3,420, in narrow pieces
-_SOFTMAX_FLOPS = 64  # what one score's softmax takes, in the time of a matmul's FLOPs
-_ACTIVATIONS: dict[str, Activation] = {
+_ALIGNMENT = 16  # MLPs are padded to this, since a GPU loads a width such as 3,420 slowly
+_SOFTMAX_FLOPS = 64  # the softmax of one score takes as long as this many matmul FLOPs
+# By transformers' names. A gated MLP always has SiLU.
+ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def matmul_flops(*matrices: Matrix) -> int:
-    """For one row."""
+    """For one input row."""
     return sum(2 * matrix.in_features * matrix.out_features for matrix in matrices)
 
 
@@ -40,56 +40,30 @@ class BlockNames:
     norms: tuple[str, str]
     qkv: tuple[str, ...]
     output: str
-    up: tuple[str, ...]
+    up: tuple[str, ...]  # in a gated MLP, the gate and then the up projection
     down: str
 
 
-@dataclass(frozen=True)
-class TowerLoader:
-    """Reads tensors and puts them where the kernels want them."""
-
-    config: VisionConfig
-    weights: Weights
-    kernels: Kernels
-    quantize: bool
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.weights.get(name, *shape).to(self.kernels.device, torch.float32, copy=True)
-
-    def matrix(
-        self,
-        names: list[str],
-        rows: int,
-        *columns: int,
-        bias: bool = True,
-        padding: tuple[int, int] = (0, 0),
-    ) -> Matrix:
-        """Stacks the named layers, of `rows` outputs each. A convolution's kernel is flattened.
-
-        Each layer gets `padding` more outputs and inputs, whose weights are zero.
-        """
-        get, (more_rows, more_columns) = self.weights.get, padding
-        weights = [get(f"{name}.weight", rows, *columns).flatten(1) for name in names]
-        weight = torch.cat([F.pad(part, (0, more_columns, 0, more_rows)) for part in weights])
-        biases = [F.pad(get(f"{name}.bias", rows), (0, more_rows)) for name in names if bias]
-        return self.kernels.pack(weight, torch.cat(biases) if bias else None, self.quantize)
-
-
-class Norm:
-    """RMSNorm in the towers that have a gated MLP, and LayerNorm in the others."""
-
-    def __init__(self, loader: TowerLoader, name: str, width: int) -> None:
-        self._kernels = loader.kernels
-        self._eps = loader.config.norm_eps
-        is_rms = loader.config.activation == "silu"
-        self._weight = loader.tensor(f"{name}.weight", width)
-        self._bias = None if is_rms else loader.tensor(f"{name}.bias", width)
+class LayerNorm:
+    def __init__(self, loader: Loader, name: str, width: int, eps: float) -> None:
+        self._kernels, self._eps = loader.kernels, eps
+        self._weight, self._bias = loader.norm(name, width), loader.tensor(f"{name}.bias", width)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.view(-1, len(self._weight))
-        if self._bias is None:
-            return self._kernels.rms_norm(x, self._weight, self._eps)
         return self._kernels.layer_norm(x, self._weight, self._bias, self._eps)
+
+
+class RMSNorm:
+    def __init__(self, loader: Loader, name: str, width: int, eps: float) -> None:
+        self._kernels, self._eps, self._weight = loader.kernels, eps, loader.norm(name, width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x.view(-1, len(self._weight)), self._weight, self._eps)
+
+
+Norm = LayerNorm | RMSNorm
+NormType = type[Norm]
 
 
 class Attention:
@@ -118,23 +92,27 @@ class Attention:
 
 
 class Block:
-    def __init__(self, loader: TowerLoader, names: BlockNames, index: int) -> None:
-        config, prefix = loader.config, f"{names.prefix}.{index}"
+    """A pre-norm transformer block."""
+
+    def __init__(
+        self, loader: Loader, config: VisionConfig, names: BlockNames, index: int, norm: NormType
+    ) -> None:
+        prefix, eps = f"{names.prefix}.{index}", config.norm_eps
         width, inner = config.hidden_size, config.intermediate_size
 
         def matrix(
             parts: tuple[str, ...], rows: int, columns: int, padding: tuple[int, int] = (0, 0)
         ) -> Matrix:
             layers = [f"{prefix}.{part}" for part in parts]
-            return loader.matrix(layers, rows, columns, padding=padding)
+            return loader.replicated_matrix(layers, rows, columns, padding=padding)
 
         self._kernels = loader.kernels
         self._num_heads = config.num_heads
-        self._activation = _ACTIVATIONS.get(config.activation)
-        self._attention_norm = Norm(loader, f"{prefix}.{names.norms[0]}", width)
+        self._activation = None if len(names.up) == 2 else ACTIVATIONS[config.activation]
+        self._attention_norm = norm(loader, f"{prefix}.{names.norms[0]}", width, eps)
         self._qkv = matrix(names.qkv, 3 * width // len(names.qkv), width)
         self._output = matrix((names.output,), width, width)
-        self._mlp_norm = Norm(loader, f"{prefix}.{names.norms[1]}", width)
+        self._mlp_norm = norm(loader, f"{prefix}.{names.norms[1]}", width, eps)
         self._up = matrix(names.up, inner, width, (-inner % _ALIGNMENT, 0))
         self._down = matrix((names.down,), width, inner, (0, -inner % _ALIGNMENT))
         self.flops_per_patch = matmul_flops(self._qkv, self._output, self._up, self._down)
@@ -162,14 +140,36 @@ class Block:
         return kernels.activate(kernels.linear(normed, self._up), self._activation)
 
 
-class Merger:
-    """Turns each token's patches into one vector of the decoder's width."""
+def load_blocks(
+    loader: Loader, config: VisionConfig, names: BlockNames, norm: NormType = LayerNorm
+) -> list[Block]:
+    return [Block(loader, config, names, index, norm) for index in range(config.num_layers)]
 
-    def __init__(self, kernels: Kernels, norm: Norm, matrices: list[Matrix]) -> None:
-        self._kernels = kernels
-        self._norm = norm
-        self._matrices = matrices
-        self.flops_per_token = matmul_flops(*matrices)
+
+class Merger:
+    """Turns each token's patches into one vector of the decoder's width.
+
+    It applies the norms, joins the patches, and runs the linear layers with a GELU between them.
+    Every layer but the last is as wide as the joined patches.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        config: VisionConfig,
+        norms: Sequence[Norm],
+        layers: Sequence[str],
+        output_size: int,
+        bias: bool = True,
+    ) -> None:
+        self._kernels, self._norms = loader.kernels, norms
+        width = config.hidden_size * config.merge_size**2
+        sizes = [width] * (len(layers) - 1) + [output_size]
+        self._matrices = [
+            loader.replicated_matrix([name], size, width, bias=bias)
+            for name, size in zip(layers, sizes, strict=True)
+        ]
+        self.flops_per_token = matmul_flops(*self._matrices)
 
     def __call__(self, x: Tensor, slicer: Slicer) -> Pieces[Tensor]:
         by_token = x.view(-1, self._matrices[0].in_features)
@@ -177,7 +177,9 @@ class Merger:
 
     def _merge(self, x: Tensor) -> Tensor:
         first, *others = self._matrices
-        x = self._kernels.linear(self._norm(x).view(-1, first.in_features), first)
+        for norm in self._norms:
+            x = norm(x)
+        x = self._kernels.linear(x.view(-1, first.in_features), first)
         for matrix in others:
             x = self._kernels.linear(self._kernels.activate(x, "gelu"), matrix)
         return x

@@ -1,6 +1,6 @@
 """Where each patch lies in its image, and the order in which a tower reads the patches.
 
-An ImageSpan's pixels are [patches, 3, patch_size ** 2] in token order: the tokens row by row, and
+A MediaSpan's pixels are [patches, 3, patch_size ** 2] in token order: the tokens row by row, and
 the square of patches in each token row by row. Merging patches into tokens is then a reshape.
 """
 

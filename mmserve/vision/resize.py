@@ -5,11 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn import functional as F
 
 from mmserve.vision.decode import STRIP_PIXELS, DecodedImage
 
-# The weights are computed again for each strip, at about the cost of resizing this many lines.
+# The filter's weights are computed again for each strip, which costs as much as this many lines.
 _MIN_STRIP_LINES = 8
+FILTERS = {
+    Image.Resampling.BILINEAR: "bilinear",
+    Image.Resampling.BICUBIC: "bicubic",
+    Image.Resampling.LANCZOS: "lanczos",
+}
 
 
 @dataclass(frozen=True)
@@ -17,14 +23,22 @@ class Resize:
     width: int
     height: int
     filter: Image.Resampling
-    by_pillow: bool = False  # or else by torchvision, which rounds differently
+    by_pillow: bool = False  # or else by torch, which rounds differently
 
     def memory(self, size: tuple[int, int]) -> int:
-        """About what `resize` needs beside a decoded image of this size, whichever way is up."""
+        """About what `resize` needs beside a decoded image of this size, in either orientation."""
         halfway = max(size) * self.width
         if self.by_pillow:
             return 4 * max(size[0] * size[1], halfway)
         return 3 * size[1] * self.width
+
+
+def resample_filter(resample: int) -> Image.Resampling:
+    """From the `resample` setting of transformers' image processors."""
+    if resample not in FILTERS:
+        known = ", ".join(f"{code.value} ({name})" for code, name in FILTERS.items())
+        raise ValueError(f"resample {resample} is not supported; these are: {known}")
+    return Image.Resampling(resample)
 
 
 def resize(image: DecodedImage, to: Resize) -> torch.Tensor:
@@ -74,10 +88,14 @@ def _to_tensor(image: Image.Image) -> torch.Tensor:
 def resize_tensor(
     pixels: torch.Tensor, height: int, width: int, filter: Image.Resampling
 ) -> torch.Tensor:
-    # Not at the top: the engine imports this module, and does without these.
-    from torchvision.transforms.v2 import functional
-    from transformers.image_utils import pil_torch_interpolation_mapping
+    """torch resizes bytes in integer arithmetic, so the result is the same on every processor.
 
-    mode = pil_torch_interpolation_mapping[filter]
-    resized: torch.Tensor = functional.resize(pixels, [height, width], mode, antialias=True)
-    return resized
+    transformers calls the same function through torchvision, which changes to floats on some.
+    """
+    if pixels.shape[1:] == (height, width):
+        return pixels
+    batch = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)  # channels last
+    resized: torch.Tensor = F.interpolate(
+        batch, (height, width), mode=FILTERS[filter], antialias=True
+    )
+    return resized[0]

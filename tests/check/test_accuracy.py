@@ -12,7 +12,8 @@ from mmserve.check.seeded_checkpoint import FAMILIES
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
 from mmserve.layers.decoder import Decoder
-from mmserve.models import model_config as checkpoint_module
+from mmserve.loading import transformers_config
+from mmserve.models.qwen3_vl import Qwen3VLText
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +48,15 @@ def mrope_not_interleaved(monkeypatch):
     def config(sound, *arguments, interleaved):
         return sound(*arguments, interleaved=False)
 
-    wrap(monkeypatch, checkpoint_module, "rope_config", config)
+    wrap(monkeypatch, transformers_config, "rope_config", config)
 
 
 def no_qk_norm(monkeypatch):
     def config(sound, *arguments):
         return replace(sound(*arguments), qk_norm=False)
 
-    wrap(monkeypatch, checkpoint_module, "_decoder_config", config)
+    wrap(monkeypatch, Qwen3VLText, "decoder_config", config)
+    monkeypatch.setattr(Qwen3VLText, "unused_tensors", ("*.[qk]_norm.*",))  # or it would not load
 
 
 def tower_does_not_rotate(monkeypatch):

@@ -28,7 +28,7 @@ from mmserve.runner.loading import load_model
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("check") / "model"
-    write_model(folder, CpuKernels(torch.float32))
+    write_model(folder, CpuKernels(torch.float32), "qwen2_vl")
     return load_model_config(str(folder))
 
 

@@ -14,7 +14,7 @@ from mmserve.config import ConfigError
 from mmserve.inputs import PromptBuilder
 from mmserve.models.model_config import load_model_config
 from mmserve.request import RequestError
-from support.checkpoints import FAMILIES, QWEN_VISION_FAMILIES, TEXT_FAMILIES, VISION_FAMILIES
+from support.checkpoints import FAMILIES, MROPE_FAMILIES, TEXT_FAMILIES, VISION_FAMILIES
 from support.images import data_url, encoded, photo, summary, user_turn
 from support.reference import Reference
 
@@ -81,7 +81,7 @@ def test_ids_spans_and_positions_match_transformers(checkpoint, family, publishe
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
     slots = (inputs["input_ids"][0] == config.vision.image_token_id).nonzero().flatten().tolist()
     assert [i for span in prompt.images for i in range(span.offset, span.end)] == slots
-    if family not in QWEN_VISION_FAMILIES:
+    if family not in MROPE_FAMILIES:
         assert prompt.positions is None
         return
     positions, _ = reference.model.model.get_rope_index(

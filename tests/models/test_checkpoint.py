@@ -74,6 +74,7 @@ def test_yarn_stretches_the_context(load):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     config = load({"model_type": "qwen2", "rope_parameters": saved, "rope_scaling": yarn})
     assert config.decoder.max_positions == 131072
+    assert config.decoder.rope.inverse_frequencies[1] == pytest.approx(1e6 ** (-1 / 64))
 
 
 def test_every_eos_is_found(load):
@@ -130,20 +131,20 @@ def test_a_default_that_is_not_applied_is_named(load, caplog, setting):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gemma3"}, "'gemma3' is not supported.*qwen2_5_vl.*SmolVLM"),
+        ({"model_type": "gemma3"}, "'gemma3' is not supported.*SmolVLM.*qwen2_5_vl"),
         ({"model_type": "qwen3_vl_moe", "text_config": {"num_experts": 8}}, "mixture-of-experts"),
         ({"model_type": "idefics3", "text_config": {"model_type": "mistral"}}, "not mistral"),
         ({"model_type": "qwen2_vl", "vision_config": {"hidden_act": "relu"}}, "'relu'"),
-        ({"model_type": "qwen2_vl", "head_dim": 64}, "mrope_section"),
+        ({"model_type": "qwen2_vl", "text_config": {"head_dim": 64}}, "mrope_section"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"use_sliding_window": True, "max_window_layers": 28}, "sliding-window"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
+        ({"layer_types": ["full_attention", "sliding_attention"] * 16}, "sliding-window"),
         ({"hidden_act": "gelu"}, "'gelu'.*silu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*yarn"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
-        ({"hidden_size": "wide"}, "malformed"),
+        ({"hidden_size": "wide"}, "misstates.*hidden_size"),
     ],
 )
 def test_refusals(load, settings, message):

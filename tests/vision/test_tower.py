@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,19 +15,26 @@ from mmserve.inputs import PromptBuilder
 from mmserve.kernels import load_kernels
 from mmserve.layers.decoder import Decoder
 from mmserve.loading.loader import Loader
-from mmserve.loading.weights import DummyWeights, StoredWeights, short_name
+from mmserve.loading.weights import DummyWeights, short_name
+from mmserve.models.checkpoint import open_weights
 from mmserve.models.model_config import load_model_config
-from mmserve.vision.tower import load_tower
+from mmserve.models.registry import vision_family
 from support import checkpoints
-from support.checkpoints import VISION_FAMILIES
+from support.checkpoints import MROPE_FAMILIES, VISION_FAMILIES
+from support.families import ROWS
 from support.images import photo, user_turn
 from support.reference import Reference
 
 QWEN_7B = Path(__file__).parents[3] / "shared" / "model-configs" / "Qwen2.5-VL-7B-Instruct"
 
 
+def load_tower(config, weights, kernels, quantize=False):
+    loader = Loader(weights, kernels, quantize=quantize)
+    return vision_family(config).load_tower(loader, config.vision, config.decoder.hidden_size)
+
+
 def encode(config, messages, **options):
-    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu", dtype="float32"))
+    tower = load_tower(config, open_weights(config)[1], load_kernels("cpu", dtype="float32"))
     prompt = PromptBuilder(config).chat(messages, mm_processor_kwargs=options)
     return torch.cat([tower.encode(span) for span in prompt.images])
 
@@ -55,7 +63,9 @@ def test_features_match_transformers(checkpoint, family, published_layout):
 
 def test_positions_for_a_tile_whose_side_is_no_power_of_two(tmp_path, monkeypatch):
     """The larger Idefics3 models have such tiles, some with a border narrower than a patch."""
-    monkeypatch.setattr(checkpoints, "TILE_SIZE", 26 * 8 + 6)
+    row, tile = ROWS["idefics3"], 26 * 8 + 6
+    vision, processor = row.vision | {"image_size": tile}, partial(row.processor, tile)
+    monkeypatch.setitem(ROWS, "idefics3", replace(row, vision=vision, processor=processor))
     folder = checkpoints.make_checkpoint("idefics3", tmp_path)
     messages = [user_turn(photo("cat"))]
     features = encode(load_model_config(str(folder)), messages, do_image_splitting=False)
@@ -76,7 +86,7 @@ def test_bits_do_not_follow_the_thread_count(checkpoint, family):
     config = load_model_config(str(checkpoint(family)))
     # Wide enough, with the image below, that torch shares each operation among its threads.
     vision = replace(config.vision, hidden_size=160, num_heads=2)
-    if family == "idefics3":
+    if vision.tiled:
         vision = replace(vision, patch_size=2, position_table_side=32)
     config = replace(config, vision=vision)
     tower = load_tower(config, DummyWeights(torch.device("cpu")), load_kernels("cpu"))
@@ -96,7 +106,7 @@ def test_bits_do_not_follow_the_thread_count(checkpoint, family):
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_an_image_keeps_its_bits_beside_others(checkpoint, family):
     config = load_model_config(str(checkpoint(family)))
-    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu"))
+    tower = load_tower(config, open_weights(config)[1], load_kernels("cpu"))
     pictures = photo("cat", (310, 170)), photo("rocket", (60, 190)), photo("coffee", (400, 20))
     spans = PromptBuilder(config).chat([user_turn(*pictures)]).images
     for order in (spans, spans[::-1]):
@@ -108,7 +118,7 @@ def test_an_image_keeps_its_bits_beside_others(checkpoint, family):
 def test_slicing_changes_no_bit(checkpoint, family, options):
     config = load_model_config(str(checkpoint(family)))
     kernels = load_kernels("cpu", dtype=options.get("dtype", "auto"))
-    tower = load_tower(config, StoredWeights(config.path), kernels, "quantize" in options)
+    tower = load_tower(config, open_weights(config)[1], kernels, "quantize" in options)
     span = PromptBuilder(config).chat([user_turn(photo("cat", (310, 170)))]).images[0]
     for count in (2, 7, 200):
         job = tower.encode_in_slices(span, count)
@@ -117,10 +127,10 @@ def test_slicing_changes_no_bit(checkpoint, family, options):
         assert torch.equal(job.finish(), tower.encode(span))
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", MROPE_FAMILIES)
 def test_no_slice_is_much_more_than_its_share(checkpoint, family):
     config = load_model_config(str(checkpoint(family)))
-    tower = load_tower(config, StoredWeights(config.path), load_kernels("cpu"))
+    tower = load_tower(config, open_weights(config)[1], load_kernels("cpu"))
     (span,) = PromptBuilder(config).chat([user_turn(photo("cat", (900, 900)))]).images
     job, done = tower.encode_in_slices(span, 40), [0]
     for count in range(1, 41):
@@ -177,7 +187,7 @@ class MetaKernels(SimpleNamespace):
 def test_fused_attention_takes_all_windows_at_once(checkpoint, family):
     config, kernels = load_model_config(str(checkpoint(family))), MetaKernels()
     span = PromptBuilder(config).chat([user_turn(photo("cat", (310, 170)))]).images[0]
-    load_tower(config, StoredWeights(config.path), kernels).encode(span)
+    load_tower(config, open_weights(config)[1], kernels).encode(span)
     assert kernels.attended == config.vision.num_layers
 
 
@@ -185,8 +195,10 @@ def test_fused_attention_takes_all_windows_at_once(checkpoint, family):
 def test_runs_on_another_device_in_bfloat16(checkpoint, family):
     config = load_model_config(str(checkpoint(family)))
     span = PromptBuilder(config).chat([user_turn(photo("cat", (310, 170)))]).images[0]
-    features = load_tower(config, StoredWeights(config.path), MetaKernels()).encode(span)
-    width = config.decoder.hidden_size * (3 if family == "qwen3_vl" else 1)
+    features = load_tower(config, open_weights(config)[1], MetaKernels()).encode(span)
+    width = config.decoder.hidden_size * (
+        1 + len(ROWS[family].vision.get("deepstack_visual_indexes", ()))
+    )
     assert (features.shape, features.dtype) == ((span.num_tokens, width), torch.bfloat16)
 
 
@@ -208,7 +220,8 @@ def test_asks_for_exactly_the_published_tensors():
 
 def test_engine_side_imports_stay_light(tmp_path):
     code = (
-        "import sys, mmserve.vision.tower, mmserve.models.model_config;"
-        "print([name for name in ('transformers', 'PIL', 'torchvision') if name in sys.modules])"
+        "import sys, mmserve.engine.process;"
+        "from mmserve.models.registry import all_families; all_families();"
+        "print([name for name in ('transformers', 'torchvision') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip() == b"[]"

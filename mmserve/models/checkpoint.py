@@ -1,0 +1,27 @@
+"""Opens a model's tensors under its family's names, and checks that they were all read."""
+
+from dataclasses import replace
+
+from mmserve.config import ModelConfig
+from mmserve.loading.folder import weight_files
+from mmserve.loading.weights import StoredWeights
+from mmserve.models.registry import all_families
+
+
+def open_weights(config: ModelConfig) -> tuple[ModelConfig, StoredWeights]:
+    """The checkpoint's tensors, and its config as they correct it.
+
+    As in transformers, a stored lm_head is used even if the config says tied. A PEFT merge that
+    trained the head leaves that flag set.
+    """
+    weights = StoredWeights(weight_files(config.path), all_families()[config.family].tensor_name)
+    if config.decoder.tie_word_embeddings and "lm_head.weight" in weights:
+        # A saver that drops one of two tied tensors may have kept this one.
+        weights.alias("embed_tokens.weight", "lm_head.weight")
+        config = replace(config, decoder=replace(config.decoder, tie_word_embeddings=False))
+    return config, weights
+
+
+def check_all_read(config: ModelConfig, weights: StoredWeights) -> None:
+    families = (all_families()[name] for name in (config.family, config.text_family))
+    weights.check_all_read(pattern for family in families for pattern in family.unused_tensors)

@@ -1,0 +1,184 @@
+"""One row of test data for each family. Adding a row puts the family under every check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import transformers
+
+HIDDEN_SIZE = 96
+TILE_SIZE = 64  # 8 x 8 patches, 16 tokens
+
+_QWEN_TEMPLATE = """\
+{% if messages[0].role != 'system' %}
+{{ '<|im_start|>system\\nBe brief.<|im_end|>' }}
+{% endif %}
+{% for turn in messages %}
+{{ '<|im_start|>' ~ turn.role }}
+{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}
+{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' -}}
+{% endfor %}{% endif %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
+
+# Like the first SmolVLM template, this one reads only lists of parts.
+_IDEFICS_TEMPLATE = """\
+<|im_start|>{% for turn in messages %}
+{{ turn.role | capitalize }}: {% for part in turn.content %}
+{% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}{% endif %}
+{% endfor %}<end_of_utterance>
+{% endfor %}
+{% if add_generation_prompt %}Assistant:{% endif %}"""
+
+# These two read only strings: one fails on a list, and the other prints it.
+_CHATML_TEMPLATE = """\
+{% for turn in messages %}
+{{ '<|im_start|>' + turn.role + '\\n' + turn.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% endif %}
+{% endif %}"""
+
+_LLAMA_TEMPLATE = """\
+{{ bos_token }}{% for turn in messages %}
+<|start_header_id|>{{ turn.role }}<|end_header_id|>
+
+{{ turn.content | trim }}<|eot_id|>{% endfor %}
+{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>
+
+{% endif %}"""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a family adds to the tests' small byte-level vocabulary, and its chat template."""
+
+    template: str
+    named: dict[str, str]  # special tokens by role: bos, eos, pad
+    special: tuple[str, ...] = ()
+    ordinary: tuple[str, ...] = ()  # added, but not special
+    adds_bos: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    """The differences from the small decoder in checkpoints.py, by transformers' names."""
+
+    vocabulary: Vocabulary
+    text: dict = field(default_factory=dict)  # for the decoder's config
+    rope: dict = field(default_factory=dict)  # for its rope_parameters
+    tied: bool = False
+    # From here on, for a VLM.
+    vision: dict | None = None
+    settings: dict = field(default_factory=dict)  # beside text_config and vision_config
+    token_settings: dict[str, str] = field(default_factory=dict)  # those that are a token's id
+    processor: Callable | None = None  # takes the tokenizer and the chat template, as keywords
+    # How the published checkpoints differ from what transformers saves today:
+    flat_config: bool = False  # no text_config, and min_pixels and max_pixels for the size
+    published_names: dict[str, str] = field(default_factory=dict)  # tensors' prefixes
+    unused_tensors: tuple[str, ...] = ()
+
+
+def _qwen_processor(kind, video_kind, patch_size, **options):
+    def build(**shared):
+        token_area = (2 * patch_size) ** 2
+        size = {"shortest_edge": 4 * token_area, "longest_edge": 1024 * token_area}
+        images = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch_size, **options)
+        videos = getattr(transformers, video_kind)()
+        return getattr(transformers, kind)(image_processor=images, video_processor=videos, **shared)
+
+    return build
+
+
+def _idefics3_processor(tile=TILE_SIZE, **shared):
+    sizes = {"size": {"longest_edge": 3 * tile}, "max_image_size": {"longest_edge": tile}}
+    images = transformers.Idefics3ImageProcessor(**sizes)
+    return transformers.Idefics3Processor(image_processor=images, image_seq_len=16, **shared)
+
+
+_QWEN = Vocabulary(
+    _CHATML_TEMPLATE,
+    {"eos": "<|im_end|>", "pad": "<|endoftext|>"},
+    ("<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
+    ("<think>", "</think>", "<tool_call>", "</tool_call>"),
+)
+_WIDE_HEADS = {"head_dim": 32, "num_attention_heads": 4}  # together wider than the hidden size
+_QWEN_TOWER = {"depth": 3, "num_heads": 4}
+_LATER_QWEN_TOWER = _QWEN_TOWER | {
+    "hidden_size": 64,
+    "intermediate_size": 108,
+    "out_hidden_size": HIDDEN_SIZE,
+}
+
+_QWEN2_VL = Row(
+    replace(_QWEN, template=_QWEN_TEMPLATE),
+    rope={"mrope_section": [2, 3, 3]},
+    tied=True,
+    vision=_QWEN_TOWER | {"embed_dim": 64, "hidden_size": HIDDEN_SIZE, "mlp_ratio": 2},
+    token_settings={
+        "image_token_id": "<|image_pad|>",
+        "video_token_id": "<|video_pad|>",
+        "vision_start_token_id": "<|vision_start|>",
+        "vision_end_token_id": "<|vision_end|>",
+    },
+    processor=_qwen_processor("Qwen2VLProcessor", "Qwen2VLVideoProcessor", 14),
+    flat_config=True,
+    published_names={"model.visual.": "visual.", "model.language_model.": "model."},
+)
+_IDEFICS3 = Row(
+    Vocabulary(
+        _IDEFICS_TEMPLATE,
+        {"bos": "<|im_start|>", "eos": "<end_of_utterance>", "pad": "<|im_end|>"},
+        (
+            *("<global-img>", "<fake_token_around_image>", "<image>"),
+            *(f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)),
+        ),
+    ),
+    text={"model_type": "llama"},
+    vision={"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2}
+    | {"num_attention_heads": 4, "image_size": TILE_SIZE, "patch_size": 8},
+    settings={"scale_factor": 2},
+    token_settings={"image_token_id": "<image>"},
+    processor=_idefics3_processor,
+)
+
+# By model_type.
+ROWS = {
+    "qwen2_vl": _QWEN2_VL,
+    "qwen2_5_vl": replace(
+        _QWEN2_VL,
+        tied=False,
+        vision=_LATER_QWEN_TOWER | {"window_size": 112, "fullatt_block_indexes": [1]},
+        processor=_qwen_processor("Qwen2_5_VLProcessor", "Qwen2VLVideoProcessor", 14),
+    ),
+    "qwen3_vl": Row(
+        _QWEN2_VL.vocabulary,
+        text=_WIDE_HEADS | {"num_hidden_layers": 3},
+        rope={"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+        vision=_LATER_QWEN_TOWER
+        | {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]},
+        token_settings=_QWEN2_VL.token_settings,
+        processor=_qwen_processor(
+            "Qwen3VLProcessor",
+            "Qwen3VLVideoProcessor",
+            16,
+            image_mean=[0.5] * 3,
+            image_std=[0.5] * 3,
+        ),
+    ),
+    "idefics3": _IDEFICS3,
+    "llama": Row(
+        Vocabulary(
+            _LLAMA_TEMPLATE,
+            {"bos": "<|begin_of_text|>", "eos": "<|eot_id|>", "pad": "<|end_of_text|>"},
+            ("<|start_header_id|>", "<|end_header_id|>"),
+            adds_bos=True,
+        ),
+        rope={"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+        | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ),
+    "qwen2": Row(_QWEN),
+    "qwen3": Row(_QWEN, text=_WIDE_HEADS, tied=True),
+}
