@@ -30,7 +30,8 @@ lint: install
 	$(BIN)/python scripts/check_layers.py
 
 benchmark: install
-	$(BIN)/python scripts/benchmark.py $(ARGS)
+	$(BIN)/python scripts/compare.py --serve none auto --transformers --rounds 3 \
+		--workloads text busy-core picture first-token 32-streams $(ARGS)
 
 install: .venv/installed
 
