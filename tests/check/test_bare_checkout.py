@@ -25,7 +25,8 @@ from unittest import mock
 
 sys.meta_path[:] = [finder for finder in sys.meta_path if "__editable__" not in repr(finder)]
 sys.path[:] = [entry for entry in sys.path if "__editable__" not in entry]
-for name in ("fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "uvicorn", "aiohttp", "cachetools"):
+absent = ("fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "uvicorn", "aiohttp", "cachetools")
+for name in absent:
     sys.modules[name] = None
 
 def refuse_network(event, arguments):
