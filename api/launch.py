@@ -20,9 +20,9 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     if (place := torchrun_place(engine_options)) and options.replicas:
         raise ConfigError("replicas are placed by Ray: start the server without torchrun")
     if place and place[0]:
-        from mmserve.engine.worker import follow
+        from mmserve.engine.worker import run_worker
 
-        follow(*place)
+        run_worker(*place)
     # Until the HTTP server takes over the signals, both unwind the stack and so end the engine.
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)

@@ -15,7 +15,8 @@ from mmserve.request import (
     context_exceeded,
 )
 
-# After a token, a grammar allows more text, is matched and allows no more, or cannot be matched.
+# After a token, a grammar allows more text, is complete and allows no more, can never be completed,
+# or has used up its processor time.
 GrammarState = Literal["open", "finished", "stuck", "too slow"]
 
 
@@ -51,7 +52,7 @@ def token_limit(params: SamplingParams, prompt_tokens: int, context: int, pool: 
 def reply_finish_reason(
     reason: FinishReason | None, calls_begun: int, calls_ended: int
 ) -> ReplyFinishReason | None:
-    """A chat answer that stops with its calls whole asks the client to run them."""
+    """The reason is "tool_calls" if the answer stopped by itself, with all its calls complete."""
     return "tool_calls" if reason == "stop" and 0 < calls_begun == calls_ended else reason
 
 
@@ -99,7 +100,7 @@ class StopCriteria:
         """Where the longest tail that could still grow into a stop string starts."""
         for start in range(earliest, len(data)) if self.strings else ():
             tail = data[start:]
-            after = bisect_right(self.strings, tail)  # if any string extends the tail, this does
+            after = bisect_right(self.strings, tail)  # the only candidate, as they are sorted
             if after < len(self.strings) and self.strings[after].startswith(tail):
                 return start
         return len(data)
@@ -108,8 +109,8 @@ class StopCriteria:
 class Finisher:
     """One choice's finish criteria: a pure state machine, fed one token at a time.
 
-    Tokens are held until their bytes are certain to be shown, and then leave whole, with their
-    logprobs. A character leaves with the token that ends it.
+    A token is held back while a stop string could still hide its bytes. It is then released whole,
+    with its logprobs. A character that spans tokens is released with the last of them.
     """
 
     def __init__(self, stops: StopCriteria, max_tokens: int) -> None:
@@ -120,16 +121,17 @@ class Finisher:
         self._stops, self._max_tokens = stops, max_tokens
         self._held: deque[Token] = deque()
         self._held_data = b""
-        self._num_certain = 0  # of the held bytes; none is searched again, which keeps this linear
+        # The held bytes that no stop string can start in. Skipping them keeps the search linear.
+        self._num_certain = 0
         self._released: list[Token] = []
-        self._partial = b""  # the start of a character, in tokens that were taken
+        self._partial = b""  # the first bytes of a character whose last token has not been taken
 
     @property
     def remaining(self) -> int:
         return self._max_tokens - self.num_tokens
 
     def banned(self, ahead: int = 0) -> Collection[int]:
-        """What must not be picked next, or `ahead` places later, so that `min_tokens` holds."""
+        """The token ids that `min_tokens` forbids for the next token, or `ahead` tokens later."""
         return self.stop_ids if self.num_tokens + ahead < self._stops.min_tokens else ()
 
     def feed(self, token: Token, grammar: GrammarState = "open") -> None:
@@ -143,7 +145,8 @@ class Finisher:
         self.num_tokens += 1
         may_end = is_stop_id or stops.strings or grammar != "open"
         if not (may_end or self._held) and self.num_tokens < self._max_tokens and new.isascii():
-            self._released.append(token.with_data(new))  # as below, but most tokens come this way
+            # This fast path gives the same result as the code below, and most tokens take it.
+            self._released.append(token.with_data(new))
             return
         self._held.append(token.with_data(new))
         data = self._held_data = self._held_data + new
@@ -151,12 +154,12 @@ class Finisher:
             self._finish("stop", data)
         elif may_stop and (cut := stops.find(data, len(data) - len(new))) is not None:
             self._finish("stop", data[:cut])
-        elif grammar == "finished":  # whatever min_tokens and ignore_eos say: nothing can follow
+        elif grammar == "finished":  # Nothing can follow, despite min_tokens or ignore_eos.
             self._finish("stop", data)
         elif grammar == "stuck" or not self.remaining:
             self._finish("length", data)
         elif grammar == "too slow":
-            # This follows the clock, so it must be an error and never pass for an answer.
+            # This depends on timing, so it must be an error and never look like a normal answer.
             self.abort("the grammar is too slow to follow: make it less ambiguous")
         else:
             self._num_certain = stops.possible_start(data, self._num_certain)
@@ -176,19 +179,19 @@ class Finisher:
         return text, tokens
 
     def _release(self) -> None:
-        """Release the tokens that lie within the whole characters that are certain."""
-        room, used = _whole_characters(self._held_data[: self._num_certain]), 0
-        while self._held and used + len(self._held[0].data) <= room:
+        """Release the tokens that are certain to be shown, up to the last whole character."""
+        num_bytes, used = _whole_characters(self._held_data[: self._num_certain]), 0
+        while self._held and used + len(self._held[0].data) <= num_bytes:
             used += len(self._held[0].data)
             self._released.append(self._held.popleft())
         self._held_data, self._num_certain = self._held_data[used:], self._num_certain - used
 
     def _finish(self, reason: FinishReason, shown: bytes) -> None:
         self.reason = reason
-        room = _whole_characters(shown)
+        num_bytes = _whole_characters(shown)
         for token in self._held:
-            self._released.append(token.with_data(token.data[:room]))
-            room = max(0, room - len(token.data))
+            self._released.append(token.with_data(token.data[:num_bytes]))
+            num_bytes = max(0, num_bytes - len(token.data))
         self._held.clear()
 
 

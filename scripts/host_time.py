@@ -1,4 +1,4 @@
-"""The host's work in a step of 256 streams: planning, orders, finishing, and the message out.
+"""The host's work in a step of 256 decodes: scheduling, processing outputs and pickling them.
 
 The device's work is left out: the engine is given ready results in place of a runner's. On a GPU,
 one upload, three graph launches and the download come on top.
@@ -22,9 +22,10 @@ from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.models.model_config import load_model_config
 from mmserve.request import SamplingParams
 from mmserve.runner.loading import load_model
-from mmserve.runner.verifier import Accepted
+from mmserve.runner.runner import ForwardOutput
+from mmserve.runner.verifier import SamplerOutput
 
-STREAMS, STEPS = 256, 200
+BATCH_SIZE, STEPS = 256, 200
 TEXT = "A cup of coffee stands on a red saucer, with a spoon beside it. "
 
 
@@ -33,26 +34,28 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--tokens-a-step", type=int, default=1)
     args = parser.parse_args()
-    gain, config = args.tokens_a_step, load_model_config(args.model)
-    options = EngineOptions(args.model, draft="ngram", draft_tokens=gain, draft_steps=gain)
-    options = replace(options, max_num_batched_tokens=8192, max_total_tokens=STREAMS * 700)
+    new_tokens, config = args.tokens_a_step, load_model_config(args.model)
+    options = EngineOptions(
+        args.model, draft="ngram", draft_tokens=new_tokens, draft_steps=new_tokens
+    )
+    options = replace(options, max_num_batched_tokens=8192, max_total_tokens=BATCH_SIZE * 700)
     prompts = PromptBuilder(config)
-    engine = Engine(load_model(config, options), options, prompts.token_bytes())
+    engine = Engine(load_model(config, options), options, prompts.token_bytes(), overlap=True)
     words = torch.tensor(prompts.text(TEXT, add_special_tokens=False).token_ids)
 
-    def ready(count: int, levels: int) -> AsyncHostCopy:
-        counts, nodes = torch.full([count], levels), torch.arange(levels).repeat(count, 1)
-        token_ids = words[torch.randint(len(words), (count, levels, 1))]
-        return AsyncHostCopy(*Accepted(counts, counts - 1, nodes, token_ids, torch.empty(0)))
+    def ready(count: int, path_len: int) -> AsyncHostCopy:
+        counts, nodes = torch.full([count], path_len), torch.arange(path_len).repeat(count, 1)
+        token_ids = words[torch.randint(len(words), (count, path_len, 1))]
+        output = SamplerOutput(counts, counts - 1, nodes, token_ids, torch.empty(0))
+        return AsyncHostCopy(*output)
 
-    engine.overlap, first, later = True, ready(STREAMS, 1), ready(STREAMS, gain)
-    engine.runner.forward = lambda orders: (
-        orders.finished_prefills.rows and first,
-        orders.streams.rows and later,
+    first, later = ready(BATCH_SIZE, 1), ready(BATCH_SIZE, new_tokens)
+    engine.runner.forward = lambda step: ForwardOutput(
+        step.finished_prefills.req_indexes and first, step.decodes.req_indexes and later
     )
-    engine.runner.conclude = lambda results, sequences: results
-    params = SamplingParams(max_tokens=(STEPS + 2) * gain, temperature=0.6, ignore_eos=True)
-    for number in range(STREAMS):
+    engine.runner.sample = lambda host_copy, grammars: host_copy
+    params = SamplingParams(max_tokens=(STEPS + 2) * new_tokens, temperature=0.6, ignore_eos=True)
+    for number in range(BATCH_SIZE):
         engine.add(admit(prompts.text(f"{number} {TEXT}"), params, config, engine.info))
     freeze_gc()
     seconds = []
@@ -61,10 +64,10 @@ def main() -> None:
         deltas = engine.step()
         pickle.dumps(Update(engine.stats, deltas))
         seconds.append(time.thread_time() - started)
-    assert len(deltas) == STREAMS
-    tokens = sum(len(delta.tokens) for delta in deltas) // STREAMS
+    assert len(deltas) == BATCH_SIZE
+    tokens = sum(len(delta.tokens) for delta in deltas) // BATCH_SIZE
     mean, median = (1000 * average(seconds[2:]) for average in (statistics.mean, statistics.median))
-    print(f"{STREAMS} streams, {tokens} tokens each: mean {mean:.2f} ms, median {median:.2f} ms")
+    print(f"{BATCH_SIZE} decodes, {tokens} tokens each: mean {mean:.2f} ms, median {median:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from mmserve.kernels.interface import Kernels
 from mmserve.request import Prompt
 
 _NAME = "engine, one step"
-_CPU_SECONDS_A_WEIGHT = 5e-8  # allowed for transformers to fill it, which cannot be interrupted
+_CPU_SECONDS_PER_WEIGHT = 5e-8  # for transformers' initialisation, which cannot be interrupted
 
 
 def time_engine(report: Report, subject: Subject, bandwidth: float) -> None:
@@ -43,27 +43,29 @@ def time_engine(report: Report, subject: Subject, bandwidth: float) -> None:
         except ConfigError as error:  # such as too little memory
             raise Skip(str(error)) from error
 
-    def measure(load: int) -> float:
+    def measure(batch_size: int) -> float:
         # Twice, since the first run may compile kernels and capture graphs.
-        return min(_step_seconds(report, engine(), subject, load) for _ in range(2))
+        return min(_step_seconds(report, engine(), subject, batch_size) for _ in range(2))
 
     quantize = subject.options.quantization == "int8"
-    held = kernels.pack(random_weight(kernels, 64, 64), None, quantize).data
-    weight_bytes = _weights_in_a_step(config) * held.element_size()
-    slot = 2 * config.num_layers * config.num_kv_heads * config.head_dim
-    kv_bytes = (length - scale.answer_tokens / 2) * slot * kernels.cache_dtype.itemsize
-    for load in LOADS:
-        report.time(_NAME, load, OURS, measure, load)
+    packed = kernels.pack(random_weight(kernels, 64, 64), None, quantize).data
+    weight_bytes = _weights_in_a_step(config) * packed.element_size()
+    kv_values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim
+    kv_bytes = (
+        (length - scale.answer_tokens / 2) * kv_values_per_token * kernels.cache_dtype.itemsize
+    )
+    for batch_size in LOADS:
+        report.time(_NAME, batch_size, OURS, measure, batch_size)
         if report.timings[-1].seconds is None:
-            engine.cache_clear()  # it may have stopped in the middle of a run
-        floor = (weight_bytes + load * kv_bytes) / bandwidth
-        report.time(_NAME, load, "bandwidth floor", float, floor)
+            engine.cache_clear()  # It may have stopped in the middle of a run.
+        floor = (weight_bytes + batch_size * kv_bytes) / bandwidth
+        report.time(_NAME, batch_size, "bandwidth floor", float, floor)
 
 
 def time_transformers(report: Report, kernels: Kernels, config: ModelConfig) -> None:
     model = functools.cache(lambda: _transformers_model(report, kernels, config))
-    for load in LOADS:
-        report.time(_NAME, load, "transformers", _generate_seconds, report, model, load)
+    for batch_size in LOADS:
+        report.time(_NAME, batch_size, "transformers", _generate_seconds, report, model, batch_size)
 
 
 def _weights_in_a_step(config: DecoderConfig) -> int:
@@ -71,31 +73,31 @@ def _weights_in_a_step(config: DecoderConfig) -> int:
     return sizes.pop("lm_head") + config.num_layers * sum(sizes.values())
 
 
-def _step_seconds(report: Report, engine: Engine, subject: Subject, load: int) -> float:
-    """From when every request is under way until the first one ends."""
+def _step_seconds(report: Report, engine: Engine, subject: Subject, batch_size: int) -> float:
+    """The mean time of a step, from when every request is decoding until the first one ends."""
     scale, rng = SCALES[subject.model.kernels.device.type], np.random.default_rng(0)
     vocab = subject.model.config.decoder.vocab_size
-    for token_ids in rng.integers(vocab, size=(load, scale.prompt_tokens)).tolist():
+    for token_ids in rng.integers(vocab, size=(batch_size, scale.prompt_tokens)).tolist():
         engine.add(request(uuid.uuid4().hex, Prompt(token_ids), scale.answer_tokens))
-    counts, marks, has_ended = Counter[str](), [], False
+    counts, timestamps, has_ended = Counter[str](), [], False
     while not engine.is_idle:
         report.need_time()
         for delta in engine.step():
             counts[delta.request_id] += len(delta.tokens)
             has_ended |= delta.finish_reason is not None
-        if len(counts) == load and min(counts.values()) > 1 and not has_ended:
-            marks.append((time.perf_counter(), counts.total()))
-    if len(marks) < 2:
+        if len(counts) == batch_size and min(counts.values()) > 1 and not has_ended:
+            timestamps.append((time.perf_counter(), counts.total()))
+    if len(timestamps) < 2:
         raise Skip("the requests never ran all at once")
-    (started, before), (ended, after) = marks[0], marks[-1]
-    return (ended - started) * load / (after - before)
+    (started, before), (ended, after) = timestamps[0], timestamps[-1]
+    return (ended - started) * batch_size / (after - before)
 
 
 def _transformers_model(report: Report, kernels: Kernels, config: ModelConfig) -> Any:
-    """With random weights, which cost what real ones do."""
+    """The model with random weights, which run as fast as real ones."""
     if kernels.device.type == "cpu":
         weights = _weights_in_a_step(config.decoder)
-        report.need_time(weights * _CPU_SECONDS_A_WEIGHT)
+        report.need_time(weights * _CPU_SECONDS_PER_WEIGHT)
         if 2 * weights * kernels.dtype.itemsize > free_host_memory():
             raise Skip("too little memory")
     import transformers
@@ -108,16 +110,16 @@ def _transformers_model(report: Report, kernels: Kernels, config: ModelConfig) -
         return kind.from_config(settings, dtype=kernels.dtype).eval()
 
 
-def _generate_seconds(report: Report, load_model: Any, load: int) -> float:
-    model, marks = load_model(), list[float]()
+def _generate_seconds(report: Report, load_model: Any, batch_size: int) -> float:
+    model, timestamps = load_model(), list[float]()
     scale = SCALES[model.device.type]
 
-    def mark(token_ids: Tensor, scores: Tensor) -> Tensor:
+    def note_time(token_ids: Tensor, scores: Tensor) -> Tensor:
         report.need_time()
-        marks.append(time.perf_counter())
+        timestamps.append(time.perf_counter())
         return scores
 
-    prompts = torch.randint(16, (load, scale.prompt_tokens), device=model.device)
+    prompts = torch.randint(16, (batch_size, scale.prompt_tokens), device=model.device)
     model.generate(
         input_ids=prompts,
         attention_mask=torch.ones_like(prompts),
@@ -125,6 +127,6 @@ def _generate_seconds(report: Report, load_model: Any, load: int) -> float:
         min_new_tokens=scale.answer_tokens,
         max_new_tokens=scale.answer_tokens,
         pad_token_id=16,
-        logits_processor=[mark],
+        logits_processor=[note_time],
     )
-    return float(np.median(np.diff(marks)))
+    return float(np.median(np.diff(timestamps)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from mmserve.engine.core import Engine
 from mmserve.engine.largest_step import LargestStep, largest_step
 from mmserve.request import Prompt, Request
 from mmserve.runner.loading import Model
-from mmserve.spec.shapes import ShapePolicy
+from mmserve.spec.draft_policy import DraftPolicy
 from mmserve.spec.tree import DraftTreeConfig
 
 _ANSWER_TOKENS = 24
@@ -24,13 +25,15 @@ _LATE_KERNEL_BYTES = 64 * MIB  # kept from torch, for its kernels that CUDA has 
 
 
 def check_memory(report: Report, subject: Subject, with_head: bool) -> str:
-    changes = {} if with_head else {"draft": "ngram"}
-    engine, options = subject.engine(with_head, **changes), subject.settings(with_head, **changes)
-    model, plan, info = subject.loaded(with_head), engine.memory_plan, engine.info
+    changes: dict[str, Any] = {} if with_head else {"draft": "ngram"}
+    model, options = subject.loaded(with_head), subject.settings(with_head, **changes)
+    budget = budget_for(model, options)
+    policy = _LargestTree(budget.draft_policy(options))
+    engine = subject.engine(with_head, draft_policy=policy, **changes)
+    plan, info = engine.memory_plan, engine.info
     assert plan
     context = min(info.max_model_len, info.max_total_tokens)
-    largest = largest_step(model, options, budget_for(model, options), context)
-    engine.shape_policy = _LargestShape(engine.shape_policy)
+    largest = largest_step(model, options, budget, context)
     planned = sum(size for name, size in plan.parts.items() if name not in ("reserve", "unused"))
     most, rng = options.max_num_seqs - 1, np.random.default_rng(0)
     loads = sorted({min(load, most) for load in (1, 8, largest.decode_batches[0][0], most)})
@@ -50,17 +53,17 @@ def check_memory(report: Report, subject: Subject, with_head: bool) -> str:
     )
 
 
-class _LargestShape:
-    def __init__(self, policy: ShapePolicy) -> None:
-        self._policy, self.max_slots = policy, policy.max_slots
+class _LargestTree:
+    def __init__(self, policy: DraftPolicy) -> None:
+        self._policy, self.max_lookahead_slots = policy, policy.max_lookahead_slots
 
-    def choose(self, load: int) -> DraftTreeConfig:
-        return self.shapes(max(load, 1))[-1]
+    def select(self, batch_size: int) -> DraftTreeConfig:
+        return self.candidates(max(batch_size, 1))[-1]
 
-    def shapes(self, load: int) -> list[DraftTreeConfig]:
-        return self._policy.shapes(load)
+    def candidates(self, batch_size: int) -> list[DraftTreeConfig]:
+        return self._policy.candidates(batch_size)
 
-    def observe(self, shape: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
+    def observe(self, tree_config: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
         pass
 
 

@@ -19,7 +19,7 @@ _DRAFTERS: dict[str, dict[str, Any]] = {
     "n-gram drafts": {"draft": "ngram", **_CHAIN},
     "a head's trees": {"with_head": True, **_TREE},
 }
-_LOGPROB_TOLERANCE = 0.25  # where the bits are not promised: 16-bit rounding through every layer
+_LOGPROB_TOLERANCE = 0.25  # Where the bits are not promised, this allows for 16-bit rounding.
 
 
 def check_same_answer(report: Report, subject: Subject) -> None:
@@ -80,12 +80,11 @@ class _Runs:
             raise Skip("there are no answers to match")
 
     def _run(self, **changes: Any) -> Answers:
-        """A request arrives every other step, so prefills and streams share the steps."""
+        """A request arrives every other step, so prefills and decodes share the steps."""
         count = len(self._requests)
         sizes = {"max_model_len": self.longest, "max_total_tokens": count * self.longest}
         settings: dict[str, Any] = sizes | {"max_num_seqs": count} | changes
-        engine = self._subject.engine(**settings)
-        engine.overlap = not settings["enforce_eager"]
+        engine = self._subject.engine(overlap=not settings["enforce_eager"], **settings)
         waiting, answers = list(self._requests), defaultdict[str, list[Token]](list)
         while waiting or not engine.is_idle:
             self._report.need_time()
@@ -110,7 +109,7 @@ def _require_same(name: str, tokens: list[Token], expected: list[Token]) -> None
 
 
 def _require_near(name: str, tokens: list[Token], expected: list[Token]) -> None:
-    """Compares the best logprob at each token, until rounding sends the answers apart."""
+    """Compares the best logprob at each token, until rounding makes the answers diverge."""
     for index, (token, alone) in enumerate(zip(tokens, expected, strict=True)):
         gap = abs(token.top_logprobs[0][1] - alone.top_logprobs[0][1])
         if not gap <= _LOGPROB_TOLERANCE:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 from mmserve.check.report import Skip
 from mmserve.config import EngineOptions, ModelConfig
 from mmserve.distributed.ranks import SINGLE_RANK
-from mmserve.engine import card
+from mmserve.engine import gpu
 from mmserve.engine.budgets import choose_budget
 from mmserve.kernels.interface import Kernels
 
@@ -16,29 +16,29 @@ if TYPE_CHECKING:
 
 
 def tune_for_model(kernels: Kernels, config: ModelConfig, options: EngineOptions) -> str:
-    if not (gpu := card.find_card(kernels.device)):
+    if not (device := gpu.find_gpu(kernels.device)):
         raise Skip("needs a GPU")
     from mmserve.engine.dry_run import DryRun
     from mmserve.kernels.triton.tuner import tune
 
-    budget = choose_budget(options, gpu.total_bytes)
+    budget = choose_budget(options, device.total_bytes)
     shapes = DryRun(config, options, budget, SINGLE_RANK, kernels.dtype).kernel_shapes
-    return str(tune(cast("TritonKernels", kernels), shapes, gpu.name, gpu.time, quiet=True))
+    return str(tune(cast("TritonKernels", kernels), shapes, device.name, device.time, quiet=True))
 
 
 def tune_launched(kernels: Kernels, largest: int) -> None:
     """Tune each shape that has been launched and is not yet tuned, for sizes up to `largest`."""
-    if gpu := card.find_card(kernels.device):
+    if device := gpu.find_gpu(kernels.device):
         from mmserve.kernels.triton.tuner import tune
 
         kernels = cast("TritonKernels", kernels)
         shapes = dict.fromkeys(kernels.choices.launched, largest)
-        tune(kernels, shapes, gpu.name, gpu.time, quiet=True)
+        tune(kernels, shapes, device.name, device.time, quiet=True)
 
 
 def keep_reference_tiles(kernels: Kernels) -> None:
     """For a toy model, whose shapes are not worth minutes of compiling candidates."""
-    if card.find_card(kernels.device):
+    if gpu.find_gpu(kernels.device):
         kernels = cast("TritonKernels", kernels)
         tiles = kernels.tiles
         kernels.tiles = replace(

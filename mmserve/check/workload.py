@@ -12,6 +12,7 @@ from mmserve.config import EngineOptions, ModelConfig, VisionConfig
 from mmserve.engine.core import Engine
 from mmserve.request import MediaSpan, Prompt, Request, SamplingParams
 from mmserve.runner.loading import Model
+from mmserve.spec.draft_policy import DraftPolicy
 from mmserve.vision.positions import mrope_positions
 
 
@@ -28,10 +29,17 @@ class Subject:
     def settings(self, with_head: bool, **changes: Any) -> EngineOptions:
         return replace(self.options, **changes if with_head else {"draft": "none"} | changes)
 
-    def engine(self, with_head: bool = False, **changes: Any) -> Engine:
+    def engine(
+        self,
+        with_head: bool = False,
+        overlap: bool | None = None,
+        draft_policy: DraftPolicy | None = None,
+        **changes: Any,
+    ) -> Engine:
         release_memory()
         token_bytes = [b"."] * self.model.config.decoder.vocab_size
-        return Engine(self.loaded(with_head), self.settings(with_head, **changes), token_bytes)
+        model, options = self.loaded(with_head), self.settings(with_head, **changes)
+        return Engine(model, options, token_bytes, overlap=overlap, draft_policy=draft_policy)
 
 
 def request(name: str, prompt: Prompt, tokens: int, **sampling: Any) -> Request:

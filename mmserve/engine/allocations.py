@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_BLOCK_BYTES = 512  # torch's allocator rounds up to this
+_BLOCK_BYTES = 512  # torch's allocator rounds up to a multiple of this.
 
 
 @dataclass
 class Growth:
-    """Bytes above the level at the start."""
+    """The bytes allocated during a measurement: at their peak, and still held at its end."""
 
     peak: int = 0
     kept: int = 0

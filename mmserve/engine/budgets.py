@@ -5,28 +5,29 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmserve.config import GIB, EngineOptions
-from mmserve.engine import card
+from mmserve.engine import gpu
 from mmserve.request import MediaSpan
-from mmserve.runner.graphs import CudaRecorder, Recorder
+from mmserve.runner.graphs import CudaGraphCapturer, GraphCapturer
 from mmserve.runner.loading import Model
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.spec.shapes import ShapePolicy, shape_policy
+from mmserve.spec.draft_policy import DraftPolicy, draft_policy
 
 
 @dataclass(frozen=True)
-class Budget:
-    tokens: int
-    patches: int  # for each rank
-    cheap_rows: int  # that cost little more than one, since reading the weights takes longer
-    draft_rows: int = 1024  # of all the streams' trees; each has a row of logits
+class StepBudget:
+    tokens: int  # through the decoder
+    patches: int  # through each rank's image encoder
+    cheap_tokens: int  # Up to here a pass is memory-bound, and costs little more than one token.
+    draft_tokens: int = 1024  # in all the draft trees together. Each takes a row of logits.
     encoder_cache_tokens: int = 16384
-    slice_flops: float | None = None  # a step's most for an image; without it none is sliced
-    overlap: bool = False  # launch a step before the last is read; a CPU would gain nothing
-    recorder: Callable[[], Recorder] | None = None
-    graph_tokens: int = 0  # a pass with prefills has a graph up to here; a longer one hides Python
+    slice_flops: float | None = None  # A step does this much of one image. None encodes it whole.
+    overlap: bool = False  # Launch each step before the last one's outputs are read.
+    capturer: Callable[[], GraphCapturer] | None = None
+    # A batch with prefills gets a graph up to this size. A larger one hides the launch overhead.
+    graph_tokens: int = 0
 
-    def shape_policy(self, options: EngineOptions) -> ShapePolicy:
-        return shape_policy(options, self.cheap_rows, min(self.tokens, self.draft_rows))
+    def draft_policy(self, options: EngineOptions) -> DraftPolicy:
+        return draft_policy(options, self.cheap_tokens, min(self.tokens, self.draft_tokens))
 
     def encoder_limits(self, model: Model) -> EncoderLimits:
         per_step = self.patches * model.ranks.size
@@ -40,36 +41,39 @@ class Budget:
 
         return EncoderLimits(per_step, self.encoder_cache_tokens, self.patches, work_of)
 
-    def stream_rows(self, options: EngineOptions) -> int:
-        """Streams whose trees would have more rows than this take turns."""
-        return min(self.tokens, max(self.draft_rows, options.max_num_seqs))
+    def max_decode_tokens(self, options: EngineOptions) -> int:
+        """If the decoding sequences' trees have more tokens than this, they run round-robin."""
+        return min(self.tokens, max(self.draft_tokens, options.max_num_seqs))
 
 
 BUDGETS = {
-    "cpu": Budget(tokens=512, patches=1024, cheap_rows=8, slice_flops=256e9),
-    "cuda": Budget(8192, 32768, 16, overlap=True, recorder=CudaRecorder, graph_tokens=1024),
+    "cpu": StepBudget(tokens=512, patches=1024, cheap_tokens=8, slice_flops=256e9),
+    "cuda": StepBudget(
+        8192, 32768, 16, overlap=True, capturer=CudaGraphCapturer, graph_tokens=1024
+    ),
 }
-# For cards below each size. They are slower too, so a smaller step still keeps them busy.
-_SMALLER_CARDS = {
-    30 * GIB: {"tokens": 2048, "patches": 8192, "draft_rows": 384, "encoder_cache_tokens": 4096},
-    60 * GIB: {"tokens": 4096, "patches": 16384, "draft_rows": 768},
+# Caps for GPUs with less memory than each size. They are slower too, so a smaller step still keeps
+# them busy.
+_SMALLER_GPUS = {
+    30 * GIB: {"tokens": 2048, "patches": 8192, "draft_tokens": 384, "encoder_cache_tokens": 4096},
+    60 * GIB: {"tokens": 4096, "patches": 16384, "draft_tokens": 768},
 }
 
 
-def choose_budget(options: EngineOptions, card_bytes: int | None) -> Budget:
-    """`card_bytes` is None on a CPU."""
-    budget = BUDGETS["cuda" if card_bytes else "cpu"]
-    caps = next((c for size, c in _SMALLER_CARDS.items() if card_bytes and card_bytes < size), {})
+def choose_budget(options: EngineOptions, gpu_bytes: int | None) -> StepBudget:
+    """`gpu_bytes` is None on a CPU."""
+    budget = BUDGETS["cuda" if gpu_bytes else "cpu"]
+    caps = next((c for size, c in _SMALLER_GPUS.items() if gpu_bytes and gpu_bytes < size), {})
     sizes: dict[str, Any] = {name: min(cap, getattr(budget, name)) for name, cap in caps.items()}
     if options.max_num_batched_tokens:
         sizes["tokens"] = options.max_num_batched_tokens
-    if options.attention == "flashinfer":  # its plan for a graph takes only equal query lengths
+    if options.attention == "flashinfer":  # In a graph, it needs equal query lengths.
         sizes["graph_tokens"] = 0
-    return replace(budget, recorder=None if options.enforce_eager else budget.recorder, **sizes)
+    return replace(budget, capturer=None if options.enforce_eager else budget.capturer, **sizes)
 
 
-def budget_for(model: Model, options: EngineOptions) -> Budget:
-    """Every rank calls this, and gets the budget of the smallest card."""
+def budget_for(model: Model, options: EngineOptions) -> StepBudget:
+    """Every rank calls this, and gets the budget of the smallest GPU."""
     device = model.kernels.device
-    gpu = card.find_card(device)
-    return choose_budget(options, model.ranks.least(gpu.total_bytes, device) if gpu else None)
+    found = gpu.find_gpu(device)
+    return choose_budget(options, model.ranks.least(found.total_bytes, device) if found else None)

@@ -1,18 +1,19 @@
-"""The step loop: schedule, run, and report what each sequence gained."""
+"""The engine's step: schedule a batch, execute it, and process its outputs."""
 
 import logging
-import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from mmserve.config import EngineOptions
 from mmserve.engine.budgets import budget_for
+from mmserve.engine.draft_timer import DraftSelection, DraftTimer
+from mmserve.engine.grammar_queue import GrammarQueue
 from mmserve.engine.heap import trim_heap
-from mmserve.engine.largest_step import drafted_shape
+from mmserve.engine.largest_step import effective_tree_config
+from mmserve.engine.runner_inputs import make_scheduler_output
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
 from mmserve.grammar.compiler import grammar_vocabulary
@@ -20,27 +21,33 @@ from mmserve.grammar.loader import MatcherLoader
 from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.request import NAN_LOGITS, OUT_OF_MEMORY, Delta, EngineStats, Request, Usage
 from mmserve.runner.loading import Model
+from mmserve.runner.runner import DrafterFactory, ForwardOutput
 from mmserve.runner.runner_output import RunnerOutput
-from mmserve.runner.scheduler_output import SchedulerOutput, scheduler_output
+from mmserve.runner.scheduler_output import SchedulerOutput
 from mmserve.runner.verifier import NO_TOKEN
-from mmserve.scheduler.plan import Chunk, Limits, Plan, SpecBudget
+from mmserve.scheduler.batch import PrefillChunk, ScheduledBatch, SchedulerLimits, SpecBudget
 from mmserve.scheduler.scheduler import Scheduler
-from mmserve.scheduler.sequence import Choices, Sequence, SharedParams
-from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
+from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams
+from mmserve.spec.draft_policy import DraftPolicy
 
 logger = logging.getLogger("mmserve")
 
-_LOADING_WAIT_SECONDS = 0.005  # what a new request may lose while the engine waits for a grammar
+
+@dataclass
+class _Step:
+    batch: ScheduledBatch
+    scheduler_output: SchedulerOutput
+    draft: DraftSelection
+    sampling: list[Sequence] = field(default_factory=list)  # whose sampling was launched last
 
 
-@dataclass(frozen=True)
-class _InFlight:
-    """A group whose tokens have not been read yet."""
+class _InFlight(NamedTuple):
+    """Sequences whose sampling has been launched, and whose tokens have not been read yet."""
 
+    step: _Step
     sequences: list[Sequence]
-    shape: DraftTreeConfig  # as the policy chose it
-    download: AsyncHostCopy
-    launched: float | None  # set if the step's time says what its shape costs
+    max_new_tokens: int
+    host_copy: AsyncHostCopy
 
 
 class Engine:
@@ -50,37 +57,51 @@ class Engine:
         options: EngineOptions,
         token_bytes: list[bytes],
         special_tokens: Mapping[int, bytes] | None = None,
-        tell_ranks: Callable[[SchedulerOutput], None] | None = None,
+        *,
+        broadcast: Callable[[SchedulerOutput], None] | None = None,
+        overlap: bool | None = None,
+        draft_policy: DraftPolicy | None = None,
+        make_drafter: DrafterFactory | None = None,
+        on_encode: Callable[[EngineStats], None] | None = None,
+        on_finish: Callable[[Sequence], None] | None = None,
     ) -> None:
-        self._special_tokens = special_tokens or {}
-        self._eos_token_ids, self._token_bytes = model.config.eos_token_ids, token_bytes
-        self._model, self._tell_ranks = model, tell_ranks
+        """`broadcast` sends each step to the other ranks, if there are any.
+
+        `overlap`, `draft_policy` and `make_drafter` replace what the device, options and model
+        would give. Memory is sized for the options, so such a policy must keep to their trees.
+        `on_encode` is called before a step that admits a request and encodes an image, which may
+        take long. `on_finish` is called while the finished sequence still has its pages.
+        """
+        self._model, self._token_bytes = model, token_bytes
+        self._eos_token_ids, self._special_tokens = model.config.eos_token_ids, special_tokens or {}
+        self._broadcast, self._on_encode, self._on_finish = broadcast, on_encode, on_finish
         budget = budget_for(model, options)
-        self.shape_policy, self.overlap = budget.shape_policy(options), budget.overlap
-        self.runner, self.info, self.memory_plan = start_runner(model, options, budget)
+        self.overlap = budget.overlap if overlap is None else overlap
+        self.runner, self.info, self.memory_plan = start_runner(
+            model, options, budget, make_drafter
+        )
         self.scheduler = Scheduler(
-            Limits(
+            SchedulerLimits(
                 num_pages=self.runner.tables.dummy_page,
                 max_num_seqs=options.max_num_seqs,
-                tokens_per_step=budget.tokens,
+                max_num_batched_tokens=budget.tokens,
                 encoder=budget.encoder_limits(model),
                 prefix_caching=options.enable_prefix_caching,
-                stream_rows=budget.stream_rows(options),
+                max_decode_tokens=budget.max_decode_tokens(options),
             )
         )
-        self.on_finish: Callable[[Sequence], None] | None = None  # while it still has its pages
-        self.on_encode: Callable[[], None] | None = None  # before a step with images runs
+        self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))
+        self._groups: dict[str, SequenceGroup] = {}  # the unfinished requests, by id
+        self._grammar_queue = GrammarQueue(
+            MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
+        )
         self._in_flight: list[_InFlight] = []
-        self._last_read = 0.0
-        self._open: dict[str, Choices] = {}
-        self._num_open_choices = 0
-        self._matchers = MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
-        self._loading: dict[Future[Any], list[Choices]] = {}  # queued once their grammar is here
+        self._num_unfinished_seqs = 0  # including the choices that are not yet created
         self._counters = EngineStats()
 
     @property
     def is_idle(self) -> bool:
-        return not self._open
+        return not self._groups
 
     @property
     def stats(self) -> EngineStats:
@@ -88,7 +109,7 @@ class Engine:
         return replace(
             self._counters,
             num_running=len(scheduler.running),
-            num_waiting=self._num_open_choices - len(scheduler.running),
+            num_waiting=self._num_unfinished_seqs - len(scheduler.running),
             kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_pages,
             num_preemptions=scheduler.num_preemptions,
         )
@@ -98,180 +119,157 @@ class Engine:
         params, grammar = requests[0].params, requests[0].grammar
         stops = StopCriteria(params, self._eos_token_ids, self._token_bytes, self._special_tokens)
         shared = SharedParams(params, stops)
-        prompts = [Choices(request, shared) for request in requests]
-        self._open |= {choices.request.id: choices for choices in prompts}
-        self._num_open_choices += len(requests) * params.n
+        groups = [SequenceGroup(request, shared) for request in requests]
+        self._groups |= {group.request.id: group for group in groups}
+        self._num_unfinished_seqs += len(requests) * params.n
         if grammar:
-            self._loading.setdefault(self._matchers.load(grammar), []).extend(prompts)
+            self._grammar_queue.add(grammar, groups)
         else:
-            for choices in prompts:
-                self.scheduler.add(choices)
+            for group in groups:
+                self.scheduler.add(group)
 
     def abort(self, request_id: str, problem: str = "") -> list[Delta]:
-        if not (choices := self._open.get(request_id)):
+        if not (group := self._groups.get(request_id)):
             return []
         deltas = []
-        for sequence in list(choices.open):
+        for sequence in list(group.unfinished):
             sequence.finisher.abort(problem)
-            deltas.append(self._report(sequence))
-        if count := choices.num_unmade:
-            self._num_open_choices -= count
-            del self._open[request_id]
-            first, usage = choices.num_made, Usage(0, 0, 0, 0, 0)
+            deltas.append(self._take_delta(sequence))
+        if count := group.num_uncreated:  # One delta ends all the choices that never started.
+            self._num_unfinished_seqs -= count
+            del self._groups[request_id]
+            first, usage = group.num_created, Usage(0, 0, 0, 0, 0)
             deltas.append(Delta(request_id, first, "", [], "abort", usage, problem, count))
         if digests := self.scheduler.abandon_images():
-            self.runner.forward(self._issue(SchedulerOutput(digests_to_drop=digests)))
+            self._forward(SchedulerOutput(digests_to_drop=digests))
             trim_heap()
         return deltas
 
     def flush_cache(self) -> None:
-        self.scheduler.pool.forget_keys()
-        self.runner.forward(
-            self._issue(SchedulerOutput(digests_to_drop=self.scheduler.encoder_cache.clear()))
-        )
+        self.scheduler.pool.reset_prefix_cache()
+        self._forward(SchedulerOutput(digests_to_drop=self.scheduler.encoder_cache.clear()))
 
     def step(self) -> list[Delta]:
-        if not self._loading:
-            return self._run_step()
-        scheduler = self.scheduler
-        if not (scheduler.running or scheduler.waiting):
-            wait(self._loading, _LOADING_WAIT_SECONDS, FIRST_COMPLETED)
-        deltas = self._queue_loaded()
-        return deltas + self._run_step() if scheduler.running or scheduler.waiting else deltas
-
-    def _queue_loaded(self) -> list[Delta]:
-        """Queue each request whose grammar is ready, and end any whose grammar failed to load."""
-        deltas = []
-        for loading, prompts in list(self._loading.items()):
-            prompts = [one for one in prompts if self._open.get(one.request.id) is one]
-            if prompts and not loading.done():
-                continue
-            del self._loading[loading]
-            if not prompts:
-                loading.cancel()
-            elif error := loading.exception():
-                logger.error("a grammar failed to load: %s", type(error).__name__)
-                deltas += [delta for one in prompts for delta in self.abort(one.request.id)]
-            else:
-                for choices in prompts:
-                    choices.shared.new_matcher = loading.result().new_matcher
-                    self.scheduler.add(choices)
-        return deltas
-
-    def _run_step(self) -> list[Delta]:
-        """With overlap, the last step is read and reported while the decoder runs this one."""
-        started: float | None = time.perf_counter()
-        load = sum([sequence.is_decoding for sequence in self.scheduler.running])
-        choice = self.shape_policy.choose(load)
-        shape = drafted_shape(self._model, choice)
-        room = SpecBudget(
-            shape.tokens, shape.slots, shape.depth + 1, bool(self.runner.drafter.aux_hidden_layers)
-        )
-        plan = self.scheduler.schedule(room)
-        if plan.chunks or plan.encoder.work_done or len(plan.streams) < load:
-            started = None
-        self._counters.num_steps += bool(plan.chunks or plan.streams or plan.encoder.work_done)
-        if plan.admitted and plan.encoder.work_done and self.on_encode:
-            self.on_encode()
-        deltas: list[Delta] = []
-        sampling: list[Sequence] = []
+        """Run one step, and return the new output. With overlap, that is the last step's output."""
+        deltas = self._add_requests_with_grammars() if self._grammar_queue else []
+        if not self.scheduler.has_requests:
+            return deltas
+        step = self._schedule()
         try:
-            finished_prefills, streams = self.runner.forward(
-                self._issue(scheduler_output(plan, shape))
-            )
-            deltas = self._read_results()
-            if finished_prefills:
-                download = self.runner.conclude(
-                    finished_prefills, sampling := plan.finished_prefills
-                )
-                self._in_flight.append(_InFlight(plan.finished_prefills, NO_DRAFT, download, None))
-            if streams:
-                download = self.runner.conclude(streams, sampling := plan.streams)
-                self._in_flight.append(_InFlight(plan.streams, choice, download, started))
+            if self.overlap:
+                # A GPU runs kernels asynchronously, so the host processes the last step's outputs
+                # while this step's forward pass runs. Sampling is launched after that, because a
+                # grammar's masks depend on those outputs. The price is that the scheduler works
+                # with lengths that are one step old, and a sequence may run one step past its end.
+                forward_output = self._forward(step.scheduler_output)
+                deltas += self._process_outputs()
+                self._sample(step, forward_output)
+            else:
+                # On a CPU, kernels run on the host's own cores, so there is no wait to fill.
+                forward_output = self._forward(step.scheduler_output)
+                self._sample(step, forward_output)
+                deltas += self._process_outputs()
         except torch.OutOfMemoryError as error:
-            if self._tell_ranks:  # the others are in mid-step, and cannot be called back
+            if self._broadcast:  # The other ranks are in mid-step, and cannot be called back.
                 raise
             logger.error("A step ran out of memory: %s", error)
-            return deltas + self._recover(_blamed(plan, sampling))
-        if any(image_slice.share == 1 for image_slice in plan.encoder.slices):
-            trim_heap()
-        return deltas if self.overlap else self._read_results()
-
-    def _recover(self, blamed: list[Sequence]) -> list[Delta]:
-        """The blamed requests get an error. The others start over, and keep their answers."""
-        deltas = self._read_results()
-        for request_id in dict.fromkeys(sequence.request.id for sequence in blamed):
-            deltas += self.abort(request_id, OUT_OF_MEMORY)
-        self.scheduler.restart()
-        self.runner.image_embeddings.clear()
+            return deltas + self._recover_from_oom(step)
+        if any(image_slice.progress == 1 for image_slice in step.batch.encoder.slices):
+            trim_heap()  # A large image's activations have just been freed.
         return deltas
 
-    def _issue(self, orders: SchedulerOutput) -> SchedulerOutput:
-        if self._tell_ranks:
-            self._tell_ranks(orders)
-        return orders
+    def _add_requests_with_grammars(self) -> list[Delta]:
+        """Pass on the requests whose grammar has loaded, and abort those whose grammar failed."""
+        if not self.scheduler.has_requests:
+            self._grammar_queue.wait()
+        ready, failed = self._grammar_queue.pop_finished(self._is_aborted)
+        for group in ready:
+            self.scheduler.add(group)
+        return [delta for group in failed for delta in self.abort(group.request.id)]
 
-    def _read_results(self) -> list[Delta]:
-        groups, self._in_flight, deltas = self._in_flight, [], []
-        for group in groups:
-            outcomes, gain, now = (
-                RunnerOutput(group.download),
-                group.shape.depth + 1,
-                time.perf_counter(),
+    def _is_aborted(self, group: SequenceGroup) -> bool:
+        return self._groups.get(group.request.id) is not group
+
+    def _schedule(self) -> _Step:
+        draft = self._draft_timer.start_step(self.scheduler.num_decoding)
+        tree_config = effective_tree_config(self._model, draft.tree_config)
+        batch = self.scheduler.schedule(
+            SpecBudget(
+                num_tokens=tree_config.num_tokens,
+                num_lookahead_slots=tree_config.num_lookahead_slots,
+                max_new_tokens=tree_config.depth + 1,
+                needs_hidden_states=bool(self.runner.drafter.aux_hidden_layers),
             )
-            # Those that have ended since the launch ran one step too many, which is discarded.
-            live = [item for item in enumerate(group.sequences) if not item[1].finisher.reason]
-            # A step in which the drafter found nothing says nothing of what this shape costs.
-            is_typical = gain == 1 or any(outcomes.num_drafts)
-            if group.launched and is_typical and len(live) == len(group.sequences):
-                seconds = now - max(group.launched, self._last_read)
-                self.shape_policy.observe(group.shape, seconds, outcomes.paths(len(live)))
-            self._last_read = now
-            for place, sequence in live:
-                self._append(sequence, outcomes, place)
-                self.scheduler.commit(sequence, gain)
-                deltas.append(self._report(sequence))
+        )
+        encodes = batch.encoder.work_done > 0
+        self._counters.num_steps += bool(batch.chunks or batch.decode_seqs or encodes)
+        if batch.new_seqs and encodes and self._on_encode:
+            self._on_encode(self.stats)
+        return _Step(batch, make_scheduler_output(batch, tree_config), draft)
+
+    def _forward(self, scheduler_output: SchedulerOutput) -> ForwardOutput:
+        if self._broadcast:
+            self._broadcast(scheduler_output)
+        return self.runner.forward(scheduler_output)
+
+    def _sample(self, step: _Step, forward_output: ForwardOutput) -> None:
+        """Launch the sampling of the finished prefills, and then of the decodes."""
+        for pending, sequences, max_new_tokens in (
+            (forward_output.finished_prefills, step.batch.finished_prefills, 1),
+            (forward_output.decodes, step.batch.decode_seqs, step.draft.tree_config.depth + 1),
+        ):
+            if pending:
+                step.sampling = sequences
+                host_copy = self.runner.sample(pending, (s.grammar for s in sequences))
+                self._in_flight.append(_InFlight(step, sequences, max_new_tokens, host_copy))
+
+    def _process_outputs(self) -> list[Delta]:
+        """Wait for the tokens that are in flight, and append them to their sequences."""
+        in_flight, self._in_flight, deltas = self._in_flight, [], []
+        for step, sequences, max_new_tokens, host_copy in in_flight:
+            output = RunnerOutput(host_copy)
+            # A sequence that has ended since the launch ran one step too many, which is discarded.
+            live = [item for item in enumerate(sequences) if not item[1].finisher.reason]
+            self._draft_timer.end_step(step.draft, step.batch, output, len(live) == len(sequences))
+            for index, sequence in live:
+                self._append_tokens(sequence, output, index)
+                self.scheduler.commit(sequence, max_new_tokens)
+                deltas.append(self._take_delta(sequence))
         if count := len({delta.request_id for delta in deltas if delta.problem == NAN_LOGITS}):
             logger.error("The logits of %d requests are NaN or infinite", count)
         return deltas
 
-    def _append(self, sequence: Sequence, outcomes: RunnerOutput, place: int) -> None:
+    def _append_tokens(self, sequence: Sequence, output: RunnerOutput, index: int) -> None:
         counters, finisher = self._counters, sequence.finisher
-        if not sequence.num_steps and not sequence.index:
+        if not sequence.num_steps and not sequence.index:  # A prompt counts once, whatever `n` is.
             counters.prompt_tokens += len(sequence.request.prompt.token_ids)
             counters.cached_tokens += sequence.num_cached_tokens or 0
-        accepted = -1
-        for token in outcomes.tokens(place, sequence):
+        num_appended = 0
+        for token in output.tokens(index, sequence.request.params):
             if token.id == NO_TOKEN:
                 finisher.abort(NAN_LOGITS)
                 return
             sequence.append(token)
-            accepted += 1
+            num_appended += 1
             if finisher.reason:
                 break
         sequence.num_steps += 1
-        if sequence.matcher:
-            sequence.note_mask_time(sequence.matcher.take_seconds())
-        counters.generation_tokens += accepted + 1
-        if num_drafts := outcomes.num_drafts[place]:
+        if sequence.grammar:
+            sequence.note_mask_time(sequence.grammar.take_seconds())
+        counters.generation_tokens += num_appended
+        if num_drafts := output.num_drafts[index]:
             sequence.num_drafted_tokens += num_drafts
             counters.drafts += 1
             counters.draft_tokens += num_drafts
-            counters.accepted_draft_tokens += accepted
+            counters.accepted_draft_tokens += num_appended - 1
 
-    def _report(self, sequence: Sequence) -> Delta:
-        """What the sequence has released. If it has finished, it leaves the engine here."""
+    def _take_delta(self, sequence: Sequence) -> Delta:
+        """The sequence's output since the last call. If it has finished, it is also freed."""
         request_id, finisher = sequence.request.id, sequence.finisher
         text, tokens = finisher.take()
         if not finisher.reason:
             return Delta(request_id, sequence.index, text, tokens)
-        if self.on_finish:
-            self.on_finish(sequence)
-        self.scheduler.remove(sequence)
-        self._num_open_choices -= 1
-        sequence.choices.open.remove(sequence)
-        if not (sequence.choices.open or sequence.choices.num_unmade):
-            del self._open[request_id]
+        self._free(sequence)
         accepted = finisher.num_tokens - sequence.num_steps
         usage = Usage(
             completion_tokens=finisher.num_tokens,
@@ -284,16 +282,37 @@ class Engine:
             request_id, sequence.index, text, tokens, finisher.reason, usage, finisher.problem
         )
 
+    def _free(self, sequence: Sequence) -> None:
+        if self._on_finish:
+            self._on_finish(sequence)
+        self.scheduler.remove(sequence)
+        self._num_unfinished_seqs -= 1
+        group = sequence.group
+        group.unfinished.remove(sequence)
+        if not (group.unfinished or group.num_uncreated):
+            del self._groups[group.request.id]
 
-def _blamed(plan: Plan, sampling: list[Sequence]) -> list[Sequence]:
-    """Who a step's lack of memory is due to. It is never nobody, or the step would come again."""
-    if sampling:  # any with a grammar are among these, and may have advanced it already
+    def _recover_from_oom(self, step: _Step) -> list[Delta]:
+        """Abort the likely cause. The other sequences are preempted, and keep their answers."""
+        deltas = self._process_outputs()
+        for request_id in dict.fromkeys(sequence.request.id for sequence in _oom_victims(step)):
+            deltas += self.abort(request_id, OUT_OF_MEMORY)
+        self.scheduler.preempt_all()
+        self.runner.image_embeddings.clear()
+        return deltas
+
+
+def _oom_victims(step: _Step) -> list[Sequence]:
+    """The sequences to abort. There is always one, or the same step would fail again."""
+    batch, sampling = step.batch, step.sampling
+    if sampling:
+        # This includes all that have a grammar. Their cursors may have advanced, and cannot rewind.
         return [sequence for sequence in sampling if not sequence.request.is_plain] or sampling[-1:]
-    if not plan.chunks:
-        return plan.streams[-1:]
+    if not batch.chunks:
+        return batch.decode_seqs[-1:]
 
-    def size(chunk: Chunk) -> tuple[int, int]:
+    def size(chunk: PrefillChunk) -> tuple[int, int]:
         images = chunk.sequence.images_in(chunk.start, chunk.end)
         return sum(image.num_patches for image in images), chunk.end - chunk.start
 
-    return [max(plan.chunks, key=size).sequence]
+    return [max(batch.chunks, key=size).sequence]

@@ -1,6 +1,7 @@
 """Learns what a GPU must hold by running the real start-up on meta tensors, which have no values.
 
-No formula here knows a layer, so a new model or feature is counted as soon as it runs.
+It counts real allocations and has no formula for a layer, so a new model or feature needs no change
+here.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,9 +13,9 @@ import torch
 
 from mmserve.config import MIB, PAGE_SIZE, EngineOptions, ModelConfig
 from mmserve.distributed.ranks import Ranks
-from mmserve.engine import trial
+from mmserve.engine import profile_run
 from mmserve.engine.allocations import AllocationCounter, Growth
-from mmserve.engine.budgets import Budget
+from mmserve.engine.budgets import StepBudget
 from mmserve.engine.largest_step import LargestStep, largest_step
 from mmserve.engine.pool_size import new_tables, page_bytes
 from mmserve.kernels.flashinfer.memory import planning_bytes
@@ -40,7 +41,7 @@ class DryRun:
         self,
         config: ModelConfig,
         options: EngineOptions,
-        budget: Budget,
+        budget: StepBudget,
         ranks: Ranks,
         dtype: torch.dtype,
         tiles: Tiles | None = None,
@@ -54,31 +55,31 @@ class DryRun:
         self.longest_context = options.max_model_len or config.decoder.max_positions
         self._largest = largest = largest_step(model, options, budget, self.longest_context)
 
-        recorder = _PoolRecorder(self._counter)
+        capturer = _PoolCapturer(self._counter)
         with self._measure():
-            graphs = Graphs(recorder, largest.graph_rows) if budget.recorder else None
+            graphs = Graphs(capturer, largest.graph_tokens) if budget.capturer else None
             self._runner = self._new_runner(self.longest_context, graphs)
         with self._measure() as decoding:
-            if graphs:  # a smaller graph reuses the memory of the largest of its shape
+            if graphs:  # Smaller graphs reuse the memory of the largest with the same tree config.
                 largest_only = replace(largest, prefill_buckets=largest.prefill_buckets[-1:])
-                trial.record_graphs(self._runner, largest_only, largest.largest_of_each_shape)
-            trial.run_decode_trials(self._runner, model, largest)
+                profile_run.capture_graphs(self._runner, largest_only, largest.largest_of_each_tree)
+            profile_run.run_largest_decodes(self._runner, model, largest)
         self._decode_peak = decoding.peak - decoding.kept
-        self._pool_bytes = recorder.peak + MAX_SPLIT_K_BYTES if graphs else 0
+        self._pool_bytes = capturer.peak + MAX_SPLIT_K_BYTES if graphs else 0
         num_graphs = len(largest.decode_batches) + len(largest.prefill_buckets) if graphs else 0
         self._graph_bytes = decoding.kept + self._pool_bytes + num_graphs * _GRAPH_BYTES
         self._prefill_peaks: dict[int, int] = {}
-        self._prefill_peak(largest)  # so that `kernel_shapes` is whole
+        self._prefill_peak(largest)  # This adds the prefill's kernels to `kernel_shapes`.
 
-    def demands(self, context: int) -> dict[str, int]:
+    def memory_needs(self, context: int) -> dict[str, int]:
         """The bytes beside the weights and the KV pool, if no sequence is longer than `context`."""
         image_tokens = min(self._largest.image_tokens, context)
         largest = replace(self._largest, context=context, image_tokens=image_tokens)
         with self._measure() as tables:
             runner = self._new_runner(context)
-        step = max(self._decode_peak, self._prefill_peak(largest)) + self._unseen_bytes(largest)
+        step = max(self._decode_peak, self._prefill_peak(largest)) + self._uncounted_bytes(largest)
         encoder_cache = self._encoder_cache_bytes(largest)
-        demands = {
+        memory_needs = {
             "tables": tables.kept,
             "encoder_cache": encoder_cache,
             "graphs": self._graph_bytes,
@@ -88,13 +89,13 @@ class DryRun:
         if self._options.attention == "flashinfer":
             decoder = self._model.decoder
             query_bytes = decoder.num_heads * decoder.config.head_dim * self._itemsize
-            demands["flashinfer"] = planning_bytes(
-                [(size, shape.tokens) for size, shape in largest.decode_batches],
-                has_graphs=bool(self._budget.recorder),
+            memory_needs["flashinfer"] = planning_bytes(
+                [(size, tree.num_tokens) for size, tree in largest.decode_batches],
+                has_graphs=bool(self._budget.capturer),
                 keys=runner.tables.pages.shape[1] * PAGE_SIZE,
-                query_bytes=(largest.prefill_tokens + largest.stream_rows) * query_bytes,
+                query_bytes=(largest.prefill_tokens + largest.decode_tokens) * query_bytes,
             )
-        return demands
+        return memory_needs
 
     @property
     def _itemsize(self) -> int:
@@ -110,39 +111,39 @@ class DryRun:
         return Runner(self._model, tables, self._budget.patches, graphs)
 
     def _prefill_peak(self, largest: LargestStep) -> int:
-        """Of all that the context bounds, only an image changes a step's memory."""
+        """The context affects a step's memory only by limiting its images, so they are the key."""
         key = max(largest.image_tokens, largest.tower_tokens)
         if key not in self._prefill_peaks:
             with self._measure() as growth:
                 step = replace(largest, context=self.longest_context)
-                trial.run_prefill_trials(self._runner, self._model, step)
+                profile_run.run_largest_prefills(self._runner, self._model, step)
             self._prefill_peaks[key] = growth.peak
         return self._prefill_peaks[key]
 
-    def _unseen_bytes(self, largest: LargestStep) -> int:
-        """What a dry run cannot allocate: a grammar's needs values, and a tuned tile's a card."""
+    def _uncounted_bytes(self, largest: LargestStep) -> int:
+        """A dry run cannot run grammars, which need values, or tuned tiles, which need a GPU."""
         vocab_size = self._model.config.decoder.vocab_size
-        masks = max(largest.stream_rows, largest.finished_prefills) * bitmask_words(vocab_size)
+        masks = max(largest.decode_tokens, largest.finished_prefills) * bitmask_words(vocab_size)
         return 4 * (masks + MAX_ROWS_RESAMPLED * vocab_size) + MAX_SPLIT_K_BYTES
 
     def _encoder_cache_bytes(self, largest: LargestStep) -> int:
-        """It keeps its latest image however large, and gets the other ranks' images of a step."""
+        """The cache keeps its latest image however large, and a step adds other ranks' images."""
         config = self._model.config
         if not config.vision:
             return 0
         tokens = max(self._budget.encoder_cache_tokens, largest.image_tokens)
         tokens += (self._model.ranks.size - 1) * largest.tower_tokens
-        levels = 1 + len(config.vision.deepstack_layers)
-        return tokens * levels * config.decoder.hidden_size * self._itemsize
+        num_embeds = 1 + len(config.vision.deepstack_layers)
+        return tokens * num_embeds * config.decoder.hidden_size * self._itemsize
 
 
-class _PoolRecorder:
-    """Graphs share a pool of their own, which grows to the needs of the hungriest."""
+class _PoolCapturer:
+    """Graphs share a separate memory pool, which grows to the largest peak of any of them."""
 
     def __init__(self, counter: AllocationCounter) -> None:
         self._counter, self.peak = counter, 0
 
-    def record(self, stage: Callable[[], T]) -> tuple[Callable[[], None], T]:
+    def capture(self, stage: Callable[[], T]) -> tuple[Callable[[], None], T]:
         with self._counter.measure() as growth:
             result = stage()
         self.peak = max(self.peak, growth.peak)

@@ -1,4 +1,4 @@
-"""Has glibc's allocator give freed memory back to the system. Elsewhere it does nothing."""
+"""Makes glibc's allocator give freed memory back to the system. Elsewhere it does nothing."""
 
 import ctypes
 import platform
@@ -10,13 +10,13 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def limit_cached_memory() -> None:
-    """By default these thresholds rise, until each thread's heap keeps 64 MiB that is free."""
+    """Fix two thresholds that otherwise rise until each thread's heap keeps 64 MiB unused."""
     if _glibc:
         _glibc.mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
         _glibc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
 
 
 def trim_heap() -> None:
-    """Returns the free pages that lie between blocks in use."""
+    """Give back free pages, including those that lie between blocks in use."""
     if _glibc:
         _glibc.malloc_trim(0)

@@ -1,23 +1,23 @@
-"""The largest step that the scheduler can make. The memory plan, trial and graphs all follow it."""
+"""The largest step that the scheduler can make, which sizes the memory plan and the CUDA graphs."""
 
 from dataclasses import dataclass
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
-from mmserve.engine.budgets import Budget
+from mmserve.engine.budgets import StepBudget
 from mmserve.models.registry import vision_family
 from mmserve.request import RequestError
 from mmserve.runner.graphs import padded_size, token_buckets
 from mmserve.runner.loading import Model
 from mmserve.spec.tree import DraftTreeConfig
 
-DecodeBatch = tuple[int, DraftTreeConfig]  # a padded number of streams, and their trees' shape
+DecodeBatch = tuple[int, DraftTreeConfig]  # a padded batch size, and its draft trees
 
 
 @dataclass(frozen=True)
 class LargestStep:
-    decode_batches: tuple[DecodeBatch, ...]  # all that can come, with the most rows first
+    decode_batches: tuple[DecodeBatch, ...]  # all that can occur, with the most tokens first
     prefill_tokens: int
-    prefill_buckets: tuple[int, ...]  # the padded sizes of passes with prefills that get a graph
+    prefill_buckets: tuple[int, ...]  # the token counts at which batches with prefills get a graph
     finished_prefills: int
     top_logprobs: int
     image_tokens: int  # in one image
@@ -25,43 +25,47 @@ class LargestStep:
     context: int
 
     @property
-    def stream_rows(self) -> int:
-        size, shape = self.decode_batches[0]
-        return size * shape.tokens
+    def decode_tokens(self) -> int:
+        size, tree_config = self.decode_batches[0]
+        return size * tree_config.num_tokens
 
     @property
-    def graph_rows(self) -> int:
-        return max([self.stream_rows, *self.prefill_buckets])
+    def graph_tokens(self) -> int:
+        return max([self.decode_tokens, *self.prefill_buckets])
 
     @property
-    def largest_of_each_shape(self) -> tuple[DecodeBatch, ...]:
+    def largest_of_each_tree(self) -> tuple[DecodeBatch, ...]:
         sizes: dict[DraftTreeConfig, int] = {}
-        for size, shape in self.decode_batches:
-            sizes.setdefault(shape, size)
-        return tuple((size, shape) for shape, size in sizes.items())
+        for size, tree_config in self.decode_batches:
+            sizes.setdefault(tree_config, size)
+        return tuple((size, tree_config) for tree_config, size in sizes.items())
 
 
-def drafted_shape(model: Model, shape: DraftTreeConfig) -> DraftTreeConfig:
-    """What the model's drafter makes of a shape. Without a head, drafts are chains."""
-    return shape if model.head else shape.as_chain()
+def effective_tree_config(model: Model, tree_config: DraftTreeConfig) -> DraftTreeConfig:
+    """The tree that the model's drafter really builds. Without a head, it is a chain."""
+    return tree_config if model.head else tree_config.as_chain()
 
 
-def largest_step(model: Model, options: EngineOptions, budget: Budget, context: int) -> LargestStep:
+def largest_step(
+    model: Model, options: EngineOptions, budget: StepBudget, context: int
+) -> LargestStep:
     """`context` is the most tokens that a sequence can have, and so bounds an image too."""
-    policy, most_rows = budget.shape_policy(options), budget.stream_rows(options)
+    policy, max_tokens = budget.draft_policy(options), budget.max_decode_tokens(options)
     batches = {
-        (padded_size(load), shape): None
-        for load in range(1, options.max_num_seqs + 1)
-        for shape in (drafted_shape(model, choice) for choice in policy.shapes(load))
-        if load == 1 or load * shape.tokens <= most_rows
+        (padded_size(batch_size), tree_config): None
+        for batch_size in range(1, options.max_num_seqs + 1)
+        for tree_config in (
+            effective_tree_config(model, candidate) for candidate in policy.candidates(batch_size)
+        )
+        if batch_size == 1 or batch_size * tree_config.num_tokens <= max_tokens
     }
-    graph_tokens = min(budget.graph_tokens, budget.tokens) if budget.recorder else 0
+    graph_tokens = min(budget.graph_tokens, budget.tokens) if budget.capturer else 0
     image_tokens = tower_tokens = 0
     if vision := model.config.vision:
         tower_tokens = budget.patches // vision.merge_size**2
         image_tokens = min(context, _max_image_tokens(model.config, options) or tower_tokens)
     return LargestStep(
-        decode_batches=tuple(sorted(batches, key=lambda batch: -batch[0] * batch[1].tokens)),
+        decode_batches=tuple(sorted(batches, key=lambda batch: -batch[0] * batch[1].num_tokens)),
         prefill_tokens=budget.tokens,
         prefill_buckets=tuple(token_buckets(graph_tokens)),
         finished_prefills=min(options.max_num_seqs, budget.tokens),

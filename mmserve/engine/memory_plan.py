@@ -1,4 +1,4 @@
-"""Divides a card's memory: what the dry run counted comes first, and the KV pool gets the rest."""
+"""Divides a GPU's memory: what the dry run counted comes first, and the KV pool gets the rest."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from mmserve.engine.pool_size import pages_for
 if TYPE_CHECKING:
     from mmserve.engine.dry_run import DryRun
 
-_CONTEXT_STEP = 256  # a context that is cut is a multiple of this
+_CONTEXT_STEP = 256  # A context that has to be cut is cut to a multiple of this.
 _LATER_RUNTIME_BYTES = 128 * MIB  # an allowance for the kernels that CUDA loads on first use
 _ADVICE = (
     "try quantization int8, a larger tensor_parallel_size or gpu_memory_utilization, or a lower "
@@ -22,45 +22,47 @@ _ADVICE = (
 class MemoryPlan:
     """For one rank."""
 
-    parts: dict[str, int]  # bytes; with `reserve` and `unused`, they add up to the card's
+    parts: dict[str, int]  # bytes; with `reserve` and `unused`, they add up to the GPU's
     max_model_len: int
     kv_tokens: int
     problem: str = ""  # why the engine cannot start, if it cannot
 
 
 def plan_memory(
-    dry_run: "DryRun", options: EngineOptions, card_bytes: int, runtime_bytes: int
+    dry_run: "DryRun", options: EngineOptions, gpu_bytes: int, runtime_bytes: int
 ) -> MemoryPlan:
-    """`runtime_bytes` is all that the card holds beside the weights once they are loaded."""
-    # A pool that is asked for by size may reach into the reserve.
+    """`runtime_bytes` is all that the GPU holds beside the weights once they are loaded."""
+    # A pool whose size the user set may use the reserve too.
     share = 1 if options.max_total_tokens else options.gpu_memory_utilization
     fixed = {
-        "reserve": card_bytes - int(share * card_bytes),
+        "reserve": gpu_bytes - int(share * gpu_bytes),
         "runtime": runtime_bytes + _LATER_RUNTIME_BYTES,
         "weights": dry_run.weight_bytes,
     }
 
-    def room(context: int) -> int:
+    def pages_that_fit(context: int) -> int:
         """The pages that fit, if no sequence is longer than this."""
-        taken = sum(fixed.values()) + sum(dry_run.demands(context).values())
-        return max(0, card_bytes - taken) // dry_run.page_bytes
+        taken = sum(fixed.values()) + sum(dry_run.memory_needs(context).values())
+        return max(0, gpu_bytes - taken) // dry_run.page_bytes
 
     def longest_that_fits() -> int:
         contexts = range(_CONTEXT_STEP, dry_run.longest_context, _CONTEXT_STEP)
-        return _CONTEXT_STEP * bisect_left(contexts, True, key=lambda c: room(c) < pages_for(c))
+        return _CONTEXT_STEP * bisect_left(
+            contexts, True, key=lambda c: pages_that_fit(c) < pages_for(c)
+        )
 
     context, problem = dry_run.longest_context, ""
     if options.max_total_tokens:
         pages = options.max_total_tokens // PAGE_SIZE
-        if pages > (most := room(min(context, pages * PAGE_SIZE))):
+        if pages > (max_pages := pages_that_fit(min(context, pages * PAGE_SIZE))):
             problem = (
                 f"max_total_tokens {options.max_total_tokens} takes "
                 f"{pages * dry_run.page_bytes / GIB:.1f} GiB, and only "
-                f"{most * dry_run.page_bytes / GIB:.1f} GiB are free"
+                f"{max_pages * dry_run.page_bytes / GIB:.1f} GiB are free"
             )
-            pages = most
+            pages = max_pages
     else:
-        if room(context) < pages_for(context):
+        if pages_that_fit(context) < pages_for(context):
             context = longest_that_fits()
             if not context:
                 problem = f"the GPU has no memory left for a KV pool: {_ADVICE}"
@@ -69,9 +71,9 @@ def plan_memory(
                     f"max_model_len {options.max_model_len} does not fit in the GPU's memory, but "
                     f"{context} would. For more, {_ADVICE}"
                 )
-        pages = min(room(context), options.max_num_seqs * pages_for(context))
+        pages = min(pages_that_fit(context), options.max_num_seqs * pages_for(context))
 
-    parts = fixed | dry_run.demands(min(context, pages * PAGE_SIZE))
+    parts = fixed | dry_run.memory_needs(min(context, pages * PAGE_SIZE))
     parts["kv_pool"] = pages * dry_run.page_bytes
-    parts["unused"] = card_bytes - sum(parts.values())
+    parts["unused"] = gpu_bytes - sum(parts.values())
     return MemoryPlan(parts, context, pages * PAGE_SIZE, problem)

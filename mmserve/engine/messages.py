@@ -37,7 +37,7 @@ class Flush:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    patience: float  # seconds of silence after which it is frozen
+    patience: float  # After this many seconds without a message, the engine counts as frozen.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Update:
     num_flushes: int = 0  # done since the last update
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As plain tuples, which pickle several times faster than the classes."""
+        """Pickle as plain tuples, which is several times faster than pickling the classes."""
         deltas = [(*_DELTA_FIELDS(delta), len(delta.tokens)) for delta in self.deltas]
         tokens = [_TOKEN_FIELDS(token) for delta in self.deltas for token in delta.tokens]
         return _rebuild_update, (self.stats, deltas, tokens, self.num_flushes)

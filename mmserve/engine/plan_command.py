@@ -1,4 +1,4 @@
-"""`mmserve plan`: the memory plan for a card of a given size, made without one."""
+"""`mmserve plan`: the memory plan for a GPU of a given size. It needs no GPU to run."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from mmserve.kernels.flashinfer.memory import LOADED_BYTES
 from mmserve.models.model_config import load_model_config
 
 FORMAT_VERSION = 1
-# Allowances for what a server measures on its card: CUDA's context, and NCCL's buffers.
+# Allowances for what a server measures on its GPU: CUDA's context, and NCCL's buffers.
 _CONTEXT_BYTES, _NCCL_BYTES = 512 * MIB, 512 * MIB
 _MEANINGS = {
     "reserve": "left alone by --gpu-memory-utilization",
@@ -36,7 +36,7 @@ _MEANINGS = {
 def make_plan(options: EngineOptions, gpu_memory: float) -> dict[str, Any]:
     """For rank 0, whose share of the model is the largest. `gpu_memory` is in GiB."""
     if not (math.isfinite(gpu_memory) and gpu_memory >= 1):
-        raise ConfigError(f"gpu_memory is one card's memory in GiB, at least 1: {gpu_memory}")
+        raise ConfigError(f"gpu_memory is one GPU's memory in GiB, at least 1: {gpu_memory}")
     if "cpu" in (options.device, options.kernels):
         raise ConfigError("a plan is for a GPU, so neither device nor kernels can be cpu")
     try:
@@ -45,17 +45,17 @@ def make_plan(options: EngineOptions, gpu_memory: float) -> dict[str, Any]:
         raise ConfigError(f"a plan needs the {error.name} package") from error
 
     config = load_model_config(options.model, with_weights=False)
-    longest, card_bytes = longest_context(config, options), int(gpu_memory * GIB)
-    budget, ranks = choose_budget(options, card_bytes), Ranks(0, options.tensor_parallel_size)
+    longest, gpu_bytes = longest_context(config, options), int(gpu_memory * GIB)
+    budget, ranks = choose_budget(options, gpu_bytes), Ranks(0, options.tensor_parallel_size)
     dtype = getattr(torch, options.dtype.replace("auto", "bfloat16"))
     runtime_bytes = _CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1)
     runtime_bytes += LOADED_BYTES * (options.attention == "flashinfer")
     dry_run = DryRun(config, options, budget, ranks, dtype)
-    plan = plan_memory(dry_run, options, card_bytes, runtime_bytes)
+    plan = plan_memory(dry_run, options, gpu_bytes, runtime_bytes)
     return {
         "format_version": FORMAT_VERSION,
         "model": options.model,
-        "gpu_memory_bytes": card_bytes,
+        "gpu_memory_bytes": gpu_bytes,
         "tensor_parallel_size": ranks.size,
         "bytes": plan.parts,
         "max_num_batched_tokens": budget.tokens,
@@ -70,8 +70,8 @@ def make_plan(options: EngineOptions, gpu_memory: float) -> dict[str, Any]:
 def run_plan(options: EngineOptions, gpu_memory: float, json_file: Path | None) -> None:
     plan = make_plan(options, gpu_memory)
     ranks, context = plan["tensor_parallel_size"], plan["max_model_len"]
-    cards = f"each of {ranks} cards" if ranks > 1 else "a card"
-    print(f"{options.model} on {cards} of {gpu_memory:g} GiB\n")
+    gpus = f"each of {ranks} GPUs" if ranks > 1 else "a GPU"
+    print(f"{options.model} on {gpus} of {gpu_memory:g} GiB\n")
     for name, size in plan["bytes"].items():
         print(f"  {name.replace('_', ' '):<14}{size / GIB:7.2f} GiB  {_MEANINGS[name]}")
     uncut = plan["uncut_max_model_len"]

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from mmserve.config import GIB, PAGE_SIZE, ConfigError, EngineOptions
-from mmserve.engine.budgets import Budget
+from mmserve.engine.budgets import StepBudget
 from mmserve.runner.loading import Model
 from mmserve.runner.tables import RequestTables
 
-_USUAL_CPU_POOL = 4 * GIB  # the prefix cache fills any pool in time, so take no more unasked
+_DEFAULT_CPU_POOL = 4 * GIB  # The prefix cache fills any pool in time, so the default is modest.
 
 
 def page_bytes(model: Model) -> int:
@@ -23,14 +23,14 @@ def pages_for(tokens: int) -> int:
 
 
 def new_tables(
-    model: Model, options: EngineOptions, budget: Budget, context: int, num_pages: int
+    model: Model, options: EngineOptions, budget: StepBudget, context: int, num_pages: int
 ) -> RequestTables:
-    # Spare slots, so that a sequence that fills the context or the pool can still draft.
-    spare = budget.shape_policy(options).max_slots
-    # One more, for the step that an overlapped loop runs past a sequence's limit.
-    length = max(context, PAGE_SIZE) + spare + 1
+    # With extra slots, a sequence that fills the context or the pool can still draft.
+    lookahead = budget.draft_policy(options).max_lookahead_slots
+    # One more is for the step that the overlapped loop may run past a sequence's limit.
+    length = max(context, PAGE_SIZE) + lookahead + 1
     return RequestTables(
-        options.max_num_seqs, length, num_pages + pages_for(spare), model.kernels.device
+        options.max_num_seqs, length, num_pages + pages_for(lookahead), model.kernels.device
     )
 
 
@@ -44,14 +44,14 @@ def cpu_pool_pages(model: Model, options: EngineOptions, context: int) -> int:
                 f"{pages * size / GIB:.1f} GiB, and only {free / GIB:.1f} GiB are free"
             )
         return pages
-    allowed = min(free // 2, max(_USUAL_CPU_POOL, pages_for(context) * size))
+    allowed = min(free // 2, max(_DEFAULT_CPU_POOL, pages_for(context) * size))
     if allowed < size:
         raise ConfigError("no memory is left for a KV pool")
     return min(allowed // size, options.max_num_seqs * pages_for(context))
 
 
 def _free_host_memory() -> int:
-    import psutil  # here, so that a GPU machine can do without it
+    import psutil  # It is imported here so that a machine with a GPU can do without it.
 
     free: int = psutil.virtual_memory().available
     try:

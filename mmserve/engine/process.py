@@ -16,42 +16,48 @@ from mmserve.config import ConfigError
 from mmserve.engine.core import Engine
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
-from mmserve.engine.watchdog import Watchdog, give_up
-from mmserve.engine.worker_group import lead
+from mmserve.engine.watchdog import Watchdog, exit_with_error
+from mmserve.engine.worker_group import start_workers
+from mmserve.request import EngineStats
 from mmserve.runner.loading import load_model
 
-_IDLE_SECONDS = 30  # after which the memory that steps have freed goes back to the system
+_IDLE_SECONDS = 30  # After this long without work, freed memory is given back to the system.
 
 
 def main() -> None:
-    # A signal to the whole group is the front end's to handle: it may still have answers to end.
+    # The front end handles a signal to the process group, since it may have answers to finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_receive, args=(connection, inbox), daemon=True).start()
     options, config = inbox.get()
-    sending = threading.Lock()  # the heartbeat has a thread of its own
+    send_lock = threading.Lock()  # The heartbeat is sent from another thread.
 
     def send(message: object) -> None:
-        with sending:
+        with send_lock:
             connection.send(message)
+
+    def send_stats(stats: EngineStats) -> None:
+        """Encoding an image may take long, and its request should count as running meanwhile."""
+        send(Update(stats, []))
 
     watchdog = Watchdog(lambda: send(Heartbeat(options.rank_timeout)))
     try:
         if options.tensor_parallel_size == 1:
-            engine = Engine(load_model(config, options), options, *inbox.get())
+            model = load_model(config, options)
+            engine = Engine(model, options, *inbox.get(), on_encode=send_stats)
             watchdog.start()
         else:
-            team = lead(options, config)
-            model = load_model(config, options, team.start(options, watchdog.beat))
-            team.report_weights(model)
-            token_bytes, special_tokens = inbox.get()
-            engine = Engine(model, options, token_bytes, special_tokens, team.tell)
+            workers = start_workers(options, config)
+            model = load_model(config, options, workers.start(options, watchdog.beat))
+            workers.report_weights(model)
+            engine = Engine(
+                model, options, *inbox.get(), broadcast=workers.broadcast, on_encode=send_stats
+            )
     except ConfigError as error:
         send(error)
         os._exit(0)
-    engine.on_encode = lambda: send(Update(engine.stats, []))  # its request counts as running
     freeze_gc()
     send(Heartbeat(options.rank_timeout))
     send(engine.info)
@@ -65,8 +71,8 @@ def main() -> None:
 
 
 def freeze_gc() -> None:
-    gc.freeze()  # or each full collection would stall a step to walk all of torch
-    gc.set_threshold(50_000)  # a step makes thousands of objects, and no cycle
+    gc.freeze()  # Otherwise each full collection would stall a step to walk torch's objects.
+    gc.set_threshold(50_000)  # A step makes thousands of objects, but no cycles.
 
 
 def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
@@ -74,7 +80,7 @@ def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
         while True:
             inbox.put(connection.recv())
     except (EOFError, OSError):
-        os._exit(0)  # the front end is gone, so no work in hand is of use
+        os._exit(0)  # The front end is gone, so nobody would read the results.
     except Exception:
         traceback.print_exc()
         os._exit(1)
@@ -102,10 +108,10 @@ def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
 if __name__ == "__main__":
     try:
         main()
-    except ConnectionError:  # as in _receive
+    except ConnectionError:  # The front end is gone.
         os._exit(0)
     except torch.OutOfMemoryError as error:
-        give_up(f"rank 0 stops: {error}")
+        exit_with_error(f"rank 0 stops: {error}")
     except Exception:
         traceback.print_exc()
-        os._exit(1)  # without waiting for any collective
+        os._exit(1)  # A normal exit could wait for a collective that never ends.

@@ -7,38 +7,43 @@ import torch
 from tqdm import tqdm
 
 from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions, ModelConfig
-from mmserve.engine import card, trial
-from mmserve.engine.budgets import Budget
+from mmserve.engine import gpu, profile_run
+from mmserve.engine.budgets import StepBudget
 from mmserve.engine.largest_step import largest_step
 from mmserve.engine.memory_plan import MemoryPlan, plan_memory
 from mmserve.engine.pool_size import cpu_pool_pages, new_tables
 from mmserve.request import EngineInfo
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.loading import Model
-from mmserve.runner.runner import Runner
+from mmserve.runner.runner import DrafterFactory, Runner
 
 logger = logging.getLogger("mmserve")
 
 
-class Started(NamedTuple):
+class StartedRunner(NamedTuple):
     runner: Runner
     info: EngineInfo
     memory_plan: MemoryPlan | None  # on a GPU
 
 
 def longest_context(config: ModelConfig, options: EngineOptions) -> int:
-    most = config.decoder.max_positions
-    if (context := options.max_model_len or most) > most:
-        raise ConfigError(f"max_model_len {context} is above the model's {most}")
+    limit = config.decoder.max_positions
+    if (context := options.max_model_len or limit) > limit:
+        raise ConfigError(f"max_model_len {context} is above the model's {limit}")
     return context
 
 
-def start_runner(model: Model, options: EngineOptions, budget: Budget) -> Started:
+def start_runner(
+    model: Model,
+    options: EngineOptions,
+    budget: StepBudget,
+    make_drafter: DrafterFactory | None = None,
+) -> StartedRunner:
     """Every rank calls this, and gets the same context and the same number of pages."""
     kernels, longest = model.kernels, longest_context(model.config, options)
     plan = None
-    if gpu := card.find_card(kernels.device):
-        plan = _tune_and_plan(model, options, budget, gpu)
+    if device := gpu.find_gpu(kernels.device):
+        plan = _tune_and_plan(model, options, budget, device)
         sizes = plan.max_model_len, plan.kv_tokens // PAGE_SIZE
     else:
         sizes = longest, cpu_pool_pages(model, options, longest)
@@ -59,17 +64,17 @@ def start_runner(model: Model, options: EngineOptions, budget: Budget) -> Starte
         max_total_tokens=pages * PAGE_SIZE,
     )
     try:
-        runner = _new_runner(model, options, budget, info, runs_trials=bool(gpu))
+        runner = _new_runner(model, options, budget, info, make_drafter, profiles=bool(device))
     except torch.OutOfMemoryError as error:
         raise ConfigError(
-            "the GPU ran out of memory in the start-up trial: stop other programs that use it, or "
-            f"lower gpu_memory_utilization or max_total_tokens. {error}"
+            "the GPU ran out of memory in the profile run at start-up: stop other programs that "
+            f"use it, or lower gpu_memory_utilization or max_total_tokens. {error}"
         ) from None
-    return Started(runner, info, plan)
+    return StartedRunner(runner, info, plan)
 
 
 def _tune_and_plan(
-    model: Model, options: EngineOptions, budget: Budget, gpu: card.Card
+    model: Model, options: EngineOptions, budget: StepBudget, device: gpu.Gpu
 ) -> MemoryPlan:
     # These import Triton, which a machine without a GPU may lack.
     from mmserve.engine.dry_run import DryRun
@@ -79,28 +84,35 @@ def _tune_and_plan(
     kernels = model.kernels
     assert isinstance(kernels, TritonKernels)
     dry_run = DryRun(model.config, options, budget, model.ranks, kernels.dtype, kernels.tiles)
-    tune(kernels, dry_run.kernel_shapes, gpu.name, gpu.time, quiet=model.ranks.rank > 0)
-    runtime_bytes = gpu.used_bytes() - dry_run.weight_bytes
-    plan = plan_memory(dry_run, options, gpu.total_bytes, runtime_bytes)
+    tune(kernels, dry_run.kernel_shapes, device.name, device.time, quiet=model.ranks.rank > 0)
+    runtime_bytes = device.used_bytes() - dry_run.weight_bytes
+    plan = plan_memory(dry_run, options, device.total_bytes, runtime_bytes)
     if plan.problem:
         raise ConfigError(plan.problem)
     return plan
 
 
 def _new_runner(
-    model: Model, options: EngineOptions, budget: Budget, info: EngineInfo, runs_trials: bool
+    model: Model,
+    options: EngineOptions,
+    budget: StepBudget,
+    info: EngineInfo,
+    make_drafter: DrafterFactory | None,
+    profiles: bool,
 ) -> Runner:
     context = min(info.max_model_len, info.max_total_tokens)
     tables = new_tables(model, options, budget, context, info.max_total_tokens // PAGE_SIZE)
-    if not (budget.recorder or runs_trials):
-        return Runner(model, tables, budget.patches)
+    if not (budget.capturer or profiles):
+        return Runner(model, tables, budget.patches, make_drafter=make_drafter)
     largest = largest_step(model, options, budget, context)
-    graphs = Graphs(budget.recorder(), largest.graph_rows) if budget.recorder else None
-    runner = Runner(model, tables, budget.patches, graphs)
+    graphs = Graphs(budget.capturer(), largest.graph_tokens) if budget.capturer else None
+    runner = Runner(model, tables, budget.patches, graphs, make_drafter)
     if graphs:
-        batches = tqdm(largest.decode_batches, "Recording graphs", disable=model.ranks.rank > 0)
-        trial.record_graphs(runner, largest, batches)
-    if runs_trials:
-        trial.run_decode_trials(runner, model, largest)
-        trial.run_prefill_trials(runner, model, largest)
+        batches = tqdm(
+            largest.decode_batches, "Capturing CUDA graphs", disable=model.ranks.rank > 0
+        )
+        profile_run.capture_graphs(runner, largest, batches)
+    if profiles:
+        profile_run.run_largest_decodes(runner, model, largest)
+        profile_run.run_largest_prefills(runner, model, largest)
     return runner

@@ -19,33 +19,33 @@ class Watchdog:
         self._deadline = math.inf
 
     def start(self) -> None:
-        """For a single rank. Several ranks call `beat` whenever they have heard from each other."""
+        """Start beating, on a single rank. With several ranks, the WorkerGroup calls `beat`."""
         threading.Thread(target=self._keep_beating, daemon=True).start()
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """The heart beats on while a GPU is stuck, so a step has a deadline too."""
+        """The heartbeat goes on while a GPU is stuck, so a step also has a deadline."""
         self._deadline = time.monotonic() + STEP_TIMEOUT.total_seconds()
         yield
         self._deadline = math.inf
 
     def beat(self) -> None:
         if time.monotonic() > self._deadline:
-            give_up(f"a step has not ended after {STEP_TIMEOUT}")
+            exit_with_error(f"a step has not ended after {STEP_TIMEOUT}")
         self._send_heartbeat()
 
     def _keep_beating(self) -> None:
-        with suppress(OSError):  # the front end is gone, and the process is about to exit
+        with suppress(OSError):  # The front end is gone, and the process is about to exit.
             while True:
                 self.beat()
                 time.sleep(BEAT_SECONDS)
 
 
-def give_up(reason: str) -> NoReturn:
+def exit_with_error(reason: str) -> NoReturn:
     """Exit at once: the main thread may be stuck in a kernel or a collective."""
-    say(reason)
+    log_line(reason)
     os._exit(1)
 
 
-def say(message: str) -> None:
-    os.write(2, f"mmserve: {message}\n".encode())  # in one piece, as the ranks share the stream
+def log_line(message: str) -> None:
+    os.write(2, f"mmserve: {message}\n".encode())  # One write, since the ranks share stderr.

@@ -1,4 +1,4 @@
-"""What rank 0 tells the others, as JSON and raw arrays. Nothing from the network is unpickled."""
+"""Encodes rank 0's messages as JSON and raw arrays, so nothing from the network is unpickled."""
 
 import json
 import math
@@ -9,34 +9,34 @@ import numpy as np
 from mmserve.config import EngineOptions
 from mmserve.request import MediaSpan
 from mmserve.runner.scheduler_output import (
-    Group,
-    ImageRows,
+    ImageChunk,
     NewRequest,
     Prefill,
+    SamplingBatch,
     SamplingFlags,
     SchedulerOutput,
 )
-from mmserve.sampling.sampler import Settings
+from mmserve.sampling.sampler import SamplerSettings
 from mmserve.scheduler.encoder_cache import ImageSlice
 from mmserve.spec.tree import DraftTreeConfig
 
 _RECORDS = (
     NewRequest,
     EngineOptions,
-    Group,
-    ImageRows,
+    SamplingBatch,
+    ImageChunk,
     ImageSlice,
     MediaSpan,
     SamplingFlags,
     SchedulerOutput,
     Prefill,
 )
-_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Settings, DraftTreeConfig)}
+_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, SamplerSettings, DraftTreeConfig)}
 
 
 def encode(message: SchedulerOutput | EngineOptions) -> bytearray:
     arrays = bytearray()
-    offsets: dict[int, int] = {}  # by identity: a request's choices share their biases
+    offsets: dict[int, int] = {}  # by id(), so that an array that choices share is sent once
 
     def tagged(value: Any) -> Any:
         if value is None or isinstance(value, int | float | str):

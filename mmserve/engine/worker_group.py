@@ -1,4 +1,4 @@
-"""Starts and connects the ranks of one engine, and ends this one if another dies or freezes."""
+"""Starts and connects an engine's ranks, and exits this process if another dies or freezes."""
 
 import os
 import shutil
@@ -19,21 +19,21 @@ from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.distributed.ranks import Ranks
 from mmserve.distributed.torchrun import torchrun_place
 from mmserve.engine import wire
-from mmserve.engine.watchdog import BEAT_SECONDS, STEP_TIMEOUT, give_up, say
+from mmserve.engine.watchdog import BEAT_SECONDS, STEP_TIMEOUT, exit_with_error, log_line
 from mmserve.kernels import resolve_device
 from mmserve.runner.loading import Model
 from mmserve.runner.scheduler_output import SchedulerOutput
 
-_FOREVER = timedelta(days=3650)  # a rank waits this long for orders; the heartbeat sees a failure
+_FOREVER = timedelta(days=3650)  # Waiting for a step never times out: the heartbeat sees faults.
 _JOIN_TIMEOUT = timedelta(minutes=10)
 
 
 class WorkerGroup:
-    """`rendezvous` is a file that the ranks of one machine meet at. torchrun brings its own."""
+    """The ranks find each other through the file `rendezvous`. Under torchrun it is None."""
 
     def __init__(self, ranks: Ranks, rendezvous: Path | None) -> None:
         self.ranks, self._rendezvous = ranks, rendezvous
-        say(f"rank {ranks.rank} pid {os.getpid()}")
+        log_line(f"rank {ranks.rank} pid {os.getpid()}")
         if rendezvous or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.size):
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -47,18 +47,18 @@ class WorkerGroup:
             world_size=ranks.size,
             rank=ranks.rank,
         )
-        self._orders: Any = distributed.new_group(timeout=_FOREVER)
+        self._message_group: Any = distributed.new_group(timeout=_FOREVER)
 
-    def tell(self, message: SchedulerOutput | EngineOptions) -> None:
+    def broadcast(self, message: SchedulerOutput | EngineOptions) -> None:
         data = wire.encode(message)
-        distributed.broadcast(torch.tensor([len(data)]), 0, self._orders)
-        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
+        distributed.broadcast(torch.tensor([len(data)]), 0, self._message_group)
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._message_group)
 
-    def listen(self) -> Any:
+    def receive(self) -> Any:
         size = torch.tensor([0])
-        distributed.broadcast(size, 0, self._orders)
+        distributed.broadcast(size, 0, self._message_group)
         data = bytearray(int(size))
-        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._orders)
+        distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._message_group)
         return wire.decode(data)
 
     def start(self, options: EngineOptions, on_beat: Callable[[], None] = lambda: None) -> Ranks:
@@ -68,40 +68,40 @@ class WorkerGroup:
         on_gpu = resolve_device(options.kernels, options.device) == "cuda"
         if on_gpu:
             torch.cuda.set_device(self._local_rank)
-            # Or NCCL's monitor would go on reading the rendezvous file after it is removed.
+            # Otherwise NCCL's monitor would go on reading the rendezvous file after it is removed.
             os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-        # The time-out also covers ranks that load their weights at other speeds.
+        # The time-out also covers ranks that are slower to load their weights.
         group = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl" if on_gpu else "gloo")
         ranks = Ranks(self.ranks.rank, self.ranks.size, group)
-        ranks.least(0, torch.device("cuda" if on_gpu else "cpu"))  # NCCL connects on first use
+        ranks.least(0, torch.device("cuda" if on_gpu else "cpu"))  # NCCL connects on first use.
         if self._rendezvous and not ranks.rank:
-            shutil.rmtree(self._rendezvous.parent)  # now, as the engine may end by a kill
+            shutil.rmtree(self._rendezvous.parent)  # The engine may be killed, so clean up now.
         return ranks
 
     def report_weights(self, model: Model) -> None:
         parts = ", ".join(f"{size} in the {part}" for part, size in model.weight_bytes.items())
         total = sum(model.weight_bytes.values())
-        say(f"rank {self.ranks.rank} holds {total} bytes of weights: {parts}")
+        log_line(f"rank {self.ranks.rank} holds {total} bytes of weights: {parts}")
 
     def _beat(self, group: Any, on_beat: Callable[[], None]) -> None:
-        """In a thread, so that no step is too long for it, and an idle engine is watched too."""
+        """This runs in a thread, so it goes on during a long step and while the engine is idle."""
         try:
             while True:
                 distributed.all_reduce(torch.zeros(1), group=group)
                 on_beat()
                 time.sleep(BEAT_SECONDS)
         except (RuntimeError, OSError):
-            give_up(f"rank {self.ranks.rank} stops: another process has died or is frozen")
+            exit_with_error(f"rank {self.ranks.rank} stops: another process has died or is frozen")
 
 
-def lead(options: EngineOptions, config: ModelConfig) -> WorkerGroup:
-    """Become rank 0. Without torchrun, the others are started as children."""
+def start_workers(options: EngineOptions, config: ModelConfig) -> WorkerGroup:
+    """Become rank 0. Without torchrun, start the workers as child processes."""
     ranks = Ranks(0, options.tensor_parallel_size)
-    ranks.split_heads(config.decoder)  # to refuse before any process starts
+    ranks.split_heads(config.decoder)  # This refuses a bad size before any process starts.
     if place := torchrun_place(options):
         if place[0]:
             raise ConfigError("under torchrun, only `mmserve serve` can use tensor parallelism")
-        team = WorkerGroup(ranks, None)
+        workers = WorkerGroup(ranks, None)
     else:
         on_gpu = resolve_device(options.kernels, options.device) == "cuda"
         if on_gpu and ranks.size > torch.cuda.device_count():
@@ -110,12 +110,12 @@ def lead(options: EngineOptions, config: ModelConfig) -> WorkerGroup:
         for rank in range(1, ranks.size):
             arguments = map(str, (rank, ranks.size, rendezvous))
             command = [sys.executable, "-P", "-m", "mmserve.engine.worker", *arguments]
-            child = subprocess.Popen(command, stdin=subprocess.PIPE)  # which ends when we do
+            child = subprocess.Popen(command, stdin=subprocess.PIPE)  # It exits when this closes.
             threading.Thread(target=_watch, args=(rank, child), daemon=True).start()
-        team = WorkerGroup(ranks, rendezvous)
-    team.tell(options)
-    return team
+        workers = WorkerGroup(ranks, rendezvous)
+    workers.broadcast(options)
+    return workers
 
 
 def _watch(rank: int, child: "subprocess.Popen[bytes]") -> None:
-    give_up(f"rank {rank} exited with status {child.wait()}")
+    exit_with_error(f"rank {rank} exited with status {child.wait()}")

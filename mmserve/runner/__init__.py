@@ -1,1 +1,1 @@
-"""Executes the scheduler's plans on the device."""
+"""Runs each scheduled step on the device: drafting, the forward pass and sampling."""

@@ -1,4 +1,4 @@
-"""What the runner asks of a drafter, and the one that needs no head."""
+"""The interface of a drafter, and the n-gram drafter, which needs no model."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,29 +12,32 @@ from mmserve.spec.tree import DraftTreeConfig, Trees
 
 @dataclass(frozen=True)
 class AcceptedTokens:
-    """The rows of a pass that now stand in their sequences: a run of rows for each sequence.
+    """The tokens of a forward pass that became part of their sequences, packed by sequence.
 
-    Rows may follow a run's last. They go to slots that will be written again before they are read.
+    Padding may follow a sequence's last token. It is harmless, because its KV slots are written
+    again before anything reads them.
     """
 
+    # One value for each sequence:
     req_indexes: Tensor
-    firsts: Tensor  # the first row of each run
-    lasts: Tensor
-    token_ids: Tensor  # from here on, one for each row
+    first_tokens: Tensor  # where its tokens start in the tensors below
+    last_tokens: Tensor
+    # One value for each token:
+    token_ids: Tensor
     slots: Tensor
-    indexes: Tensor
-    positions_before: Tensor  # [3, rows]: of the token before
-    inputs: Tensor
-    features: Tensor  # the taps, side by side
+    token_indexes: Tensor  # the token's index in its sequence
+    previous_positions: Tensor  # [3, tokens]: the RoPE position of the token before it
+    inputs_embeds: Tensor
+    aux_hidden_states: Tensor  # those of `Drafter.aux_hidden_layers`, concatenated
 
 
 class Drafter(Protocol):
-    aux_hidden_layers: tuple[int, ...]  # the decoder's features that it reads
+    aux_hidden_layers: tuple[int, ...]  # the decoder layers whose hidden states it reads
 
-    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees: ...
+    def propose(self, seqs: SeqState, tree_config: DraftTreeConfig) -> Trees: ...
 
-    def extend(self, settled: AcceptedTokens) -> None:
-        """Called only if it has taps."""
+    def extend(self, accepted: AcceptedTokens) -> None:
+        """Take in the accepted tokens. This is called only if there are `aux_hidden_layers`."""
 
 
 class NgramDrafter:
@@ -43,9 +46,15 @@ class NgramDrafter:
     def __init__(self, tables: RequestTables) -> None:
         self._tables = tables
 
-    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees:
-        table, lengths = self._tables.token_ids, at.roots + 1
-        return lookup_drafts(table, at.rows, lengths, at.longest, shape.depth, at.max_depths)
+    def propose(self, seqs: SeqState, tree_config: DraftTreeConfig) -> Trees:
+        return lookup_drafts(
+            self._tables.token_ids,
+            seqs.req_indexes,
+            seqs.root_indexes + 1,
+            seqs.max_seq_len,
+            tree_config.depth,
+            seqs.max_depths,
+        )
 
-    def extend(self, settled: AcceptedTokens) -> None:
+    def extend(self, accepted: AcceptedTokens) -> None:
         pass

@@ -1,7 +1,8 @@
-"""Runs an EAGLE head over the same pages as the target.
+"""Drafts with an EAGLE head, whose KV cache uses the same page numbers as the target's.
 
-Slot i of the head's cache holds (feature i - 1, token i), so a page depends on nothing beyond its
-prefix key, and a request's drafts are the same whoever filled the page. Slot 0 is never read.
+Slot i of the head's cache holds (hidden state i - 1, token i). A page therefore depends only on
+the tokens that its prefix key covers, and a request's drafts are the same whichever request filled
+the page. Slot 0 has no hidden state before it, and is never read.
 """
 
 import torch
@@ -13,7 +14,7 @@ from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.tables import RequestTables, SeqState
 from mmserve.sampling.sampler import Sampler
 from mmserve.spec.head import DraftHead
-from mmserve.spec.tree import DraftTreeConfig, Trees, TreeSearch, pick
+from mmserve.spec.tree import DraftTreeConfig, Trees, TreeSearch, gather_nodes
 
 
 class EagleDrafter:
@@ -23,63 +24,73 @@ class EagleDrafter:
         layer, kernels = head.config.layer, head.kernels
         self._rope = RopeTable(layer.rope, tables.max_length, tables.device)
         self.cache = kernels.new_cache(1, tables.num_pages, head.num_kv_heads, layer.head_dim)
-        # For each running sequence, the state that came of its last computed token.
+        # For each running sequence, the projected hidden state of its last computed token.
         self._last_states = torch.zeros(
-            tables.num_rows, layer.hidden_size, dtype=kernels.dtype, device=tables.device
+            tables.num_reqs, layer.hidden_size, dtype=kernels.dtype, device=tables.device
         )
 
-    def extend(self, settled: AcceptedTokens) -> None:
-        """Write the rows' keys and values. The head has one layer, so they need no attention."""
-        states, rows = self._head.project(settled.features), settled.req_indexes
+    def extend(self, accepted: AcceptedTokens) -> None:
+        """Write the tokens' keys and values. The head has one layer, so this needs no attention."""
+        states, req_indexes = self._head.project(accepted.aux_hidden_states), accepted.req_indexes
         previous = states.roll(1, dims=0)
-        previous.index_copy_(0, settled.firsts, self._last_states.index_select(0, rows))
-        self._last_states.index_copy_(0, rows, states.index_select(0, settled.lasts))
+        previous.index_copy_(
+            0, accepted.first_tokens, self._last_states.index_select(0, req_indexes)
+        )
+        self._last_states.index_copy_(0, req_indexes, states.index_select(0, accepted.last_tokens))
         if self._head.config.flat_positions:
-            cos_sin = self._rope.of_text((settled.indexes - 1).clamp_(min=0))
+            cos_sin = self._rope.of_text((accepted.token_indexes - 1).clamp_(min=0))
         else:
-            cos_sin = self._rope.cos_sin(settled.positions_before)
-        inputs = self._head.embed(settled.token_ids, settled.inputs)
-        self._head.store(previous, inputs, self.cache, cos_sin, settled.slots)
+            cos_sin = self._rope.cos_sin(accepted.previous_positions)
+        inputs = self._head.embed(accepted.token_ids, accepted.inputs_embeds)
+        self._head.store(previous, inputs, self.cache, cos_sin, accepted.slots)
 
-    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees:
-        search, count = TreeSearch(at.root_ids, shape), len(at.rows)
-        states = self._last_states.index_select(0, at.rows)
-        # Each expanded node takes the next free slot after the root's.
-        paths, num_slots = at.rows.new_zeros(count, 1, 1), 1
-        for depth in range(shape.depth):
+    def propose(self, seqs: SeqState, tree_config: DraftTreeConfig) -> Trees:
+        search, num_seqs = TreeSearch(seqs.root_ids, tree_config), len(seqs.req_indexes)
+        states = self._last_states.index_select(0, seqs.req_indexes)
+        # Each expanded node takes the next free KV slot after the root's.
+        paths, num_slots = seqs.req_indexes.new_zeros(num_seqs, 1, 1), 1
+        for depth in range(tree_config.depth):
             width = search.frontier.shape[1]
+            slots = seqs.slots[:, num_slots - width : num_slots]
             states, logits = self._head.step(
                 states,
                 self._head.embed(search.frontier.flatten()),
                 self.cache,
-                self._place(at, shape, paths, at.slots[:, num_slots - width : num_slots]),
+                self._attention_metadata(seqs, tree_config, paths, slots),
             )
-            children = self._children(logits, at, depth, min(shape.width(depth), logits.shape[1]))
-            parents = search.expand(*(values.view(count, width, -1) for values in children))
-            if depth + 1 < shape.depth:
-                states = pick(states.view(count, width, -1), parents).flatten(0, 1)
-                own = torch.arange(num_slots, num_slots + parents.shape[1], device=paths.device)
-                paths = torch.cat([pick(paths, parents), own.expand(count, -1)[..., None]], dim=2)
-                num_slots += len(own)
-        return search.trees(at.max_depths)
+            k = min(tree_config.width(depth), logits.shape[1])
+            children = self._top_children(logits, seqs, depth, k)
+            parents = search.expand(*(values.view(num_seqs, width, -1) for values in children))
+            if depth + 1 < tree_config.depth:
+                states = gather_nodes(states.view(num_seqs, width, -1), parents).flatten(0, 1)
+                new = torch.arange(num_slots, num_slots + parents.shape[1], device=paths.device)
+                ancestors = gather_nodes(paths, parents)
+                paths = torch.cat([ancestors, new.expand(num_seqs, -1)[..., None]], dim=2)
+                num_slots += len(new)
+        return search.trees(seqs.max_depths)
 
-    def _place(
-        self, at: SeqState, shape: DraftTreeConfig, paths: Tensor, slots: Tensor
+    def _attention_metadata(
+        self, seqs: SeqState, tree_config: DraftTreeConfig, paths: Tensor, slots: Tensor
     ) -> AttentionMetadata:
         depths = paths.new_full(paths.shape[:2], paths.shape[2] - 1)
-        roots = at.roots if self._head.config.flat_positions else at.positions
-        # Each row takes the position of the token before it.
+        roots = seqs.root_indexes if self._head.config.flat_positions else seqs.root_positions
+        # In the head, each token takes the position of the token before it.
         cos_sin = self._rope.of_text((depths + roots[:, None]).sub_(1).flatten())
-        attention = self._tables.tree_attention(at, depths, paths, shape, first_key=1)
+        attention = self._tables.tree_attention(seqs, depths, paths, tree_config, first_key=1)
         return AttentionMetadata(cos_sin, slots.contiguous().flatten(), attention)
 
-    def _children(self, logits: Tensor, at: SeqState, depth: int, k: int) -> tuple[Tensor, Tensor]:
-        """Each row's best tokens under the very noise that the target will sample with."""
+    def _top_children(
+        self, logits: Tensor, seqs: SeqState, depth: int, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """Each node's best k tokens and their logprobs, under the target's own sampling noise."""
         kernels, vocabulary = self._head.kernels, self._head.token_ids
-        width = len(logits) // len(at.rows)
-        rows, steps = (v[:, None].expand(-1, width).flatten() for v in (at.rows, at.steps + depth))
-        noise = self._sampler.noise(rows, steps)
-        # Back on the logits' scale, or a low temperature would make every path look certain.
+        width = len(logits) // len(seqs.req_indexes)
+        req_indexes, output_indexes = (
+            values[:, None].expand(-1, width).flatten()
+            for values in (seqs.req_indexes, seqs.output_indexes + depth)
+        )
+        noise = self._sampler.noise(req_indexes, output_indexes)
+        # Undo the division by the temperature, or a low one would make every path look certain.
         scale = noise.temperatures.where(noise.temperatures > 0, 1)
         logits = kernels.perturb(logits, noise, vocabulary).mul_(scale[:, None])
         columns = kernels.top_k(logits, k)

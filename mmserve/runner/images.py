@@ -15,12 +15,15 @@ from mmserve.vision.slicing import SlicedJob
 @dataclass(frozen=True)
 class _Unfinished:
     image: MediaSpan
-    owner: int
+    owner: int  # the rank that encodes it
     job: SlicedJob | None  # only on the owner's rank
 
 
 class ImageEmbeddings(dict[bytes, Tensor]):
-    """By digest. The ranks take turns to encode, and each keeps every result."""
+    """The encoder cache's tensors, by image digest.
+
+    Images go to the ranks round-robin. The rank that encodes one broadcasts the result to all.
+    """
 
     def __init__(self, model: Model, patches_per_call: int) -> None:
         self._model, self._patches_per_call, self._num_encoded = model, patches_per_call, 0
@@ -30,32 +33,36 @@ class ImageEmbeddings(dict[bytes, Tensor]):
         tower, rank = self._model.tower, self._model.ranks.rank
         assert tower
         owners = [self._next_owner() for _ in images]
-        own = [image for image, owner in zip(images, owners, strict=True) if owner == rank]
-        for batch in self._batches(own):
+        local = [image for image, owner in zip(images, owners, strict=True) if owner == rank]
+        for batch in self._batches(local):
             parts = tower.encode(*batch).split([image.num_tokens for image in batch])
             for image, part in zip(batch, parts, strict=True):
                 # A view would keep the whole batch's memory for as long as any image is cached.
                 self[image.digest] = part.clone() if len(batch) > 1 else part
             del parts, part
         for image, owner in zip(images, owners, strict=True):
-            self._share(image, owner)
+            self._broadcast(image, owner)
 
-    def encode_slice(self, order: ImageSlice) -> None:
+    def encode_slice(self, image_slice: ImageSlice) -> None:
         tower, rank = self._model.tower, self._model.ranks.rank
         assert tower
-        if order.image:
+        if image_slice.image:
             owner = self._next_owner()
-            job = tower.encode_in_slices(order.image, order.num_slices) if owner == rank else None
-            self.unfinished[order.digest] = _Unfinished(order.image, owner, job)
-        unfinished = self.unfinished[order.digest]
-        if order.share < 1:
+            job = (
+                tower.encode_in_slices(image_slice.image, image_slice.num_slices)
+                if owner == rank
+                else None
+            )
+            self.unfinished[image_slice.digest] = _Unfinished(image_slice.image, owner, job)
+        unfinished = self.unfinished[image_slice.digest]
+        if image_slice.progress < 1:
             if unfinished.job:
-                unfinished.job.run_until(order.share)
+                unfinished.job.run_until(image_slice.progress)
             return
         if unfinished.job:
-            self[order.digest] = unfinished.job.finish()
-        del self.unfinished[order.digest]
-        self._share(unfinished.image, unfinished.owner)
+            self[image_slice.digest] = unfinished.job.finish()
+        del self.unfinished[image_slice.digest]
+        self._broadcast(unfinished.image, unfinished.owner)
 
     def drop(self, digest: bytes) -> None:
         if not self.unfinished.pop(digest, None):
@@ -69,7 +76,7 @@ class ImageEmbeddings(dict[bytes, Tensor]):
         self._num_encoded += 1
         return (self._num_encoded - 1) % self._model.ranks.size
 
-    def _share(self, image: MediaSpan, owner: int) -> None:
+    def _broadcast(self, image: MediaSpan, owner: int) -> None:
         config, ranks, kernels = self._model.config, self._model.ranks, self._model.kernels
         assert config.vision
         if owner != ranks.rank:

@@ -1,4 +1,4 @@
-"""Turns a step's prefills into rows of a pass: tokens, image embeddings and their places."""
+"""Builds the decoder's inputs for a step's prefills: embeddings, positions and KV slots."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -20,82 +20,96 @@ from mmserve.runner.tables import RequestTables
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    inputs: Tensor
-    placement: AttentionMetadata
-    deepstack: tuple[Tensor, ...] = ()  # what Qwen3-VL's images add after its first layers
+    """The inputs of one forward pass of the decoder."""
 
-    def followed_by(self, trees: "ForwardBatch") -> "ForwardBatch":
-        """One pass for prefills and trees."""
-        ours, theirs, extra = self.placement, trees.placement, len(trees.inputs)
-        a, b = ours.attention, theirs.attention
+    inputs_embeds: Tensor  # [tokens, hidden]
+    metadata: AttentionMetadata
+    deepstack: tuple[Tensor, ...] = ()  # image embeddings to add after each of the first layers
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.inputs_embeds)
+
+    def with_decodes(self, decodes: "ForwardBatch") -> "ForwardBatch":
+        """A mixed batch: these prefills, and then the decoding sequences' trees."""
+        first, second = self.metadata, decodes.metadata
+        a, b = first.attention, second.attention
         attention = replace(
             a,
-            query_starts=torch.cat([a.query_starts[:-1], b.query_starts + len(self.inputs)]),
+            query_starts=torch.cat([a.query_starts[:-1], b.query_starts + self.num_tokens]),
             req_indexes=torch.cat([a.req_indexes, b.req_indexes]),
             lengths=torch.cat([a.lengths, b.lengths]),
             tree_starts=torch.cat([a.tree_starts, b.tree_starts]),
-            paths=F.pad(b.paths, (0, 0, len(self.inputs), 0)),
+            paths=F.pad(b.paths, (0, 0, self.num_tokens, 0)),
             max_query_len=max(a.max_query_len, b.max_query_len),
         )
-        cos_sin = torch.cat([ours.cos_sin, theirs.cos_sin])
+        cos_sin = torch.cat([first.cos_sin, second.cos_sin])
         return ForwardBatch(
-            torch.cat([self.inputs, trees.inputs]),
-            AttentionMetadata(cos_sin, torch.cat([ours.slots, theirs.slots]), attention),
-            tuple(F.pad(level, (0, 0, 0, extra)) for level in self.deepstack),
+            torch.cat([self.inputs_embeds, decodes.inputs_embeds]),
+            AttentionMetadata(cos_sin, torch.cat([first.slots, second.slots]), attention),
+            tuple(F.pad(embeds, (0, 0, 0, decodes.num_tokens)) for embeds in self.deepstack),
         )
 
 
 class PrefillBatch:
+    """A step's prefill chunks, packed one after another and uploaded to the device."""
+
     def __init__(self, prefills: list[Prefill], tables: RequestTables) -> None:
         self._prefills, self._tables = prefills, tables
         sizes = [len(prefill.slots) for prefill in prefills]
+        req_indexes = [prefill.req_index for prefill in prefills]
         self._starts = [0, *accumulate(sizes)]
-        self.last_rows = {p.row: end - 1 for p, end in zip(prefills, self._starts[1:], strict=True)}
+        # By req_index, where each chunk's last token is in the batch.
+        self.last_tokens = {
+            i: end - 1 for i, end in zip(req_indexes, self._starts[1:], strict=True)
+        }
         indexes = np.hstack([np.arange(p.start, p.start + len(p.slots)) for p in prefills])
-        req_indexes = [prefill.row for prefill in prefills]
-        self._indexes, self._slots = self._upload(indexes), self._join([p.slots for p in prefills])
+        self._token_indexes = self._upload(indexes)
+        self._slots = self._upload_joined([p.slots for p in prefills])
         self._token_ids = tables.token_ids[
-            self._upload(np.repeat(req_indexes, sizes)), self._indexes
+            self._upload(np.repeat(req_indexes, sizes)), self._token_indexes
         ]
         self._attention = AttentionBatch(
             query_starts=self._upload(self._starts),
             req_indexes=self._upload(req_indexes),
             page_table=tables.pages,
-            lengths=self._indexes + 1,
+            lengths=self._token_indexes + 1,
             tree_starts=self._upload([p.start + len(p.slots) for p in prefills]),
-            paths=self._indexes.new_zeros(len(indexes), 0),
+            paths=self._token_indexes.new_zeros(len(indexes), 0),
             max_query_len=max(sizes),
         )
 
-    def rows(self, model: Model, rope: RopeTable, images: ImageEmbeddings) -> ForwardBatch:
-        levels = [model.decoder.embed(self._token_ids)]
+    def forward_batch(self, model: Model, rope: RopeTable, images: ImageEmbeddings) -> ForwardBatch:
+        # An image's embedding is the decoder's input and any deepstack embeddings, concatenated.
+        embeds = [model.decoder.embed(self._token_ids)]
         for prefill, start in zip(self._prefills, self._starts, strict=False):
             for image in prefill.images:
-                parts = images[image.digest][image.start : image.end].split(levels[0].shape[1], 1)
-                levels += [torch.zeros_like(levels[0]) for _ in parts[len(levels) :]]
-                for level, part in zip(levels, parts, strict=True):
-                    level.narrow(0, start + image.first_row, len(part)).copy_(part)
-        cos_sin = rope.cos_sin(self._join([p.positions[:, 1:] for p in self._prefills]))
+                parts = images[image.digest][image.start : image.end].split(embeds[0].shape[1], 1)
+                embeds += [torch.zeros_like(embeds[0]) for _ in parts[len(embeds) :]]
+                for target, part in zip(embeds, parts, strict=True):
+                    target.narrow(0, start + image.offset, len(part)).copy_(part)
+        cos_sin = rope.cos_sin(self._upload_joined([p.positions[:, 1:] for p in self._prefills]))
         return ForwardBatch(
-            levels[0], AttentionMetadata(cos_sin, self._slots, self._attention), tuple(levels[1:])
+            embeds[0], AttentionMetadata(cos_sin, self._slots, self._attention), tuple(embeds[1:])
         )
 
-    def settled(self, inputs: Tensor, features: Tensor) -> AcceptedTokens:
+    def accepted_tokens(self, inputs_embeds: Tensor, aux_hidden_states: Tensor) -> AcceptedTokens:
+        """For the drafter. Every token of a prefill counts as accepted."""
         starts = self._attention.query_starts.long()
         return AcceptedTokens(
             req_indexes=self._attention.req_indexes.long(),
-            firsts=starts[:-1],
-            lasts=starts[1:] - 1,
+            first_tokens=starts[:-1],
+            last_tokens=starts[1:] - 1,
             token_ids=self._token_ids,
             slots=self._slots,
-            indexes=self._indexes,
-            positions_before=self._join([p.positions[:, :-1] for p in self._prefills]),
-            inputs=inputs,
-            features=features,
+            token_indexes=self._token_indexes,
+            previous_positions=self._upload_joined([p.positions[:, :-1] for p in self._prefills]),
+            inputs_embeds=inputs_embeds,
+            aux_hidden_states=aux_hidden_states,
         )
 
     def _upload(self, values: object) -> Tensor:
         return upload(values, self._tables.device, np.int32)
 
-    def _join(self, arrays: list[np.ndarray]) -> Tensor:
+    def _upload_joined(self, arrays: list[np.ndarray]) -> Tensor:
         return self._upload(np.hstack(arrays))

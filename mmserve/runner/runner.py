@@ -1,14 +1,14 @@
-"""One step on the device: draft, run the decoder, then sample, match and settle.
+"""Runs one step on the device, in three stages: draft, run the decoder, and sample.
 
-Nothing here waits for the device, grammars aside, so the host can be a step ahead.
+`Runner.forward` launches the first two and `Runner.sample` the third. Neither waits for the device,
+unless a grammar needs the sampled tokens, so the host can work a step ahead.
 """
 
 import sys
-from collections.abc import Callable, Hashable
-from collections.abc import Sequence as Items
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,42 +23,52 @@ from mmserve.runner.grammar_walk import GrammarWalk
 from mmserve.runner.graphs import Graphs, padded_size
 from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
-from mmserve.runner.padded_pass import PaddedPass
+from mmserve.runner.padded_batch import PaddedBatches
 from mmserve.runner.prefill import ForwardBatch, PrefillBatch
-from mmserve.runner.scheduler_output import Group, SamplingFlags, SchedulerOutput
+from mmserve.runner.scheduler_output import SamplingBatch, SamplingFlags, SchedulerOutput
 from mmserve.runner.tables import RequestTables, SeqState
-from mmserve.runner.verifier import Accepted, TreeVerifier
+from mmserve.runner.verifier import SamplerOutput, TreeVerifier
 from mmserve.sampling.sampler import Sampler
-from mmserve.scheduler.sequence import Sequence
-from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig, Trees, pick
+from mmserve.scheduler.grammar_cursor import GrammarCursor
+from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig, Trees, gather_nodes
 
 T = TypeVar("T")
-States = tuple[Tensor, Tensor | None]  # after the final norm, and a draft head's features
+DrafterFactory = Callable[[RequestTables], Drafter]
+Grammars = list[GrammarCursor | None]  # one for each sequence. Only rank 0 has them.
+# The hidden states after the final norm, and the auxiliary ones if the drafter reads any.
+HiddenStates = tuple[Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
-class Drafts:
-    """A group's trees, ready for the decoder."""
+class DraftBatch:
+    """A draft tree for each sequence of a SamplingBatch. Without drafts, a tree is a bare root."""
 
-    at: SeqState
+    seqs: SeqState
     trees: Trees
-    needs: SamplingFlags
-    shape: DraftTreeConfig = NO_DRAFT
-    graph: Hashable = None  # names the graphs that run it
-    on_host: AsyncHostCopy | None = None  # the trees' tokens and parents, if a grammar needs them
+    flags: SamplingFlags
+    tree_config: DraftTreeConfig = NO_DRAFT
+    graph_key: Hashable = None  # None if the batch runs eagerly
+    host_trees: AsyncHostCopy | None = None  # the tokens and parents, if a grammar needs them
 
 
 @dataclass(frozen=True)
-class Pass:
-    """A group that has been through the decoder, and has yet to sample."""
+class PendingSample:
+    """A batch that has been through the decoder, and has yet to sample."""
 
-    drafts: Drafts
-    final: Tensor
-    for_drafter: tuple[Tensor, Tensor] | None = None  # the rows' inputs and features
+    drafts: DraftBatch
+    hidden_states: Tensor  # one row for each node of each tree
+    for_drafter: tuple[Tensor, Tensor] | None = None  # their inputs_embeds and aux_hidden_states
+
+
+class ForwardOutput(NamedTuple):
+    """The two batches of a step that sample. Each is None if it is empty."""
+
+    finished_prefills: PendingSample | None
+    decodes: PendingSample | None
 
 
 class Runner:
-    """Only the `record_` methods make graphs. A step that has none is launched from Python."""
+    """Only the `capture_` methods make CUDA graphs. A step that has no graph runs eagerly."""
 
     def __init__(
         self,
@@ -66,209 +76,251 @@ class Runner:
         tables: RequestTables,
         patches_per_call: int,
         graphs: Graphs | None = None,
+        make_drafter: DrafterFactory | None = None,
     ) -> None:
+        """By default, the drafter is the model's EAGLE head, or n-gram lookup if it has none."""
         self._model, self.tables, self._graphs = model, tables, graphs
         config, kernels = model.config.decoder, model.kernels
         self._rope = RopeTable(config.rope, tables.max_length, kernels.device)
-        self.sampler = Sampler(kernels, tables.num_rows, config.vocab_size)
-        self._chooser = TreeVerifier(self.sampler, tables, model.ranks)
-        self.drafter: Drafter = NgramDrafter(tables)
-        if model.head:
-            self.drafter = EagleDrafter(model.head, tables, self.sampler)
+        self.sampler = Sampler(kernels, tables.num_reqs, config.vocab_size)
+        self._verifier = TreeVerifier(self.sampler, tables, model.ranks)
+        self.drafter = (make_drafter or self._default_drafter)(tables)
         self.cache = kernels.new_cache(
             config.num_layers, tables.num_pages, model.decoder.num_kv_heads, config.head_dim
         )
         self.image_embeddings = ImageEmbeddings(model, patches_per_call)
-        # The one input of the streams' graphs. All else that they read is in the tables.
-        self._graph_rows = upload([0] * padded_size(tables.dummy_row), tables.device, np.int64)
-        self._recorded: set[tuple[int, DraftTreeConfig]] = set()
-        self._padded_pass: PaddedPass | None = None
+        # This is the only input of the decode graphs. They read everything else from the tables.
+        max_batch_size = padded_size(tables.dummy_req_index)
+        self._graph_req_indexes = self._upload([0] * max_batch_size)
+        self._captured_decodes: set[tuple[int, DraftTreeConfig]] = set()
+        self._padded_batches: PaddedBatches | None = None
         # On a CPU, reading a tensor is free, and the host's work never overlaps with a kernel's.
         self._is_synchronous = tables.device.type == "cpu" and not graphs
 
     @torch.inference_mode()
-    def forward(self, orders: SchedulerOutput) -> tuple[Pass | None, Pass | None]:
-        """Queue the step up to the decoder's last layer. Gives the starters and the streams."""
-        if orders.new_requests:
-            self.tables.admit(orders.new_requests)
-            self.sampler.admit({new.row: new.settings for new in orders.new_requests})
-        if orders.new_pages:
-            self.tables.add_pages(orders.new_pages)
-        if orders.images:
-            self.image_embeddings.encode(orders.images)
-        for image_slice in orders.image_slices:
+    def forward(self, step: SchedulerOutput) -> ForwardOutput:
+        """Update the tables, then launch the image encoder, the drafter and the decoder."""
+        if step.new_requests:
+            self.tables.add_requests(step.new_requests)
+            self.sampler.add_requests({new.req_index: new.settings for new in step.new_requests})
+        if step.new_pages:
+            self.tables.add_pages(step.new_pages)
+        if step.images:
+            self.image_embeddings.encode(step.images)
+        for image_slice in step.image_slices:
             self.image_embeddings.encode_slice(image_slice)
-        finished_prefills = streams = None
-        if orders.prefills:
-            finished_prefills, streams = self._prefill(orders)
-        elif orders.streams.rows:
-            streams = self._decode(orders.streams, orders.shape)
-        for digest in orders.digests_to_drop:
+        if step.prefills:
+            output = self._forward_mixed(step)
+        elif step.decodes.req_indexes:
+            output = ForwardOutput(None, self._forward_decode(step.decodes, step.tree_config))
+        else:
+            output = ForwardOutput(None, None)
+        for digest in step.digests_to_drop:
             self.image_embeddings.drop(digest)
-        return finished_prefills, streams
+        return output
 
     @torch.inference_mode()
-    def conclude(self, done: Pass, sequences: Items[Sequence] = ()) -> AsyncHostCopy:
-        """Queue the sampling. The result is an `Accepted`, with padding after the last sequence."""
-        return AsyncHostCopy(*self._sample(done, sequences))
+    def sample(
+        self, pending: PendingSample, grammars: Iterable[GrammarCursor | None]
+    ) -> AsyncHostCopy:
+        """Launch the sampling, and the copy of its SamplerOutput to the host.
+
+        `grammars` has an entry for each sequence. In the output, padding may follow the last one.
+        """
+        cursors = list(grammars) if pending.drafts.flags.grammar else None
+        return AsyncHostCopy(*self._run_sample_stage(pending, cursors))
 
     @torch.inference_mode()
-    def execute(self, orders: SchedulerOutput) -> None:
-        """A whole step, for a caller that reads no result."""
-        for done in filter(None, self.forward(orders)):
-            self._sample(done)
+    def execute(self, step: SchedulerOutput) -> None:
+        """Run a whole step without reading its results, as workers and the profile run do."""
+        for pending in filter(None, self.forward(step)):
+            self._run_sample_stage(pending)
 
     @torch.inference_mode()
-    def record_streams(self, size: int, shape: DraftTreeConfig) -> None:
-        """Make the graphs for this many streams, on dummies that change nothing."""
-        group = Group([self.tables.dummy_row] * size, sys.maxsize)
-        # First without a graph, since kernels cannot compile during a recording.
-        self._sample(self._decode(group, shape))
-        self._recorded.add((size, shape))
-        self._sample(self._decode(group, shape))
+    def capture_decode(self, batch_size: int, tree_config: DraftTreeConfig) -> None:
+        """Capture the three stages of a decode step, on dummy sequences that change nothing."""
+        batch = SamplingBatch([self.tables.dummy_req_index] * batch_size, sys.maxsize)
+        # Run eagerly first, since kernels cannot compile during a capture.
+        self._run_sample_stage(self._forward_decode(batch, tree_config))
+        self._captured_decodes.add((batch_size, tree_config))
+        self._run_sample_stage(self._forward_decode(batch, tree_config))
 
     @torch.inference_mode()
-    def record_prefills(self, buckets: list[int], tree_levels: int) -> None:
-        """Call this last: these graphs run while a step holds the results of a draft's graph."""
-        self._padded_pass = PaddedPass(self._model, self.tables, buckets, tree_levels)
-        for rows in self._padded_pass:
-            for graph in (None, len(rows.inputs)):
-                self._verify(rows, "prefill", graph)
+    def capture_prefills(self, buckets: list[int], max_path_len: int) -> None:
+        """Capture the decoder for each bucket of token counts.
 
-    def _stage(self, name: str, graph: Hashable, stage: Callable[[], T]) -> T:
-        return self._graphs.run((name, graph), stage) if self._graphs and graph else stage()
+        Call this last. These graphs run while a step holds the results of a draft graph, and a
+        graph may overwrite the results of those that were captured after it.
+        """
+        self._padded_batches = PaddedBatches(self._model, self.tables, buckets, max_path_len)
+        for batch in self._padded_batches:
+            for graph_key in (None, batch.num_tokens):
+                self._run_decoder_stage(batch, "prefill", graph_key)
 
-    def _keep(self, name: str, rows: Tensor) -> Tensor:
-        return self._graphs.keep(name, rows) if self._graphs else rows
+    def _default_drafter(self, tables: RequestTables) -> Drafter:
+        head = self._model.head
+        return EagleDrafter(head, tables, self.sampler) if head else NgramDrafter(tables)
 
-    def _keep_states(self, name: str, final: Tensor, features: Tensor | None) -> States:
-        if features is not None:
-            features = self._keep(f"{name} features", features)
-        return self._keep(f"{name} final", final), features
+    def _forward_decode(
+        self, decodes: SamplingBatch, tree_config: DraftTreeConfig
+    ) -> PendingSample:
+        drafts, batch = self._run_draft_stage(decodes, tree_config)
+        hidden, aux = self._run_decoder_stage(batch, "decode", drafts.graph_key)
+        return PendingSample(drafts, hidden, None if aux is None else (batch.inputs_embeds, aux))
 
-    def _decode(self, group: Group, shape: DraftTreeConfig) -> Pass:
-        drafts, nodes = self._draft_streams(group, shape)
-        final, features = self._verify(nodes, "streams", drafts.graph)
-        return Pass(drafts, final, None if features is None else (nodes.inputs, features))
-
-    def _prefill(self, orders: SchedulerOutput) -> tuple[Pass | None, Pass | None]:
-        batch = PrefillBatch(orders.prefills, self.tables)
-        rows = batch.rows(self._model, self._rope, self.image_embeddings)
-        split = len(rows.inputs)
-        if orders.streams.rows:
-            drafts, nodes = self._draft_streams(orders.streams, orders.shape)
-            rows = rows.followed_by(nodes)
-        if self._padded_pass and (padded := self._padded_pass.fill(rows)):
-            final, features = self._verify(padded, "prefill", len(padded.inputs))
+    def _forward_mixed(self, step: SchedulerOutput) -> ForwardOutput:
+        """Run the prefills and any decodes in one pass of the decoder."""
+        prefills = PrefillBatch(step.prefills, self.tables)
+        batch = prefills.forward_batch(self._model, self._rope, self.image_embeddings)
+        num_prefill_tokens = batch.num_tokens
+        if step.decodes.req_indexes:
+            drafts, decode_batch = self._run_draft_stage(step.decodes, step.tree_config)
+            batch = batch.with_decodes(decode_batch)
+        if self._padded_batches and (padded := self._padded_batches.pad(batch)):
+            hidden, aux = self._run_decoder_stage(padded, "prefill", padded.num_tokens)
         else:
-            self._plan_attention(rows, replayed=False)
-            final, features = self._run_decoder(rows)
+            self._plan_attention(batch, replayed=False)
+            hidden, aux = self._run_decoder(batch)
 
-        finished_prefills = streams = None
-        if features is not None:
-            self.drafter.extend(batch.settled(rows.inputs[:split], features[:split]))
-        if orders.streams.rows:
-            own = slice(split, len(rows.inputs))
-            states = final[own], None if features is None else features[own]
-            kept, features = self._keep_states("streams", *states)
-            streams = Pass(drafts, kept, None if features is None else (nodes.inputs, features))
-        if (group := orders.finished_prefills).rows:
-            at = self.tables.read(self._upload(group.rows), group.longest, 0)
-            lasts = final.index_select(0, self._upload([batch.last_rows[r] for r in group.rows]))
-            finished_prefills = Pass(
-                Drafts(at, Trees.chains(at.root_ids[:, None]), group.needs), lasts
-            )
-        return finished_prefills, streams
+        finished_prefills = decodes = None
+        if aux is not None:
+            part = slice(num_prefill_tokens)
+            self.drafter.extend(prefills.accepted_tokens(batch.inputs_embeds[part], aux[part]))
+        if step.decodes.req_indexes:
+            # The sampling graph reads the buffers of a decode step, so the states move there.
+            part = slice(num_prefill_tokens, batch.num_tokens)
+            states = hidden[part], None if aux is None else aux[part]
+            decode_hidden, aux = self._states_to_buffers("decode", *states)
+            for_drafter = None if aux is None else (decode_batch.inputs_embeds, aux)
+            decodes = PendingSample(drafts, decode_hidden, for_drafter)
+        if (finished := step.finished_prefills).req_indexes:
+            seqs = self.tables.read(self._upload(finished.req_indexes), finished.max_seq_len, 0)
+            last_tokens = self._upload([prefills.last_tokens[i] for i in finished.req_indexes])
+            roots = DraftBatch(seqs, Trees.chains(seqs.root_ids[:, None]), finished.flags)
+            finished_prefills = PendingSample(roots, hidden.index_select(0, last_tokens))
+        return ForwardOutput(finished_prefills, decodes)
 
-    def _draft_streams(self, group: Group, shape: DraftTreeConfig) -> tuple[Drafts, ForwardBatch]:
-        size = padded_size(len(group.rows))
-        graph = (size, shape) if (size, shape) in self._recorded else None
-        if graph:
-            padding = [self.tables.dummy_row] * (size - len(group.rows))
-            values = staged(group.rows + padding, self.tables.device, np.int64)
-            rows = self._graph_rows[:size].copy_(values, non_blocking=True)
+    # Stage 1: draft.
+
+    def _run_draft_stage(
+        self, decodes: SamplingBatch, tree_config: DraftTreeConfig
+    ) -> tuple[DraftBatch, ForwardBatch]:
+        size = padded_size(len(decodes.req_indexes))
+        graph_key = (size, tree_config) if (size, tree_config) in self._captured_decodes else None
+        if graph_key:
+            padding = [self.tables.dummy_req_index] * (size - len(decodes.req_indexes))
+            values = staged(decodes.req_indexes + padding, self.tables.device, np.int64)
+            req_indexes = self._graph_req_indexes[:size].copy_(values, non_blocking=True)
         else:
-            rows = self._upload(group.rows)
-        at, trees, nodes = self._stage("draft", graph, partial(self._draft, rows, group, shape))
-        drafts = Drafts(at, trees, group.needs, shape, graph)
-        if group.needs.grammar and shape.depth:  # queued now, so that it need not wait for the pass
-            drafts = replace(drafts, on_host=AsyncHostCopy(trees.token_ids, trees.parents))
-        return drafts, nodes
-
-    def _verify(self, rows: ForwardBatch, name: str, graph: Hashable) -> States:
-        self._plan_attention(rows, replayed=bool(graph))
-        return self._stage(name, graph, lambda: self._keep_states(name, *self._run_decoder(rows)))
-
-    def _sample(self, done: Pass, sequences: Items[Sequence] = ()) -> Accepted:
-        # Penalties, logprobs and grammars need no graph: they are launched while the decoder runs.
-        graph = done.drafts.graph if done.drafts.needs == SamplingFlags() else None
-        return self._stage("conclude", graph, partial(self._conclude, done, sequences))
+            req_indexes = self._upload(decodes.req_indexes)
+        stage = partial(self._draft, req_indexes, decodes.max_seq_len, tree_config)
+        seqs, trees, batch = self._run_stage("draft", graph_key, stage)
+        drafts = DraftBatch(seqs, trees, decodes.flags, tree_config, graph_key)
+        if decodes.flags.grammar and tree_config.depth:
+            # The copy is queued before the decoder, so the host can make masks while that runs.
+            drafts = replace(drafts, host_trees=AsyncHostCopy(trees.token_ids, trees.parents))
+        return drafts, batch
 
     def _draft(
-        self, rows: Tensor, group: Group, shape: DraftTreeConfig
+        self, req_indexes: Tensor, max_seq_len: int, tree_config: DraftTreeConfig
     ) -> tuple[SeqState, Trees, ForwardBatch]:
-        at = self.tables.read(rows, group.longest, shape.slots)
-        if shape.depth:
-            parts = vars(self.drafter.propose(at, shape)).values()
+        seqs = self.tables.read(req_indexes, max_seq_len, tree_config.num_lookahead_slots)
+        if tree_config.depth:
+            parts = vars(self.drafter.propose(seqs, tree_config)).values()
             trees = Trees(*map(self._model.ranks.broadcast, parts))
             if self._is_synchronous:
                 trees = trees.trimmed()
         else:
-            trees = Trees.chains(at.root_ids[:, None])
-        placement = AttentionMetadata(
-            self._rope.of_text((at.positions[:, None] + trees.depths).flatten()),
-            at.slots[:, : trees.depths.shape[1]].contiguous().flatten(),
-            self.tables.tree_attention(at, trees.depths, trees.paths, shape),
+            trees = Trees.chains(seqs.root_ids[:, None])
+        metadata = AttentionMetadata(
+            self._rope.of_text((seqs.root_positions[:, None] + trees.depths).flatten()),
+            seqs.slots[:, : trees.depths.shape[1]].contiguous().flatten(),
+            self.tables.tree_attention(seqs, trees.depths, trees.paths, tree_config),
         )
-        inputs = self._model.decoder.embed(trees.token_ids.clamp(min=0).flatten())
-        return at, trees, ForwardBatch(self._keep("streams inputs", inputs), placement)
+        inputs_embeds = self._model.decoder.embed(trees.token_ids.clamp(min=0).flatten())
+        return seqs, trees, ForwardBatch(self._to_buffer("decode inputs", inputs_embeds), metadata)
 
-    def _plan_attention(self, rows: ForwardBatch, replayed: bool) -> None:
+    # Stage 2: the decoder.
+
+    def _run_decoder_stage(
+        self, batch: ForwardBatch, name: str, graph_key: Hashable
+    ) -> HiddenStates:
+        self._plan_attention(batch, replayed=bool(graph_key))
+        return self._run_stage(
+            name, graph_key, lambda: self._states_to_buffers(name, *self._run_decoder(batch))
+        )
+
+    def _plan_attention(self, batch: ForwardBatch, replayed: bool) -> None:
         heads = self._model.decoder.num_heads
-        self._model.kernels.plan_attention(rows.placement.attention, self.cache, heads, replayed)
+        self._model.kernels.plan_attention(batch.metadata.attention, self.cache, heads, replayed)
 
-    def _run_decoder(self, rows: ForwardBatch) -> States:
-        final, features = self._model.decoder.forward(
-            rows.inputs, self.cache, rows.placement, rows.deepstack, self.drafter.aux_hidden_layers
+    def _run_decoder(self, batch: ForwardBatch) -> HiddenStates:
+        aux_layers = self.drafter.aux_hidden_layers
+        hidden, aux = self._model.decoder.forward(
+            batch.inputs_embeds, self.cache, batch.metadata, batch.deepstack, aux_layers
         )
-        return final, torch.cat(features, dim=1) if features else None
+        return hidden, torch.cat(aux, dim=1) if aux else None
 
-    def _conclude(self, done: Pass, sequences: Items[Sequence]) -> Accepted:
-        logits = self._model.decoder.lm_head.logits(done.final)
-        at, trees, needs = done.drafts.at, done.drafts.trees, done.drafts.needs
-        walk = self._grammar_walk(done.drafts, sequences) if needs.grammar and sequences else None
-        accepted = self._chooser.choose(logits, at, trees, needs, walk)
-        count, size = accepted.nodes.shape
-        levels = torch.arange(size, device=logits.device)
-        slots = at.slots[:, :size].contiguous()
-        if done.drafts.shape.topk > 1 and size > 1:  # a chain's nodes are in place already
-            nodes = accepted.nodes.where(levels < accepted.counts[:, None], levels)
-            self._model.kernels.move_slots(self.cache, at.slots.gather(1, nodes), slots)
-        if done.for_drafter:
-            inputs, features = (
-                pick(rows.view(count, -1, rows.shape[1]), accepted.nodes).flatten(0, 1)
-                for rows in done.for_drafter
+    # Stage 3: sample.
+
+    def _run_sample_stage(
+        self, pending: PendingSample, grammars: Grammars | None = None
+    ) -> SamplerOutput:
+        # Penalties, logprobs and grammars need no graph: they are launched while the decoder runs.
+        graph_key = pending.drafts.graph_key if pending.drafts.flags == SamplingFlags() else None
+        return self._run_stage("sample", graph_key, partial(self._sample, pending, grammars))
+
+    def _sample(self, pending: PendingSample, grammars: Grammars | None) -> SamplerOutput:
+        """Sample and verify, move the accepted nodes' KV into place, and extend the drafter."""
+        drafts, seqs = pending.drafts, pending.drafts.seqs
+        logits = self._model.decoder.lm_head.logits(pending.hidden_states)
+        walk = self._grammar_walk(drafts, grammars) if grammars else None
+        output = self._verifier.verify(logits, seqs, drafts.trees, drafts.flags, walk)
+        num_seqs, path_len = output.nodes.shape
+        depths = torch.arange(path_len, device=logits.device)
+        slots = seqs.slots[:, :path_len].contiguous()
+        if drafts.tree_config.topk > 1 and path_len > 1:  # A chain's KV is in place already.
+            nodes = output.nodes.where(depths < output.num_new_tokens[:, None], depths)
+            self._model.kernels.move_slots(self.cache, seqs.slots.gather(1, nodes), slots)
+        if pending.for_drafter:
+            inputs_embeds, aux = (
+                gather_nodes(values.view(num_seqs, -1, values.shape[1]), output.nodes).flatten(0, 1)
+                for values in pending.for_drafter
             )
-            firsts = torch.arange(0, count * size, size, device=logits.device)
-            settled = AcceptedTokens(
-                req_indexes=at.rows,
-                firsts=firsts,
-                lasts=firsts + accepted.counts - 1,
-                token_ids=trees.token_ids.gather(1, accepted.nodes).flatten(),
+            first_tokens = torch.arange(0, num_seqs * path_len, path_len, device=logits.device)
+            previous_positions = seqs.root_positions[:, None] + depths - 1
+            accepted = AcceptedTokens(
+                req_indexes=seqs.req_indexes,
+                first_tokens=first_tokens,
+                last_tokens=first_tokens + output.num_new_tokens - 1,
+                token_ids=drafts.trees.token_ids.gather(1, output.nodes).flatten(),
                 slots=slots.flatten(),
-                indexes=(at.roots[:, None] + levels).flatten(),
-                positions_before=(at.positions[:, None] + levels - 1).flatten().expand(3, -1),
-                inputs=inputs,
-                features=features,
+                token_indexes=(seqs.root_indexes[:, None] + depths).flatten(),
+                previous_positions=previous_positions.flatten().expand(3, -1),
+                inputs_embeds=inputs_embeds,
+                aux_hidden_states=aux,
             )
-            self.drafter.extend(settled)
-        return accepted
+            self.drafter.extend(accepted)
+        return output
 
-    def _grammar_walk(self, drafts: Drafts, sequences: Items[Sequence]) -> GrammarWalk:
-        token_ids = parents = [[0]] * len(sequences)  # bare roots
-        if drafts.on_host:
-            token_ids, parents = (array.tolist() for array in drafts.on_host.wait())
-        return GrammarWalk(sequences, token_ids, parents, whole_trees=not self._is_synchronous)
+    def _grammar_walk(self, drafts: DraftBatch, grammars: Grammars) -> GrammarWalk:
+        token_ids = parents = [[0]] * len(grammars)  # Without drafts, each tree is a bare root.
+        if drafts.host_trees:
+            token_ids, parents = (array.tolist() for array in drafts.host_trees.wait())
+        return GrammarWalk(grammars, token_ids, parents, whole_trees=not self._is_synchronous)
+
+    # Graphs and their buffers.
+
+    def _run_stage(self, name: str, graph_key: Hashable, stage: Callable[[], T]) -> T:
+        return self._graphs.run((name, graph_key), stage) if self._graphs and graph_key else stage()
+
+    def _to_buffer(self, name: str, values: Tensor) -> Tensor:
+        return self._graphs.to_buffer(name, values) if self._graphs else values
+
+    def _states_to_buffers(self, name: str, hidden: Tensor, aux: Tensor | None) -> HiddenStates:
+        if aux is not None:
+            aux = self._to_buffer(f"{name} aux", aux)
+        return self._to_buffer(f"{name} hidden", hidden), aux
 
     def _upload(self, values: list[int]) -> Tensor:
         return upload(values, self.tables.device, np.int64)

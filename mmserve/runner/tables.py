@@ -1,6 +1,7 @@
-"""Each running sequence's tokens and pages, in one fixed row on the device.
+"""The running sequences' tokens and page tables on the device, indexed by `req_index`.
 
-The exact lengths live only here: the host plans a step before it has read the one before.
+Only these tables have the exact lengths, since the host may schedule a step before it has read
+the results of the one before.
 """
 
 from dataclasses import dataclass
@@ -15,94 +16,100 @@ from mmserve.kernels.transfer import upload
 from mmserve.runner.scheduler_output import NewRequest
 from mmserve.spec.tree import DraftTreeConfig
 
-_DUMMY_LENGTH = 2  # a draft head sees nothing of the first token
+_DUMMY_LENGTH = 2  # A draft head does not attend to the first token, so it needs a second.
 
 
 @dataclass(frozen=True)
 class SeqState:
-    """Where a group's sequences stand, as read from the tables."""
+    """The state of a batch's sequences, as read from the tables.
 
-    rows: Tensor
-    roots: Tensor  # the index of the last token, which is the root of the next tree
+    A sequence's last token has no KV yet, and is the root of its next draft tree.
+    """
+
+    req_indexes: Tensor
+    root_indexes: Tensor  # the root's index in its sequence
     root_ids: Tensor
-    steps: Tensor  # the output index of the next token
-    max_depths: Tensor  # of a draft that cannot pass the token limit
-    positions: Tensor  # of the roots
-    slots: Tensor  # int32 [sequences, any], from the root's on
-    longest: int
+    root_positions: Tensor  # for RoPE
+    output_indexes: Tensor  # the next token's index in the answer
+    max_depths: Tensor  # the deepest draft that stays within the token limit
+    slots: Tensor  # int32 [sequences, 1 + lookahead]: the root's KV slot and those after it
+    max_seq_len: int
 
 
 class RequestTables:
-    """One more row, with one more page, is a dummy that pads batches and never advances."""
+    """The last entry and the last page are a dummy sequence, which pads batches and never grows."""
 
-    def __init__(self, num_rows: int, max_length: int, num_pages: int, device: torch.device):
-        self.dummy_row, self.dummy_page = num_rows, num_pages
-        self.num_rows, self.num_pages = num_rows + 1, num_pages + 1
+    def __init__(self, max_num_seqs: int, max_length: int, num_pages: int, device: torch.device):
+        self.dummy_req_index, self.dummy_page = max_num_seqs, num_pages
+        self.num_reqs, self.num_pages = max_num_seqs + 1, num_pages + 1
         width = -(-max_length // PAGE_SIZE)
         self.max_length, self.device = width * PAGE_SIZE, device
-        self.pages = torch.full((self.num_rows, width), num_pages, dtype=torch.int32, device=device)
-        self.token_ids = self.pages.new_zeros(self.num_rows, self.max_length)
-        self._numbers = torch.zeros(4, self.num_rows, dtype=torch.int64, device=device)
-        self._lengths = self._numbers[0].fill_(_DUMMY_LENGTH)
+        self.pages = torch.full((self.num_reqs, width), num_pages, dtype=torch.int32, device=device)
+        self.token_ids = self.pages.new_zeros(self.num_reqs, self.max_length)
+        # The length, prompt length, longest allowed length and position offset of each sequence.
+        self._scalars = torch.zeros(4, self.num_reqs, dtype=torch.int64, device=device)
+        self._lengths = self._scalars[0].fill_(_DUMMY_LENGTH)
 
-    def admit(self, new_requests: list[NewRequest]) -> None:
+    def add_requests(self, new_requests: list[NewRequest]) -> None:
         for new in new_requests:
-            self.token_ids[new.row, : len(new.token_ids)] = upload(new.token_ids, self.device)
-        rows = upload([new.row for new in new_requests], self.device, np.int64)
-        numbers = [
+            self.token_ids[new.req_index, : len(new.token_ids)] = upload(new.token_ids, self.device)
+        req_indexes = upload([new.req_index for new in new_requests], self.device, np.int64)
+        scalars = [
             (len(new.token_ids), new.prompt_length, new.max_length, new.position_offset)
             for new in new_requests
         ]
-        self._numbers.index_copy_(1, rows, upload(numbers, self.device, np.int64).T)
+        self._scalars.index_copy_(1, req_indexes, upload(scalars, self.device, np.int64).T)
 
     def add_pages(self, new_pages: list[tuple[int, int, int]]) -> None:
-        rows, places, pages = upload(new_pages, self.device, np.int32).T
-        self.pages[rows, places] = pages
+        req_indexes, page_indexes, pages = upload(new_pages, self.device, np.int32).T
+        self.pages[req_indexes, page_indexes] = pages
 
-    def read(self, rows: Tensor, longest: int, spare_slots: int) -> SeqState:
-        lengths, prompt_lengths, max_lengths, offsets = self._numbers.index_select(1, rows)
+    def read(self, req_indexes: Tensor, max_seq_len: int, num_lookahead_slots: int) -> SeqState:
+        lengths, prompt_lengths, max_lengths, offsets = self._scalars.index_select(1, req_indexes)
         roots = lengths - 1
-        indexes = roots[:, None] + torch.arange(1 + spare_slots, device=self.device)
-        slots = self.pages[rows[:, None], indexes // PAGE_SIZE] * PAGE_SIZE + indexes % PAGE_SIZE
+        indexes = roots[:, None] + torch.arange(1 + num_lookahead_slots, device=self.device)
+        pages = self.pages[req_indexes[:, None], indexes // PAGE_SIZE]
         return SeqState(
-            rows=rows,
-            roots=roots,
-            root_ids=self.token_ids[rows, roots].long(),
-            steps=lengths - prompt_lengths,
+            req_indexes=req_indexes,
+            root_indexes=roots,
+            root_ids=self.token_ids[req_indexes, roots].long(),
+            root_positions=roots + offsets,
+            output_indexes=lengths - prompt_lengths,
             max_depths=(max_lengths - lengths - 1).clamp_(min=0),
-            positions=roots + offsets,
-            slots=slots.int(),
-            longest=longest,
+            slots=(pages * PAGE_SIZE + indexes % PAGE_SIZE).int(),
+            max_seq_len=max_seq_len,
         )
 
-    def append(self, at: SeqState, token_ids: Tensor, counts: Tensor) -> None:
-        """Each sequence gains the first `counts` of its row of tokens."""
-        indexes = at.roots[:, None] + torch.arange(1, token_ids.shape[1] + 1, device=self.device)
-        self.token_ids[at.rows[:, None], indexes] = token_ids.int()
-        self._lengths.index_add_(0, at.rows, counts)
-        self._lengths[self.dummy_row].fill_(_DUMMY_LENGTH)
+    def append(self, seqs: SeqState, token_ids: Tensor, num_new_tokens: Tensor) -> None:
+        """Append `token_ids[i, : num_new_tokens[i]]` to each sequence i."""
+        offsets = torch.arange(1, token_ids.shape[1] + 1, device=self.device)
+        indexes = seqs.root_indexes[:, None] + offsets
+        self.token_ids[seqs.req_indexes[:, None], indexes] = token_ids.int()
+        self._lengths.index_add_(0, seqs.req_indexes, num_new_tokens)
+        self._lengths[self.dummy_req_index].fill_(_DUMMY_LENGTH)
 
     def tree_attention(
         self,
-        at: SeqState,
+        seqs: SeqState,
         depths: Tensor,
         paths: Tensor,
-        shape: DraftTreeConfig,
+        tree_config: DraftTreeConfig,
         first_key: int = 0,
     ) -> AttentionBatch:
-        """For [sequences, nodes] rows, whose `paths` count slots from the root's."""
-        count, size, levels = paths.shape
-        tree_starts = at.roots
-        if shape.topk == 1:  # a chain's nodes lie in their positions' slots, so they are plain rows
-            tree_starts, paths = at.roots + levels, paths[:, :, :0]
-        starts = torch.arange(0, count * size + 1, size, dtype=torch.int32, device=self.device)
+        """Attention for [sequences, nodes] queries. `paths` count KV slots from the root's."""
+        num_seqs, num_nodes, path_len = paths.shape
+        tree_starts = roots = seqs.root_indexes
+        if tree_config.topk == 1:
+            # A chain's nodes are in the slots of their positions, so causal attention is enough.
+            tree_starts, paths = roots + path_len, paths[:, :, :0]
+        end = num_seqs * num_nodes + 1
         return AttentionBatch(
-            query_starts=starts,
-            req_indexes=at.rows.int(),
+            query_starts=torch.arange(0, end, num_nodes, dtype=torch.int32, device=self.device),
+            req_indexes=seqs.req_indexes.int(),
             page_table=self.pages,
-            lengths=(depths + at.roots[:, None]).add_(1).int().flatten(),
+            lengths=(depths + roots[:, None]).add_(1).int().flatten(),
             tree_starts=tree_starts.int(),
-            paths=(paths + at.roots[:, None, None]).int().flatten(0, 1),
-            max_query_len=size,
+            paths=(paths + roots[:, None, None]).int().flatten(0, 1),
+            max_query_len=num_nodes,
             first_key=first_key,
         )

@@ -1,1 +1,1 @@
-"""Who runs in each step, and in which pages. No torch here."""
+"""Decides which sequences run in each step, and in which KV pages. It never imports torch."""

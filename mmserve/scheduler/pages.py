@@ -5,22 +5,22 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """A page that nobody holds keeps its key, and can be found again, until the pool needs it."""
+    """Reference-counted pages. A freed page stays in the prefix cache until it is reused."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        self._holders = [0] * num_pages
-        self._blank = list(reversed(range(num_pages)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # longest unused first
+        self._ref_counts = [0] * num_pages
+        self._unkeyed = list(reversed(range(num_pages)))  # free, and not in the prefix cache
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, in LRU order
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable)
+        return len(self._unkeyed) + len(self._evictable)
 
     def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the leading keys that are cached."""
+        """The pages of the longest cached prefix of these keys."""
         pages = []
         for key in keys:
             if key not in self._page_of:
@@ -29,42 +29,42 @@ class PagePool:
         return pages
 
     def shortfall(self, num_new: int, cached: Iterable[int] = ()) -> int:
-        """How many more pages would have to be free for `acquire`."""
+        """How many more pages would have to be free for `allocate` to succeed."""
         return max(0, num_new + sum(page in self._evictable for page in cached) - self.num_free)
 
     def num_unshared(self, pages: Iterable[int]) -> int:
-        return sum(self._holders[page] == 1 for page in pages)
+        return sum(self._ref_counts[page] == 1 for page in pages)
 
-    def acquire(self, num_new: int, cached: Iterable[int] = ()) -> list[int] | None:
-        """Hold the `cached` pages and `num_new` more, or nothing if there are too few."""
+    def allocate(self, num_new: int, cached: Iterable[int] = ()) -> list[int] | None:
+        """Take the `cached` pages and `num_new` more. If too few are free, take none."""
         pages = list(cached)
         if self.shortfall(num_new, pages):
             return None
         for page in pages:
             self._evictable.pop(page, None)
-        pages += [self._blank.pop() if self._blank else self._evict() for _ in range(num_new)]
+        pages += [self._unkeyed.pop() if self._unkeyed else self._evict() for _ in range(num_new)]
         for page in pages:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
         return pages
 
-    def release(self, pages: list[int]) -> None:
-        # Last page first: a prefix is of use without its continuation, but not the reverse.
+    def free(self, pages: list[int]) -> None:
+        # The last page is evicted first, since a page is useless without those before it.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._key_of:
                 self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._unkeyed.append(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a full page findable, unless another already has its content."""
+        """Add a full page to the prefix cache, unless another page already has this key."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
-    def forget_keys(self) -> None:
-        self._blank += self._evictable
+    def reset_prefix_cache(self) -> None:
+        self._unkeyed += self._evictable
         self._evictable.clear()
         self._page_of.clear()
         self._key_of.clear()

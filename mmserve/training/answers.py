@@ -1,4 +1,4 @@
-"""The model's own answers, with the features that a head learns from; one file for each."""
+"""The model's own answers, with the hidden states that a head learns from. Each is one file."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,9 +11,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Answer:
+    """The fields' names are the keys in the stored file."""
+
     token_ids: Tensor  # prompt and answer
-    features: Tensor  # for every token but the last: the taps, side by side
-    final_states: Tensor  # for the answer's tokens but the last: what the target's lm_head read
+    features: Tensor  # the auxiliary hidden states, concatenated, of every token but the last
+    final_states: Tensor  # the input of the target's lm_head, for the answer's tokens but the last
 
     @property
     def prompt_length(self) -> int:
@@ -22,6 +24,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Outline:
+    """What can be read of an answer without loading its hidden states."""
+
     length: int  # of prompt and answer
     targets: Tensor  # what a head could have drafted: all of the answer's tokens but the first
 

@@ -21,7 +21,7 @@ class TrainableHead(nn.Module):
     ) -> None:
         super().__init__()
         self.layer, self.embeddings, self.lm_head = layer, embeddings, lm_head.float()
-        # A few features are hundreds of times larger than the rest. Exporting folds this into fc.
+        # A few channels are hundreds of times larger than the rest. Exporting folds this into fc.
         self.feature_scale = feature_scale
         hidden, inner = layer.hidden_size, layer.intermediate_size
         q, kv = layer.num_heads * layer.head_dim, layer.num_kv_heads * layer.head_dim
@@ -29,7 +29,7 @@ class TrainableHead(nn.Module):
         self.q_proj, self.o_proj = _linear(2 * hidden, q), _linear(q, hidden)
         self.k_proj, self.v_proj = _linear(2 * hidden, kv), _linear(2 * hidden, kv)
         self.gate_proj, self.up_proj = _linear(hidden, inner), _linear(hidden, inner)
-        self.down_proj = _linear(inner, hidden, gain=0)
+        self.down_proj = _linear(inner, hidden, init_scale=0)
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm, self.norm = (
             nn.RMSNorm(hidden, layer.rms_norm_eps) for _ in range(4)
         )
@@ -38,11 +38,12 @@ class TrainableHead(nn.Module):
         keys = self.k_proj.weight.data.view(layer.num_kv_heads, 1, layer.head_dim, -1)
         self.q_proj.weight.data.view(layer.num_kv_heads, -1, *keys.shape[2:]).copy_(keys)
 
-    def unroll(self, answers: list[Answer], steps: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def unroll(self, answers: list[Answer], max_depth: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Draft at every token of the answers, as if each had been accepted.
 
-        For each depth, yields the logits at all answer tokens but the last, and which of them have
-        that many answer tokens before them. As in serving, slot i pairs feature i - 1 with token i.
+        For each depth, yields the logits at all answer tokens but the last, and a mask of those
+        with that many answer tokens before them. As in serving, slot i pairs hidden state i - 1
+        with token i.
         """
         device = self.lm_head.device
         slots = [torch.arange(1, len(answer.features), device=device) for answer in answers]
@@ -54,13 +55,15 @@ class TrainableHead(nn.Module):
         states = self.fc(features * self.feature_scale).float()
 
         x = torch.cat([embeddings, self.hidden_norm(states)], dim=1)
-        settled = [t.split([len(s) for s in slots], dim=1) for t in self._keys_values(x, positions)]
+        accepted = [
+            t.split([len(s) for s in slots], dim=1) for t in self._keys_values(x, positions)
+        ]
         x, states, embeddings, positions, offsets = (
             tensor[in_answer] for tensor in (x, states, embeddings, positions, offsets)
         )
         counts = [len(answer.final_states) for answer in answers]
         drafted: list[tuple[Tensor, Tensor]] = []
-        for depth in range(steps):
+        for depth in range(max_depth):
             if depth:
                 states = states.roll(1, dims=0)
                 x = torch.cat([embeddings, self.hidden_norm(states)], dim=1)
@@ -73,7 +76,7 @@ class TrainableHead(nn.Module):
                     + [(k[:, end - count : end], v[:, end - count : end]) for k, v in drafted],
                 )
                 for keys, values, count, end in zip(
-                    *settled, counts, accumulate(counts), strict=True
+                    *accepted, counts, accumulate(counts), strict=True
                 )
             ]
             states = states + self.o_proj(torch.cat(attended, dim=1).transpose(0, 1).flatten(1))
@@ -93,23 +96,24 @@ class TrainableHead(nn.Module):
         return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)
 
 
-def _linear(in_features: int, out_features: int, gain: float = 1) -> nn.Linear:
+def _linear(in_features: int, out_features: int, init_scale: float = 1) -> nn.Linear:
     layer = nn.Linear(in_features, out_features, bias=False)
-    layer.weight.data.normal_().mul_(gain * in_features**-0.5)
+    layer.weight.data.normal_().mul_(init_scale * in_features**-0.5)
     return layer
 
 
 def _attend(queries: Tensor, sources: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Attention for one answer. `sources` are the settled keys and values, then each depth's.
+    """Attention for one answer. `sources` has the accepted keys and values, then each depth's.
 
-    A query at depth d sees the settled slots up to its root, d places back, then its own ancestors.
+    A query at depth d has its root d tokens back. It sees the accepted slots up to that root, and
+    then its own drafted ancestors.
     """
     count, depth, length = queries.shape[1], len(sources) - 1, sources[0][0].shape[1]
     rows = torch.arange(count, device=queries.device)[:, None]
     # A row with no root in the answer is left out of the loss, but must still see something.
     roots = (length - count + rows - depth).clamp(min=0)
     masks = [torch.arange(length, device=queries.device) <= roots]
-    masks += [rows - depth + level == rows.T for level in range(1, depth + 1)]
+    masks += [rows - depth + ancestor_depth == rows.T for ancestor_depth in range(1, depth + 1)]
     keys, values = (torch.cat(parts, dim=1)[None] for parts in zip(*sources, strict=True))
     mask = torch.cat(masks, dim=1)
     with torch.autocast(queries.device.type, enabled=False):  # too small to gain by it

@@ -9,14 +9,14 @@ _MOMENTUM = 0.9
 _WEIGHT_DECAY = 0.1
 
 
-def fast_products(device: torch.device) -> torch.autocast:
-    """Multiply in bfloat16 where the hardware can. Elsewhere that is several times slower."""
+def bfloat16_autocast(device: torch.device) -> torch.autocast:
+    """Run matmuls in bfloat16 if the hardware has it. Without it, that is several times slower."""
     is_native = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
     return torch.autocast(device.type, torch.bfloat16, enabled=is_native)
 
 
 class Optimizer:
-    """torch's own Muon always works in bfloat16, which on many CPUs is too slow."""
+    """torch's Muon is not used, since it always works in bfloat16, which many CPUs do slowly."""
 
     def __init__(self, module: nn.Module) -> None:
         self._matrices = [p for p in module.parameters() if p.ndim == 2]
@@ -29,7 +29,7 @@ class Optimizer:
         for matrix, momentum in zip(self._matrices, self._momenta, strict=True):
             assert matrix.grad is not None
             momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-            with fast_products(matrix.device):
+            with bfloat16_autocast(matrix.device):
                 direction = _orthogonalised(matrix.grad.lerp_(momentum, _MOMENTUM))
             matrix.mul_(1 - learning_rate * _WEIGHT_DECAY)
             # Scaled to the usual size of Adam's update, so that one rate serves both.

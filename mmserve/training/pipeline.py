@@ -26,14 +26,14 @@ from mmserve.training.trainer import Trainer
 logger = logging.getLogger("mmserve")
 
 WORK_VERSION = 1  # of the recorded answers
-_TEST_SHAPE = {"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}
+_TEST_TREE = {"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}
 _MAX_TEST_REQUESTS = 120
 
 
 def train_head(options: EngineOptions, training: TrainingOptions, data: Path, out: Path) -> None:
     examples, held_out = _split(read_examples(data), training.held_out)
     target = load_model_config(options.model, with_weights=options.load_format != "dummy")
-    # The features are kept beside the KV pool, so that need be no larger than a full batch.
+    # Hidden states are kept for every slot of the KV pool, so the pool holds only one full batch.
     pool = options.max_total_tokens or 32768
     options = replace(options, draft="none", max_total_tokens=pool)
     prompts = PromptBuilder.from_options(target, options)
@@ -70,9 +70,11 @@ def _split(examples: list[Example], share: float) -> tuple[list[Example], list[E
     if len({example.group for example in examples}) < 2:
         logger.warning("All requests share one picture or text, so the held-out ones are not new")
         examples = [replace(example, group=example.name) for example in examples]
-    groups = sorted({example.group for example in examples})  # digests, so in no useful order
-    held = set(groups[: max(1, int(share * len(groups)))])
-    return [e for e in examples if e.group not in held], [e for e in examples if e.group in held]
+    groups = sorted({example.group for example in examples})  # Sorting digests shuffles them.
+    held_out = set(groups[: max(1, int(share * len(groups)))])
+    return [e for e in examples if e.group not in held_out], [
+        e for e in examples if e.group in held_out
+    ]
 
 
 def _open_work_folder(folder: Path, options: EngineOptions, target: ModelConfig) -> AnswerStore:
@@ -105,7 +107,7 @@ def _record(
     examples: list[Example],
     store: AnswerStore,
 ) -> torch.device:
-    """A function of its own, so that the model's memory is free again for training."""
+    """The model is local to this function, so its memory is free again for training."""
     model = load_model(target, options)
     record_answers(model, options, prompts, examples, store)
     return model.kernels.device
@@ -117,12 +119,12 @@ def _test(
     """Serve the head that was written, on requests that it never saw."""
     examples = examples[:: -(-len(examples) // _MAX_TEST_REQUESTS)]
     greedy = [replace(e, params=replace(e.params, temperature=0)) for e in examples]
-    shape: dict[str, Any] = _TEST_SHAPE
+    tree_options: dict[str, Any] = _TEST_TREE
     model = load_model(target, options)
-    engine = Engine(model, replace(options, **shape), prompts.token_bytes())
+    engine = Engine(model, replace(options, **tree_options), prompts.token_bytes())
     answers = answer_all(engine, model, prompts, greedy, options)
-    ends = tqdm(answers, "Testing", len(greedy), mininterval=1)
-    usages = [delta.usage for delta in ends if delta.usage]
+    deltas = tqdm(answers, "Testing", len(greedy), mininterval=1)
+    usages = [delta.usage for delta in deltas if delta.usage]
     tokens, steps = sum(u.completion_tokens for u in usages), sum(u.steps for u in usages)
     counts = {"requests": len(usages), "tokens": tokens, "tokens_per_step": tokens / steps}
-    return {"format_version": 1} | shape | counts
+    return {"format_version": 1} | tree_options | counts

@@ -1,8 +1,9 @@
-"""Has the engine answer the training requests, and keeps its features as it goes."""
+"""Has the engine answer the training requests, and records its hidden states as it goes."""
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from typing import Self
 
 import torch
 from tqdm import tqdm
@@ -18,20 +19,20 @@ from mmserve.layers.decoder import FINAL_STATE
 from mmserve.request import Delta, Request, RequestError
 from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.loading import Model
-from mmserve.runner.tables import SeqState
+from mmserve.runner.tables import RequestTables, SeqState
 from mmserve.scheduler.sequence import Sequence
 from mmserve.spec.head_files import default_aux_hidden_layers
 from mmserve.spec.tree import DraftTreeConfig, Trees
 from mmserve.training.answers import Answer, AnswerStore
 from mmserve.training.data_file import Example
 
-_BACKLOG = 16  # requests that wait, so that the batch stays full without decoding every picture
+_BACKLOG = 16  # This many waiting requests keep the batch full, without decoding every picture.
 
 
 def aux_hidden_layers_for(target: ModelConfig) -> tuple[int, ...]:
     """EAGLE-3's usual layers, or the nearest that a very shallow model has."""
     layers = target.decoder.num_layers
-    return tuple(min(max(tap, 0), layers) for tap in default_aux_hidden_layers(layers))
+    return tuple(min(max(layer, 0), layers) for layer in default_aux_hidden_layers(layers))
 
 
 def answer_all(
@@ -44,8 +45,8 @@ def answer_all(
     """Yield each example's last Delta, with the example's name as its request id."""
     # A group's requests go together, while its picture is still in the caches.
     groups = {example.group: None for example in examples}
-    rank = {group: index for index, group in enumerate(groups)}
-    todo = sorted(examples, key=lambda example: -rank[example.group])
+    order = {group: index for index, group in enumerate(groups)}
+    todo = sorted(examples, key=lambda example: -order[example.group])
     options = options or EngineOptions(str(model.config.path))
     vocabulary = grammar_vocabulary(prompts.token_bytes(), model.config.eos_token_ids)
     compiler = GrammarCompiler(vocabulary, options.grammar_timeout)
@@ -84,8 +85,10 @@ def record_answers(
 ) -> None:
     missing = [example for example in examples if example.name not in store]
     engine = recording_engine(model, options, prompts.token_bytes(), store)
-    done = len(examples) - len(missing)
-    with tqdm(desc="Answering", total=len(examples), initial=done, mininterval=1) as progress:
+    num_recorded = len(examples) - len(missing)
+    with tqdm(
+        desc="Answering", total=len(examples), initial=num_recorded, mininterval=1
+    ) as progress:
         for _ in answer_all(engine, model, prompts, missing, options):
             progress.update()
 
@@ -93,42 +96,55 @@ def record_answers(
 def recording_engine(
     model: Model, options: EngineOptions, token_bytes: list[bytes], store: AnswerStore
 ) -> Engine:
-    # The features go to the host in every step, which rules out graphs and overlap.
-    engine = Engine(model, replace(options, enforce_eager=True), token_bytes)
-    recorder = _Recorder(model, store, engine.runner.tables.num_pages)
-    engine.runner.drafter, engine.on_finish, engine.overlap = recorder, recorder.save, False
-    return engine
+    recorder = _HiddenStateRecorder(model, store)
+    # The hidden states go to the host in every step, which rules out graphs and overlap.
+    return Engine(
+        model,
+        replace(options, enforce_eager=True),
+        token_bytes,
+        overlap=False,
+        make_drafter=recorder.as_drafter,
+        on_finish=recorder.save,
+    )
 
 
-class _Recorder:
-    """A drafter that drafts nothing. It keeps features by KV slot, so cached prefixes have them."""
+class _HiddenStateRecorder:
+    """A drafter that drafts nothing, and keeps the hidden states that it is given.
 
-    def __init__(self, model: Model, store: AnswerStore, num_pages: int) -> None:
-        config = model.config.decoder
+    It keeps them by KV slot, so a sequence also finds those of a cached prefix.
+    """
+
+    _by_page: torch.Tensor
+
+    def __init__(self, model: Model, store: AnswerStore) -> None:
         self.aux_hidden_layers: tuple[int, ...] = (
             *aux_hidden_layers_for(model.config),
             FINAL_STATE,
         )
-        self._store, self._hidden = store, config.hidden_size
-        shape = num_pages, PAGE_SIZE, len(self.aux_hidden_layers) * config.hidden_size
-        self._by_page = torch.empty(shape, dtype=torch.bfloat16)
+        self._store, self._hidden = store, model.config.decoder.hidden_size
 
-    def propose(self, at: SeqState, shape: DraftTreeConfig) -> Trees:
-        return Trees.chains(at.root_ids[:, None])
+    def as_drafter(self, tables: RequestTables) -> Self:
+        """The runner calls this once the size of the KV pool is known."""
+        width = len(self.aux_hidden_layers) * self._hidden
+        self._by_page = torch.empty(tables.num_pages, PAGE_SIZE, width, dtype=torch.bfloat16)
+        return self
 
-    def extend(self, settled: AcceptedTokens) -> None:
+    def propose(self, seqs: SeqState, tree_config: DraftTreeConfig) -> Trees:
+        return Trees.chains(seqs.root_ids[:, None])
+
+    def extend(self, accepted: AcceptedTokens) -> None:
         # A negative slot lands in the dummy page, which is the last.
-        features = settled.features.to("cpu", torch.bfloat16)
-        self._by_page.flatten(0, 1)[settled.slots.cpu()] = features
+        states = accepted.aux_hidden_states.to("cpu", torch.bfloat16)
+        self._by_page.flatten(0, 1)[accepted.slots.cpu()] = states
 
     def save(self, sequence: Sequence) -> None:
         if sequence.finisher.reason == "abort":
             return
-        rows = self._by_page[sequence.pages].flatten(0, 1)[: len(sequence.token_ids) - 1]
+        states = self._by_page[sequence.pages].flatten(0, 1)[: len(sequence.token_ids) - 1]
         prompt_length = len(sequence.request.prompt.token_ids)
         answer = Answer(
             torch.tensor(sequence.token_ids),
-            rows[:, : -self._hidden].contiguous(),
-            rows[prompt_length:, -self._hidden :].contiguous(),
+            states[:, : -self._hidden].contiguous(),
+            states[prompt_length:, -self._hidden :].contiguous(),
         )
         self._store.save(sequence.request.id, answer)

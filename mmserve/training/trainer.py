@@ -15,14 +15,15 @@ from tqdm import tqdm
 from mmserve.config import ConfigError, TrainingOptions
 from mmserve.training.answers import Answer, AnswerStore, Outline
 from mmserve.training.network import TrainableHead
-from mmserve.training.optimizer import Optimizer, fast_products
+from mmserve.training.optimizer import Optimizer, bfloat16_autocast
 
 CHECKPOINT_VERSION = 1
 _SAVE_SECONDS = 60
 _DEPTH_WEIGHT = 0.8
-_PROMPT_RATIO = 8  # long prompts with short answers fill a batch sooner, which bounds its memory
+# An example counts for at least an eighth of its length, so long prompts cannot exhaust the memory.
+_PROMPT_RATIO = 8
 _WARM_UP, _COOL_DOWN = 0.02, 0.7  # shares of the run
-_SHALLOW = 0.5  # the share of the run that drafts one token only, which costs far less
+_SINGLE_STEP_SHARE = 0.5  # the share of the run that drafts one token only, which costs far less
 
 
 class Trainer:
@@ -55,33 +56,33 @@ class Trainer:
                     self._save(checkpoint, step + 1)
                     saved_at = time.monotonic()
 
-    def _update(self, names: list[str], share_done: float) -> tuple[float, float]:
+    def _update(self, names: list[str], fraction_done: float) -> tuple[float, float]:
         answers = [self._store.load(name, self._head.lm_head.device) for name in names]
-        depth = 1 if share_done < _SHALLOW else self._options.unroll_steps
-        loss, accuracy = self._loss(answers, depth)
+        max_depth = 1 if fraction_done < _SINGLE_STEP_SHARE else self._options.unroll_steps
+        loss, accuracy = self._loss(answers, max_depth)
         self._head.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0)
-        rate = min(share_done / _WARM_UP, 1, (1 - share_done) / _COOL_DOWN)
+        rate = min(fraction_done / _WARM_UP, 1, (1 - fraction_done) / _COOL_DOWN)
         self._optimizer.step(rate * self._options.learning_rate)
         return loss.item(), accuracy
 
-    def _loss(self, answers: list[Answer], depth: int) -> tuple[Tensor, float]:
+    def _loss(self, answers: list[Answer], max_depth: int) -> tuple[Tensor, float]:
         """Cross-entropy against the target's whole distribution over the draft vocabulary."""
         final_states = torch.cat([answer.final_states for answer in answers]).float()
         teacher = F.linear(final_states, self._head.lm_head).softmax(dim=1)
         targets = torch.cat([answer.token_ids[answer.prompt_length + 1 :] for answer in answers])
         draftable = self._in_vocabulary[targets]
         losses, accuracy = [], 0.0
-        with fast_products(teacher.device):
-            levels = list(self._head.unroll(answers, depth))
-        for level, (logits, has_root) in enumerate(levels):
+        with bfloat16_autocast(teacher.device):
+            unrolled = list(self._head.unroll(answers, max_depth))
+        for depth, (logits, has_root) in enumerate(unrolled):
             per_token = F.cross_entropy(logits, teacher, reduction="none")
-            losses.append((per_token * (draftable & has_root)).mean() * _DEPTH_WEIGHT**level)
-            if not level:
+            losses.append((per_token * (draftable & has_root)).mean() * _DEPTH_WEIGHT**depth)
+            if not depth:
                 agrees = logits.argmax(dim=1) == teacher.argmax(dim=1)
                 accuracy = (agrees & draftable).float().mean().item()
-        return torch.stack(losses).sum() / sum(_DEPTH_WEIGHT**i for i in range(depth)), accuracy
+        return torch.stack(losses).sum() / sum(_DEPTH_WEIGHT**i for i in range(max_depth)), accuracy
 
     def _save(self, checkpoint: Path, step: int) -> None:
         state = {

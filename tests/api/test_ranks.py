@@ -133,11 +133,11 @@ def test_a_lost_rank_ends_everything(checkpoint, rank, how):
 def test_a_rank_out_of_memory_ends_everything_with_the_cause(checkpoint, tmp_path, rank):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        f"if 'mmserve.engine.{['process', 'follower'][rank]}' in sys.orig_argv:\n"
+        f"if 'mmserve.engine.{['process', 'worker'][rank]}' in sys.orig_argv:\n"
         "    import torch\n"
         "    from mmserve.runner.runner import Runner\n"
         "    def fail(*_): raise torch.OutOfMemoryError('CUDA out of memory')\n"
-        "    Runner._decode = fail\n"
+        "    Runner._forward_decode = fail\n"
     )
     env = {"PYTHONPATH": str(tmp_path)}
     with running_server(checkpoint("llama"), "--tp", 2, *SMALL_POOL, env=env) as server:

@@ -14,7 +14,7 @@ from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.loading.weights import MetaWeights
 from mmserve.runner.loading import build_model
 from support.launches import triton, watch_specialisations
-from support.pretend_gpu import META, MadeUpValues, PretendCard, pretend_gpu, wide_config
+from support.pretend_gpu import META, MadeUpValues, PretendGpu, pretend_gpu, wide_config
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def subject(checkpoint, monkeypatch, tmp_path):
 
     config, kernels = wide_config(checkpoint("qwen3_vl")), TritonKernels(META, torch.bfloat16)
     options = EngineOptions(str(config.path), max_num_seqs=3, enforce_eager=True, draft_tokens=2)
-    pretend_gpu(monkeypatch, tmp_path, PretendCard(23 * GIB, 18 * GIB))
+    pretend_gpu(monkeypatch, tmp_path, PretendGpu(23 * GIB, 18 * GIB))
     watch_specialisations(monkeypatch)
     with MadeUpValues():
         yield Subject(build_model(config, options, SINGLE_RANK, kernels, MetaWeights()), options)

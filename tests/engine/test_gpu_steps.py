@@ -8,12 +8,12 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmserve.config import MIB
-from mmserve.spec.shapes import MeasuredShape
+from mmserve.spec.draft_policy import AdaptiveDraftPolicy
 from support.launches import triton, watch_specialisations
 from support.pretend_gpu import MadeUpValues, MetaEngine, tensors_in, wide_config, write_meta_head
 
-NEEDIEST = {"presence_penalty": 1, "logprobs": True, "top_logprobs": 20, "grammar": True}
-# A card's size, and the options. Without a fixed shape, the engine chooses among eleven.
+COSTLIEST = {"presence_penalty": 1, "logprobs": True, "top_logprobs": 20, "grammar": True}
+# A GPU's memory, and the options. Without a fixed tree, the engine chooses among eleven.
 DRAFTERS = {
     "none": (23, {"draft": "none"}),
     "ngram": (79, {"draft": "ngram"}),
@@ -27,11 +27,11 @@ DRAFTERS = {
 def start(checkpoint, monkeypatch, tmp_path):
     config = wide_config(checkpoint("qwen3_vl"))
 
-    def start(drafter, recorder, **changes):
+    def start(drafter, capturer, **changes):
         gib, options = DRAFTERS[drafter]
         if (layout := options["draft"]).startswith("eagle"):
             options = options | {"draft": str(write_meta_head(config, tmp_path / "head", layout))}
-        return MetaEngine(config, monkeypatch, tmp_path, gib, lambda: recorder, **options | changes)
+        return MetaEngine(config, monkeypatch, tmp_path, gib, lambda: capturer, **options | changes)
 
     return start
 
@@ -64,11 +64,11 @@ class Allocator(MadeUpValues):
         return self._live[pool]
 
     def forget_the_start_up(self):
-        """Its dry run held a second model, which takes no memory on a card."""
+        """Its dry run held a second model, which takes no memory on a GPU."""
         gc.collect()
         self.peaks[False] = self._recount(False)
 
-    def record(self, stage):
+    def capture(self, stage):
         self._in_graph, self.num_graphs = True, self.num_graphs + 1
         result = stage()
         self._in_graph = False
@@ -76,20 +76,22 @@ class Allocator(MadeUpValues):
 
 
 def run_the_worst_steps(served, monkeypatch):
-    """Loads just past each padded size and at the largest trees' limits, and huge images."""
-    monkeypatch.setattr(MeasuredShape, "choose", lambda self, load: self.shapes(load or 1)[-1])
+    """Batches just past each padded size and at the largest trees' limits, and huge images."""
+    monkeypatch.setattr(
+        AdaptiveDraftPolicy, "select", lambda self, size: self.candidates(size or 1)[-1]
+    )
     engine = served.engine
-    requests = [served.add(**NEEDIEST) for _ in range(254)]
-    for load in (256, 129, 65, 33, 32, 12):
-        while len(requests) > load - 2:
+    requests = [served.add(**COSTLIEST) for _ in range(254)]
+    for batch_size in (256, 129, 65, 33, 32, 12):
+        while len(requests) > batch_size - 2:
             engine.abort(requests.pop())
         served.step_until_all_decode()
         # Two fill the encoder's cache and then add to it. One is tall, and many share a call.
-        grids = {256: [(128, 128)], 32: [(1638, 10)], 12: [(16, 16)] * 64}.get(load, [])
-        late = [served.add(grids=grids, **NEEDIEST) for _ in range(2)]
+        grids = {256: [(128, 128)], 32: [(1638, 10)], 12: [(16, 16)] * 64}.get(batch_size, [])
+        late = [served.add(grids=grids, **COSTLIEST) for _ in range(2)]
         served.step_until_all_decode()
         engine.step()
-        assert len(engine.scheduler.running) == load
+        assert len(engine.scheduler.running) == batch_size
         for request in late:
             engine.abort(request)
 
@@ -120,7 +122,7 @@ def run_a_mixed_soak(served):
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_after_ready_the_plan_holds_and_nothing_new_is_compiled_or_recorded(
+def test_after_ready_the_plan_holds_and_nothing_new_is_compiled_or_captured(
     start, monkeypatch, drafter
 ):
     # The allowance for the driver's own memory would hide a fault here, where there is no driver.
@@ -162,14 +164,14 @@ class Traffic(MadeUpValues):
         named = dict(zip(kernel.arg_names, arguments, strict=False)) | {"page_table": None}
         self.moved.append((kernel.__name__, grid, sum(t.nbytes for t in tensors_in(named))))
 
-    def record(self, stage):
+    def capture(self, stage):
         return stage, stage()
 
 
 @pytest.mark.parametrize(
-    ("drafter", "shape"), [("ngram", {"draft_tokens": 4}), ("eagle3", {"draft_tokens": 8})]
+    ("drafter", "tree_options"), [("ngram", {"draft_tokens": 4}), ("eagle3", {"draft_tokens": 8})]
 )
-def test_a_step_moves_equal_bytes_at_any_context(start, monkeypatch, drafter, shape):
+def test_a_step_moves_equal_bytes_at_any_context(start, monkeypatch, drafter, tree_options):
     monkeypatch.setattr("mmserve.kernels.triton.tuner.tune", lambda *_, **__: None)
 
     def traffic(context):
@@ -178,10 +180,10 @@ def test_a_step_moves_equal_bytes_at_any_context(start, monkeypatch, drafter, sh
                 triton.runtime.JITFunction, "run", lambda *a, **k: watch.launch(*a, **k)
             )
             sizes = {"max_model_len": context, "max_total_tokens": 2**18, "max_num_seqs": 4}
-            served = start(drafter, watch, **shape, **sizes)
+            served = start(drafter, watch, **tree_options, **sizes)
             assert context < served.engine.runner.tables.max_length < context + 64
             watch.moved.clear()
-            for params in ({}, {"grids": [(4, 4)]}, NEEDIEST | {"grammar": False}):
+            for params in ({}, {"grids": [(4, 4)]}, COSTLIEST | {"grammar": False}):
                 served.add(40, **params)
                 for _ in range(3):
                     served.engine.step()

@@ -80,18 +80,18 @@ def test_choices_that_give_way_to_newcomers_keep_their_answers(qwen, drafters, d
     assert harness.engine.stats.num_preemptions >= 3
 
 
-def test_streams_and_newcomers_go_on_while_a_large_image_is_encoded(qwen):
-    harness = Harness(qwen)
+def test_decodes_and_newcomers_go_on_while_a_large_image_is_encoded(qwen):
+    reported = []
+    harness = Harness(qwen, on_encode=reported.append)
     large = harness.request(user_turn(photo("cat", (840, 700)), "what is it"), max_tokens=4)
     (image,) = large.prompt.images
-    (stream,) = harness.add(harness.request([1, 2, 3], max_tokens=100, ignore_eos=True))
+    (decoding,) = harness.add(harness.request([1, 2, 3], max_tokens=100, ignore_eos=True))
     harness.step()
-    reported, embeddings = [], harness.engine.runner.image_embeddings
-    harness.engine.on_encode = lambda: reported.append(harness.engine.stats)
+    embeddings = harness.engine.runner.image_embeddings
     (answer,) = harness.add(large)
     for step in range(1, 4):
         harness.step()
-        assert len(stream.ids) == 1 + step and list(embeddings.unfinished) == [image.digest]
+        assert len(decoding.ids) == 1 + step and list(embeddings.unfinished) == [image.digest]
     assert [(stats.num_running, stats.num_waiting) for stats in reported] == [(2, 0)]
     (small,) = harness.add(harness.request(SMALL, max_tokens=1))
     harness.step()

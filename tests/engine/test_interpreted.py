@@ -16,7 +16,7 @@ from support.harness import ONE_TILE, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 from support.interpreter import speed_up_interpreter
-from support.pretend_gpu import PretendCard, pretend_gpu
+from support.pretend_gpu import PretendGpu, pretend_gpu
 from support.reference import Reference, assert_matches
 
 TRITON = {"kernels": "triton", "dtype": "float32", "max_total_tokens": 256}
@@ -52,7 +52,7 @@ def test_interpreted_float16_survives_an_overflow_in_the_towers_last_block(check
 
 @interpreted
 def test_interpreted_on_the_gpus_path(checkpoint, tmp_path, monkeypatch):
-    """Planned, tuned and tried as on a card. Then images and EAGLE, in graphs and with overlap."""
+    """Planned, tuned and profiled as on a GPU. Then images and EAGLE, with graphs and overlap."""
     speed_up_interpreter()
     folder, pixels = checkpoint("qwen2_vl"), {"min_pixels": 784, "max_pixels": 3136}
     plain = Harness(folder, **TRITON)
@@ -66,10 +66,10 @@ def test_interpreted_on_the_gpus_path(checkpoint, tmp_path, monkeypatch):
     small = {"MATMUL_ROWS": (16,), "QUERY_LENGTHS": (2,), "SEQUENCES": 1, "CONTEXT": 20}
     for name, value in (small | {"WINDOW_LENGTHS": (8,), "PATCHES": 8}).items():
         monkeypatch.setattr(f"mmserve.kernels.triton.workloads.{name}", value)
-    budget = {"tokens": 32, "patches": 32, "recorder": lambda: BUDGETS["cpu"].recorder()}
-    pretend_gpu(monkeypatch, tmp_path, PretendCard(8 * GIB, GIB), **budget)
-    shape = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 4}
-    options = TRITON | shape | {"max_num_seqs": 2, "mm_processor_kwargs": pixels}
+    budget = {"tokens": 32, "patches": 32, "capturer": lambda: BUDGETS["cpu"].capturer()}
+    pretend_gpu(monkeypatch, tmp_path, PretendGpu(8 * GIB, GIB), **budget)
+    tree_options = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 4}
+    options = TRITON | tree_options | {"max_num_seqs": 2, "mm_processor_kwargs": pixels}
     served = Harness(folder, os.environ["TRAINED_HEAD"], loop="graphs", **options)
     assert served.engine.memory_plan and served.engine.overlap and any(tmp_path.glob("tuning/*"))
     assert served.run(*requests) == expected

@@ -111,14 +111,14 @@ def test_a_server_cuts_its_context_with_a_log_line(start, caplog):
         start(max_model_len=2**18)
 
 
-def test_a_trial_that_runs_out_of_memory_stops_the_start(start, monkeypatch):
+def test_a_profile_run_that_runs_out_of_memory_stops_the_start(start, monkeypatch):
     execute = Runner.execute
 
-    def short(runner, orders):
+    def short(runner, step):
         if runner.tables.num_pages > 100:  # not the dry run's
             raise torch.OutOfMemoryError("CUDA out of memory")
-        execute(runner, orders)
+        execute(runner, step)
 
     monkeypatch.setattr(Runner, "execute", short)
-    with pytest.raises(ConfigError, match=r"start-up trial.*CUDA out of memory"):
+    with pytest.raises(ConfigError, match=r"profile run.*CUDA out of memory"):
         start()

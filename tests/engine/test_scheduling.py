@@ -102,9 +102,9 @@ def test_a_salt_keeps_prompts_apart(qwen):
     assert [answer.usage.cached_tokens for answer in answers] == [0, 32, 0, 0]
 
 
-def test_a_stream_keeps_moving_while_images_arrive(qwen, monkeypatch):
+def test_a_decode_keeps_moving_while_images_arrive(qwen, monkeypatch):
     harness = Harness(qwen)
-    (stream,) = harness.add(harness.request([1, 2, 3], max_tokens=100, ignore_eos=True))
+    (decoding,) = harness.add(harness.request([1, 2, 3], max_tokens=100, ignore_eos=True))
     harness.step()
     encoded, tower = [], harness.model.tower
     monkeypatch.setattr(
@@ -117,7 +117,7 @@ def test_a_stream_keeps_moving_while_images_arrive(qwen, monkeypatch):
         assert harness.engine.scheduler.running[0].finisher.num_tokens == 1 + step
         assert len(encoded) == step
     harness.finish()
-    assert len(stream.ids) == 100
+    assert len(decoding.ids) == 100
 
 
 def test_prompts_that_part_at_a_page_edge(make):
@@ -154,7 +154,7 @@ def test_a_neighbour_leaves_from_every_place(make, how):
     for place in range(4):
         harness = make(max_num_seqs=4, enable_prefix_caching=False)
         answers = [harness.add(r) for r in [*requests[:place], neighbour, *requests[place:]]]
-        late = harness.add(requests[0])  # takes over the neighbour's row
+        late = harness.add(requests[0])  # takes over the neighbour's req_index
         for _ in range(3):
             harness.step()
         harness.abort(answers.pop(place))

@@ -31,7 +31,7 @@ PETS = {
 }
 
 
-def held(harness, asked, prompt=HELLO, **params):
+def with_grammar(harness, asked, prompt=HELLO, **params):
     constraint = constrain(SamplingParams(structured_outputs=asked), None, EngineOptions(""))
     request = harness.request(prompt, **{"max_tokens": 250} | params)
     token_bytes = tuple(harness.prompts.token_bytes())
@@ -52,11 +52,11 @@ def mixed_requests(harness):
     picture = user_turn("what is this", photo("cat", (84, 56)))
     lure = {"role": "user", "content": "ab1 abab ab2 " * 3}  # n-grams that the regex forbids
     return [
-        held(harness, {"json": PETS}, picture),
-        held(harness, {"json": PETS}, temperature=1, seed=1, n=3, frequency_penalty=0.3),
-        held(harness, {"json_object": True}, temperature=0.7, seed=2, max_tokens=40),
-        held(harness, {"regex": "(ab){9}"}, lure),
-        held(harness, {"regex": "[ a-z]{60}"}, picture, ignore_eos=True),
+        with_grammar(harness, {"json": PETS}, picture),
+        with_grammar(harness, {"json": PETS}, temperature=1, seed=1, n=3, frequency_penalty=0.3),
+        with_grammar(harness, {"json_object": True}, temperature=0.7, seed=2, max_tokens=40),
+        with_grammar(harness, {"regex": "(ab){9}"}, lure),
+        with_grammar(harness, {"regex": "[ a-z]{60}"}, picture, ignore_eos=True),
         harness.request(picture),
     ]
 
@@ -109,7 +109,7 @@ def test_same_bits_when_the_host_is_a_step_ahead(qwen, alone, loop):
 
 
 def test_logprobs_are_the_models_own(harness):
-    free, forced = harness.run(harness.request(HELLO), held(harness, {"choice": ["Z"]}))
+    free, forced = harness.run(harness.request(HELLO), with_grammar(harness, {"choice": ["Z"]}))
     assert forced.text == "Z" != free.text[0]
     assert forced.tokens[0].top_logprobs == free.tokens[0].top_logprobs
     assert forced.tokens[0].logprob < free.tokens[0].logprob
@@ -118,7 +118,7 @@ def test_logprobs_are_the_models_own(harness):
 def test_whitespace_is_bounded_under_a_bias(harness):
     schema = {"properties": {"a": {"type": "null"}}, "required": ["a"]}
     bias = {token_id(harness, "\n"): 100}
-    answer = harness.answer(held(harness, {"json": schema}, logit_bias=bias))
+    answer = harness.answer(with_grammar(harness, {"json": schema}, logit_bias=bias))
     assert json.loads(answer.text) == {"a": None}
     assert max(map(len, re.findall(r"\s+", answer.text))) == 16
 
@@ -127,14 +127,14 @@ def test_special_tokens_are_masked(harness):
     textless = [i for i, data in enumerate(harness.prompts.token_bytes()) if not data]
     assert token_id(harness, "<|image_pad|>") in textless
     bias = dict.fromkeys(textless, 100)
-    answer = harness.answer(held(harness, {"json": {"type": "string"}}, logit_bias=bias))
+    answer = harness.answer(with_grammar(harness, {"json": {"type": "string"}}, logit_bias=bias))
     assert len(answer.ids) > 1
     assert not set(answer.ids) & set(textless)
 
 
 @pytest.mark.parametrize("params", [{"min_tokens": 50}, {"ignore_eos": True}, {"max_tokens": 2}])
 def test_a_finished_grammar_wins(harness, params):
-    answer = harness.answer(held(harness, {"choice": ["XY"]}, **params))
+    answer = harness.answer(with_grammar(harness, {"choice": ["XY"]}, **params))
     assert (answer.text, answer.reason, answer.usage.completion_tokens) == ("XY", "stop", 2)
 
 
@@ -142,7 +142,7 @@ def test_stop_ids_where_the_grammar_could_go_on(harness):
     eos, x, q = (token_id(harness, text) for text in ("<|im_end|>", "X", "Q"))
 
     def outcome(pattern="XX+", **params):
-        request = held(harness, {"regex": pattern}, max_tokens=6, **params)
+        request = with_grammar(harness, {"regex": pattern}, max_tokens=6, **params)
         return (answer := harness.answer(request)).text, answer.reason
 
     assert outcome(logit_bias={eos: 100}) == ("XX", "stop")
@@ -154,10 +154,10 @@ def test_stop_ids_where_the_grammar_could_go_on(harness):
 
 
 def test_faulty_grammars_end_only_their_own_requests(harness, monkeypatch):
-    healthy = [harness.request(HELLO), held(harness, {"json": PETS})]
+    healthy = [harness.request(HELLO), with_grammar(harness, {"json": PETS})]
     expected = harness.run(*healthy)
-    dead_end = held(harness, {"grammar": 'root ::= "X" loop\nloop ::= loop'})
-    empty = held(harness, {"grammar": "root ::= root"})
+    dead_end = with_grammar(harness, {"grammar": 'root ::= "X" loop\nloop ::= loop'})
+    empty = with_grammar(harness, {"grammar": "root ::= root"})
     unloadable = replace(dead_end, grammar=Grammar(b"key", b"damaged"))
     *faulty, plain, structured = harness.run(dead_end, empty, unloadable, *healthy)
     assert [plain, structured] == expected
@@ -173,7 +173,7 @@ def test_faulty_grammars_end_only_their_own_requests(harness, monkeypatch):
 
 def test_a_grammar_that_spends_its_time_is_cut_off(harness, monkeypatch):
     monkeypatch.setattr(matcher, "_SECONDS_AT_FIRST", -1)
-    harness.engine.add(held(harness, {"regex": "X{9}"}))
+    harness.engine.add(with_grammar(harness, {"regex": "X{9}"}))
     deltas = []
     while not harness.engine.is_idle:
         deltas += harness.engine.step()
@@ -183,7 +183,7 @@ def test_a_grammar_that_spends_its_time_is_cut_off(harness, monkeypatch):
 
 
 def test_the_choices_of_a_slow_grammar_take_turns_and_keep_their_answers(harness, monkeypatch):
-    slow = held(harness, {"regex": "[a-z]{12}"}, n=8, temperature=1, seed=1)
+    slow = with_grammar(harness, {"regex": "[a-z]{12}"}, n=8, temperature=1, seed=1)
     expected = harness.add(slow)
     harness.finish()
     calls = []
@@ -201,8 +201,8 @@ def test_steps_go_on_while_a_grammar_loads(harness, monkeypatch):
     release, load = threading.Event(), matcher.Vocabulary.load
     monkeypatch.setattr(matcher.Vocabulary, "load", lambda *a: release.wait() and load(*a))
     try:
-        (waiting,) = harness.add(held(harness, {"choice": ["X"]}))
-        leaving = harness.add(held(harness, {"choice": ["Y"]}, n=2))
+        (waiting,) = harness.add(with_grammar(harness, {"choice": ["X"]}))
+        leaving = harness.add(with_grammar(harness, {"choice": ["Y"]}, n=2))
         (plain,) = harness.add(harness.request(HELLO))
         while not plain.reason:
             harness.step()
@@ -226,7 +226,7 @@ def test_a_token_that_the_mask_allows_by_mistake_is_drawn_again(qwen, monkeypatc
     monkeypatch.setattr(PromptBuilder, "token_bytes", lambda _: pieces)
     harness, schema = Harness(qwen), {"minLength": 200, "maxLength": 300}
     answer = harness.answer(
-        held(harness, {"json": schema}, logit_bias={closer: 100}, max_tokens=900)
+        with_grammar(harness, {"json": schema}, logit_bias={closer: 100}, max_tokens=900)
     )
     assert len(json.loads(answer.text)) >= 200
     assert answer.ids[-1] == closer

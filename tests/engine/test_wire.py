@@ -9,13 +9,13 @@ from support.harness import TREE, Harness
 from support.images import photo, user_turn
 
 
-def test_orders_and_options_arrive_as_they_were_sent(qwen):
-    harness, sent = Harness(qwen, "ngram", **TREE), []
-    harness.engine._tell_ranks = sent.append
+def test_steps_and_options_arrive_as_they_were_sent(qwen):
+    sent = []
+    harness = Harness(qwen, "ngram", **TREE, broadcast=sent.append)
     message = user_turn(photo("cat", (84, 56)), "hi")
     harness.answer(harness.request(message, logit_bias={3: 0.1}, seed=2**63, max_tokens=2))
     harness.engine.flush_cache()
-    assert sent[0].images and sent[1].streams.rows and sent[2].digests_to_drop
+    assert sent[0].images and sent[1].decodes.req_indexes and sent[2].digests_to_drop
     sent.append(EngineOptions("a\nb", mm_processor_kwargs={"size": {"tuple": 1}}))
     with np.printoptions(threshold=10**6):
         assert [repr(wire.decode(wire.encode(item))) for item in sent] == list(map(repr, sent))

@@ -6,21 +6,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mmserve.config import EngineOptions
+from mmserve.engine.runner_inputs import make_scheduler_output
 from mmserve.models.model_config import load_model_config
 from mmserve.runner import loading, runner
-from mmserve.runner.scheduler_output import Group, SchedulerOutput, scheduler_output
+from mmserve.runner.scheduler_output import SamplingBatch, SchedulerOutput
 from mmserve.runner.tables import RequestTables
+from mmserve.scheduler.batch import SchedulerLimits, SpecBudget
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.scheduler.plan import Limits, SpecBudget
 from mmserve.scheduler.scheduler import Scheduler
 from mmserve.spec.tree import DraftTreeConfig
-from support.choices import choices_of
+from support.choices import group_of
 from support.harness import Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 
 triton = pytest.importorskip("triton")
-META, SHAPE = torch.device("meta"), DraftTreeConfig(steps=3, topk=2, tokens=6)
+META, TREE = torch.device("meta"), DraftTreeConfig(max_depth=3, topk=2, num_tokens=6)
 EVERYTHING = {"presence_penalty": 1, "logit_bias": {3: 1}, "min_tokens": 2, "temperature": 1}
 
 
@@ -52,8 +53,8 @@ class Watch(TorchDispatchMode):
         if self._in_stage:
             self.staged.append((tensors, []))
 
-    def keep(self, name, rows):
-        return rows
+    def to_buffer(self, name, values):
+        return values
 
     def run(self, key, stage):
         self._in_stage = True
@@ -101,22 +102,26 @@ def test_steps_need_no_value_from_the_device(checkpoint, tmp_path, request, fami
     model, _ = on_meta(folder, draft=str(draft))
     steps = runner.Runner(model, RequestTables(8, 256, 64, META), 1024, watch)
     for size in (1, 2, 6):
-        steps.record_streams(size, SHAPE)
-    steps.record_prefills([128], SHAPE.depth + 1)
-    scheduler = Scheduler(Limits(64, 8, 512, EncoderLimits(1024, 1024)))
+        steps.capture_decode(size, TREE)
+    steps.capture_prefills([128], TREE.depth + 1)
+    scheduler = Scheduler(SchedulerLimits(64, 8, 512, EncoderLimits(1024, 1024)))
     with watch:
-        # A prefill, a prefill beside a stream, then two streams.
+        # A prefill, a prefill beside a decode, then two decodes.
         for index in range(3):
             if index < 2:
-                scheduler.add(choices_of(asked))
-            plan = scheduler.schedule(SpecBudget(SHAPE.tokens, SHAPE.slots, SHAPE.depth + 1))
-            assert (len(plan.chunks), len(plan.streams)) == (index < 2, index)
-            steps.execute(scheduler_output(plan, SHAPE))
+                scheduler.add(group_of(asked))
+            batch = scheduler.schedule(
+                SpecBudget(TREE.num_tokens, TREE.num_lookahead_slots, TREE.depth + 1)
+            )
+            assert (len(batch.chunks), len(batch.decode_seqs)) == (index < 2, index)
+            steps.execute(make_scheduler_output(batch, TREE))
         assert watch.num_launches > 50
 
-        def graph_calls(rows, longest):
+        def graph_calls(req_indexes, max_seq_len):
             watch.staged = []
-            steps.execute(SchedulerOutput(streams=Group(rows, longest), shape=SHAPE))
+            steps.execute(
+                SchedulerOutput(decodes=SamplingBatch(req_indexes, max_seq_len), tree_config=TREE)
+            )
             return watch.staged
 
         graph_calls([0] * 6, 32)

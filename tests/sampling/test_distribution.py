@@ -138,8 +138,10 @@ def test_answers_through_a_draft_tree_follow_the_target(checkpoint, tmp_path):
     # Only what the head can draft is allowed, or its random drafts would never be accepted.
     d2t = torch.load(head / "pytorch_model.bin")["d2t"]
     token_ids = (d2t + torch.arange(6))[:4].tolist()
-    shape = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 5}
-    options = EngineOptions(str(folder), device="cpu", draft=str(head), max_model_len=16, **shape)
+    tree_options = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 5}
+    options = EngineOptions(
+        str(folder), device="cpu", draft=str(head), max_model_len=16, **tree_options
+    )
     config = load_model_config(str(folder))
     engine = Engine(load_model(config, options), options, [b""] * config.decoder.vocab_size)
     asked = {"max_tokens": 4, "temperature": temperature, "ignore_eos": True, "n": 100}

@@ -67,13 +67,13 @@ def test_penalties_leave_the_first_token_alone(kernels):
 
 def test_logprobs_are_the_models_own_and_each_row_gets_what_it_asked_for(kernels):
     logits = [math.log(share) + 7 for share in (0.1, 0.2, 0.4, 0.25, 0.03, 0.02)]
-    steered = {"temperature": 0.3, "top_k": 1, "logit_bias": {4: 50}, "repetition_penalty": 2}
+    settings = {"temperature": 0.3, "top_k": 1, "logit_bias": {4: 50}, "repetition_penalty": 2}
     tokens = pick(
         kernels,
         logits,
         choice_of(logprobs=True, top_logprobs=1),
         choice_of(),
-        choice_of(logprobs=True, top_logprobs=3, prompt=[2, 4], **steered),
+        choice_of(logprobs=True, top_logprobs=3, prompt=[2, 4], **settings),
         choice_of(logprobs=True),
     )
 

@@ -2,18 +2,18 @@ from mmserve.scheduler.pages import PagePool
 
 
 def cache(pool, *keys):
-    pages = pool.acquire(len(keys))
+    pages = pool.allocate(len(keys))
     for page, key in zip(pages, keys, strict=True):
         pool.publish(page, key)
-    pool.release(pages)
+    pool.free(pages)
     return pages
 
 
-def test_eviction_takes_blank_pages_then_the_end_of_the_longest_unused_prefix():
+def test_eviction_takes_unkeyed_pages_then_the_end_of_the_least_recent_prefix():
     pool = PagePool(5)
     first, second = cache(pool, b"a1", b"a2"), cache(pool, b"b1", b"b2")
-    pool.release(pool.acquire(0, first))
-    pool.acquire(2)
+    pool.free(pool.allocate(0, first))
+    pool.allocate(2)
     assert pool.lookup([b"a1", b"a2"]) == first
     assert pool.lookup([b"b1", b"b2"]) == second[:1]
 
@@ -21,16 +21,16 @@ def test_eviction_takes_blank_pages_then_the_end_of_the_longest_unused_prefix():
 def test_a_refused_request_takes_nothing():
     pool = PagePool(3)
     cached = cache(pool, b"a1", b"a2")
-    assert pool.acquire(2, cached) is None
+    assert pool.allocate(2, cached) is None
     assert (pool.num_free, pool.lookup([b"a1", b"a2"])) == (3, cached)
 
 
 def test_a_shared_page_outlives_a_flush_and_its_first_holder():
     pool = PagePool(2)
     cached = cache(pool, b"a")
-    holds = [pool.acquire(0, cached) for _ in range(2)]
-    pool.forget_keys()
-    pool.release(holds[0])
+    holds = [pool.allocate(0, cached) for _ in range(2)]
+    pool.reset_prefix_cache()
+    pool.free(holds[0])
     assert (pool.lookup([b"a"]), pool.num_free) == ([], 1)
-    pool.release(holds[1])
+    pool.free(holds[1])
     assert pool.num_free == 2

@@ -1,4 +1,4 @@
-"""Pages, caches and budgets, under a fake runner that checks every plan."""
+"""Pages, caches and budgets, under a fake runner that checks every batch."""
 
 import random
 from collections import Counter
@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from mmserve.config import PAGE_SIZE
+from mmserve.scheduler.batch import SchedulerLimits, SpecBudget
 from mmserve.scheduler.encoder_cache import EncoderLimits
-from mmserve.scheduler.plan import Limits, SpecBudget
 from support.fake_engine import PLAIN, ROOMY, FakeEngine, prompt_of
 
 
@@ -22,10 +22,10 @@ def test_random_traffic_in_a_tight_pool():
     seen = Counter()
     for seed in range(120):
         draw = random.Random(seed)
-        limits = Limits(
+        limits = SchedulerLimits(
             num_pages=draw.choice([9, 12, 30]),
             max_num_seqs=draw.choice([1, 4, 16]),
-            tokens_per_step=draw.choice([3, 16, 17, 100]),
+            max_num_batched_tokens=draw.choice([3, 16, 17, 100]),
             encoder=EncoderLimits(
                 work_per_step=(work := draw.choice([2, 20, 100])),
                 cache_tokens=draw.choice([10, 40, 500]),
@@ -34,14 +34,14 @@ def test_random_traffic_in_a_tight_pool():
             prefix_caching=draw.random() < 0.9,
         )
         has_head = draw.random() < 0.5
-        drafts = [SpecBudget(*room, has_head) for room in ((1, 0, 1), (4, 3, 4), (8, 15, 8))]
-        drafts = draw.choice([drafts, *([draft] for draft in drafts)])
+        specs = [SpecBudget(*sizes, has_head) for sizes in ((1, 0, 1), (4, 3, 4), (8, 15, 8))]
+        specs = draw.choice([specs, *([spec] for spec in specs)])
         engine, sequences = FakeEngine(limits, seed, overlap=seed % 2), []
         for _ in range(60):
             if draw.random() < 0.25:
                 prompt, salt = random_prompt(draw), draw.choice(["", "", "salt"])
-                room = (limits.num_pages - 1) * PAGE_SIZE - len(prompt.token_ids)
-                limit = min(room, draw.choice([1, 5, 20, 70]))
+                tokens_left = (limits.num_pages - 1) * PAGE_SIZE - len(prompt.token_ids)
+                limit = min(tokens_left, draw.choice([1, 5, 20, 70]))
                 for _ in range(draw.choice([1, 1, 3])):
                     n, client = draw.choice([1, 1, 4]), draw.choice(["", "", "a", "b"])
                     sequences.append(engine.add(prompt, limit, salt, n, client))
@@ -50,8 +50,8 @@ def test_random_traffic_in_a_tight_pool():
             if draw.random() < 0.02:
                 engine.flush()
             if engine.open:
-                engine.step(draw.choice(drafts))
-        engine.finish(drafts[-1])
+                engine.step(draw.choice(specs))
+        engine.finish(specs[-1])
         assert engine.scheduler.pool.num_free == limits.num_pages
         assert not engine.unfinished
         hits = sum(bool(sequence.num_cached_tokens) for sequence in sequences)
@@ -62,12 +62,12 @@ def test_random_traffic_in_a_tight_pool():
 
 
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (17, 16), (32, 16), (33, 32)])
-@pytest.mark.parametrize("draft", [PLAIN, SpecBudget(4, 3, 4, needs_features=True)])
-def test_twins_share_all_whole_pages_before_their_last_token(draft, length, cached):
+@pytest.mark.parametrize("spec", [PLAIN, SpecBudget(4, 3, 4, needs_hidden_states=True)])
+def test_equal_prompts_share_all_whole_pages_before_their_last_token(spec, length, cached):
     engine = FakeEngine()
-    twins = [engine.add(prompt_of([0] * length), 3) for _ in range(3)]
-    engine.finish(draft)
-    assert [twin.num_cached_tokens for twin in twins] == [0, cached, cached]
+    sequences = [engine.add(prompt_of([0] * length), 3) for _ in range(3)]
+    engine.finish(spec)
+    assert [sequence.num_cached_tokens for sequence in sequences] == [0, cached, cached]
 
 
 @pytest.mark.parametrize(
@@ -89,23 +89,26 @@ def test_an_image_above_every_budget_is_encoded_once_and_read_in_chunks():
     assert (sequence.finisher.reason, engine.num_encodings) == ("length", 1)
 
 
-def test_a_stream_moves_in_every_step_while_images_arrive():
+def test_a_decode_moves_in_every_step_while_images_arrive():
     engine = FakeEngine()
-    stream = engine.add(prompt_of([0] * 5), 50)
+    sequence = engine.add(prompt_of([0] * 5), 50)
     for step in range(50):
         engine.add(prompt_of((step, 35), (-step, 30)))
         engine.step()
-        assert stream.finisher.num_tokens == step + 1
+        assert sequence.finisher.num_tokens == step + 1
     assert engine.num_encodings > 20
 
 
-def test_streams_whose_drafts_overfill_a_step_take_turns():
-    engine, draft = FakeEngine(), SpecBudget(rows=10, slots=9, gain=10)  # three fit
-    streams = [engine.add(prompt_of([0]), 200) for _ in range(9)]
-    engine.step(draft)
+def test_decodes_whose_drafts_overfill_a_step_run_round_robin():
+    engine, spec = (
+        FakeEngine(),
+        SpecBudget(num_tokens=10, num_lookahead_slots=9, max_new_tokens=10),
+    )  # three fit
+    decode_seqs = [engine.add(prompt_of([0]), 200) for _ in range(9)]
+    engine.step(spec)
     for _ in range(4):
-        served = [stream for _ in range(3) for stream in engine.step(draft).streams]
-        assert Counter(served) == Counter(streams)
+        served = [sequence for _ in range(3) for sequence in engine.step(spec).decode_seqs]
+        assert Counter(served) == Counter(decode_seqs)
 
 
 def test_pages_are_taken_on_demand_and_the_newest_gives_way():
@@ -116,7 +119,7 @@ def test_pages_are_taken_on_demand_and_the_newest_gives_way():
     while not engine.scheduler.num_preemptions:
         engine.step()
     assert engine.scheduler.running == sequences[:2]
-    assert [*engine.scheduler.waiting.in_turn()] == sequences[2:]
+    assert [*engine.scheduler.waiting.in_order()] == sequences[2:]
     engine.finish()
 
 
@@ -124,6 +127,6 @@ def test_a_lost_page_is_reported_when_the_engine_falls_idle():
     engine = FakeEngine()
     sequence = engine.add(prompt_of([0]), 5)
     engine.step()
-    engine.scheduler.pool.acquire(1)
+    engine.scheduler.pool.allocate(1)
     with pytest.raises(RuntimeError, match="1 KV pages were lost"):
         engine.remove(sequence)

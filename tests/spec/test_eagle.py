@@ -29,7 +29,7 @@ from support.trees import node_paths, token_paths
 
 TEXT = [user_turn("tell me a story about the red cat and the blue dog")]
 PICTURE = [user_turn("describe", photo("cat", (168, 84)), "this picture")]
-TREE = DraftTreeConfig(steps=4, topk=3, tokens=12)
+TREE = DraftTreeConfig(max_depth=4, topk=3, num_tokens=12)
 ANSWER_LENGTH = 14
 MROPE = {"type": "mrope", "mrope_section": [4, 2, 2]}  # not the target's sections
 
@@ -39,8 +39,10 @@ class Target:
         self.folder, self.config = folder, load_model_config(str(folder))
         self.prompts, self.reference = PromptBuilder(self.config), Reference(folder)
 
-    def engine(self, head, shape, **options):
-        options |= {f"draft_{name}": value for name, value in vars(shape).items()}
+    def engine(self, head, tree_config, **options):
+        options |= zip(
+            ("draft_steps", "draft_topk", "draft_tokens"), astuple(tree_config), strict=True
+        )
         options = EngineOptions(
             str(self.folder),
             device="cpu",
@@ -68,7 +70,7 @@ def targets(checkpoint, tmp_path_factory):
 
 
 def deepen(folder, layers):
-    """Repeat a model's layers, so that the usual taps (2, 4 and 5 of 8) all differ."""
+    """Repeat a model's layers, so that the usual aux layers (2, 4 and 5 of 8) all differ."""
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     tensors, old = load_file(folder / "model.safetensors"), text["num_hidden_layers"]
@@ -97,12 +99,14 @@ class DraftSpy:
         self._image_token_id = target.config.vision and target.config.vision.image_token_id
         propose, step = EagleDrafter.propose, DraftHead.step
 
-        def spy_on_propose(drafter, at, shape):
+        def spy_on_propose(drafter, seqs, tree_config):
             self.rounds.append(([], []))
-            trees = propose(drafter, at, shape)
-            by_row = {sequence.row: sequence for sequence in engine.scheduler.running}
-            for place, row in enumerate(at.rows.tolist()):
-                self._record(by_row[row], token_paths(trees, place), node_paths(trees, place))
+            trees = propose(drafter, seqs, tree_config)
+            running = {sequence.req_index: sequence for sequence in engine.scheduler.running}
+            for index, req_index in enumerate(seqs.req_indexes.tolist()):
+                self._record(
+                    running[req_index], token_paths(trees, index), node_paths(trees, index)
+                )
             return trees
 
         def spy_on_step(head, *arguments):
@@ -120,21 +124,21 @@ class DraftSpy:
         tokens, nodes = self._random.choice(
             [b for b in branches if self._image_token_id not in b[0]]
         )
-        self._scripts[sequence.row] = dict(zip(nodes, tokens, strict=False))
+        self._scripts[sequence.req_index] = dict(zip(nodes, tokens, strict=False))
         self.num_accepted += len(tokens)
 
-    def _sample(self, logits, rows, steps):
-        scripts = [self._scripts.pop(row, {}) for row in dict.fromkeys(rows.tolist())]
-        nodes = range(len(rows) // len(scripts))
+    def _sample(self, logits, req_indexes, output_indexes):
+        scripts = [self._scripts.pop(i, {}) for i in dict.fromkeys(req_indexes.tolist())]
+        nodes = range(len(req_indexes) // len(scripts))
         return torch.tensor([s.get(n, self._random.randrange(256)) for s in scripts for n in nodes])
 
 
 @pytest.fixture
 def check_head(targets, tmp_path, monkeypatch):
-    def check(layout, config=None, options=None, family="qwen2_vl", shape=TREE):
+    def check(layout, config=None, options=None, family="qwen2_vl", tree_config=TREE):
         target, options = targets(family), options or {}
         folder = write_random_head(target.folder, tmp_path, layout, **config or {})
-        engine = target.engine(folder, shape, **options)
+        engine = target.engine(folder, tree_config, **options)
         spy = DraftSpy(monkeypatch, target, engine)
         messages = {}
         # The second choice starts from the first one's pages.
@@ -156,7 +160,7 @@ def check_head(targets, tmp_path, monkeypatch):
         for drafts, logits_by_depth in spy.rounds:
             expected_logits = []
             for sequence, known, paths in drafts:
-                steps, topk, tokens = astuple(shape)
+                steps, topk, tokens = astuple(tree_config)
                 expected_paths, logits = head.draft(trace(sequence), known, steps, topk, tokens)
                 # Near its limit a sequence is searched as deep as any, and its tree is then cut.
                 if (left := len(sequence.token_ids) - known - 1) < steps:
@@ -165,14 +169,16 @@ def check_head(targets, tmp_path, monkeypatch):
                 expected_logits.append(logits)
             # The engine skips nodes whose children could not be kept, so it has fewer rows.
             for depth, rows in enumerate(logits_by_depth):
-                expected = torch.cat([own[depth] for own in expected_logits if depth < len(own)])
+                expected = torch.cat(
+                    [per_depth[depth] for per_depth in expected_logits if depth < len(per_depth)]
+                )
                 errors = torch.cdist(rows, expected, p=torch.inf).amin(1)
                 assert errors.max() < 1e-4 * expected.abs().max()
 
         sequences = {sequence for drafts, _ in spy.rounds for sequence, _, _ in drafts}
         assert len(sequences) == 3 and any(sequence.num_cached_tokens for sequence in sequences)
         assert spy.num_accepted >= 10
-        assert max(len(logits) for _, logits in spy.rounds) == shape.steps
+        assert max(len(logits) for _, logits in spy.rounds) == tree_config.max_depth
 
     return check
 
@@ -191,8 +197,8 @@ FIELDS = {
     "norm_before_fc": ("speculators", {"norm_before_fc": True}),
     "fc_norm": ("specforge", {"fc_norm": True}),
     "norm_output": ("specforge", {"norm_output": True}),
-    "taps as inputs": ("speculators", {AUX_LAYERS_KEY: [0, 8, 3]}),
-    "taps as outputs": ("specforge", {"eagle_config": {AUX_LAYERS_KEY: [0, 7, 3]}}),
+    "aux layers as inputs": ("speculators", {AUX_LAYERS_KEY: [0, 8, 3]}),
+    "aux layers as outputs": ("specforge", {"eagle_config": {AUX_LAYERS_KEY: [0, 7, 3]}}),
     "full vocabulary": ("angelslim", {"draft_vocab_size": None}),
     "narrow head_dim": ("specforge", {"head_dim": 16, "num_attention_heads": 4}),
     "mrope_section": ("angelslim", {"rope_scaling": MROPE}),
@@ -217,13 +223,15 @@ def test_image_options(check_head, layout, config, options):
     check_head(layout, config, options)
 
 
-def test_taps_follow_deepstack_and_mrope_may_be_interleaved(check_head):
+def test_aux_hidden_states_follow_deepstack_and_mrope_may_be_interleaved(check_head):
     rope = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
     check_head("specforge", {"rope_scaling": rope, AUX_LAYERS_KEY: [1, 2, 5]}, family="qwen3_vl")
 
 
 def test_chain_on_a_text_model(check_head):
-    check_head("eagle1", family="llama", shape=DraftTreeConfig(steps=3, topk=1, tokens=4))
+    check_head(
+        "eagle1", family="llama", tree_config=DraftTreeConfig(max_depth=3, topk=1, num_tokens=4)
+    )
 
 
 def test_drafts_are_ranked_with_the_noise_that_the_target_samples_with(targets, tmp_path):
@@ -231,7 +239,7 @@ def test_drafts_are_ranked_with_the_noise_that_the_target_samples_with(targets, 
     target = targets("qwen2_vl")
     full = target.config.decoder.vocab_size
     head = write_random_head(target.folder, tmp_path, draft_vocab_size=full - 20)
-    engine = target.engine(head, DraftTreeConfig(steps=3, topk=1, tokens=4))
+    engine = target.engine(head, DraftTreeConfig(max_depth=3, topk=1, num_tokens=4))
     engine.add(target.request(engine, TEXT, max_tokens=80, temperature=100, seed=1))
     while not engine.is_idle:
         engine.step()

@@ -15,17 +15,17 @@ def search(*arguments):
     return trees.token_paths(tree), expanded
 
 
-def plain_search(shape, children_of):
+def plain_search(tree_config, children_of):
     scores, frontier = {(): 0.0}, [()]
-    for _ in range(shape.steps):
+    for _ in range(tree_config.max_depth):
         level = {
             (*path, token_id): scores[path] + logprob
             for path in frontier
             for token_id, logprob in children_of(path).items()
         }
         scores |= level
-        frontier = sorted(level, key=level.get, reverse=True)[: shape.topk]
-    return sorted(scores, key=scores.get, reverse=True)[: shape.tokens]
+        frontier = sorted(level, key=level.get, reverse=True)[: tree_config.topk]
+    return sorted(scores, key=scores.get, reverse=True)[: tree_config.num_tokens]
 
 
 @pytest.mark.parametrize(
@@ -63,10 +63,10 @@ def test_pruning_changes_no_tree(logprobs):
                 values = map(round, values)
             return dict(enumerate(sorted(values, reverse=True)))
 
-        shape = DraftTreeConfig(steps, topk, tokens)
-        paths, expanded = search(shape, children_of)
-        assert paths == plain_search(shape, children_of)
-        assert max(len(paths), expanded) <= 1 + shape.slots
+        tree_config = DraftTreeConfig(steps, topk, tokens)
+        paths, expanded = search(tree_config, children_of)
+        assert paths == plain_search(tree_config, children_of)
+        assert max(len(paths), expanded) <= 1 + tree_config.num_lookahead_slots
 
 
 def test_nodes_whose_children_could_not_be_kept_are_not_expanded():

@@ -53,11 +53,11 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
-class TapeRecorder:
+class FakeGraphCapturer:
     def __init__(self, kernels):
         self._kernels = kernels
 
-    def record(self, stage):
+    def capture(self, stage):
         tape, kernels = Tape(), self._kernels
         names = [name for name in KERNELS if hasattr(kernels, name)]
         vars(kernels).update({name: tape.taped(getattr(kernels, name)) for name in names})
@@ -73,8 +73,8 @@ class TapeRecorder:
 def like_a_gpu(kernels, overlap=True, graphs=True):
     """Engines made in here run their steps as they would on a GPU."""
     device, usual = kernels.device.type, dict(BUDGETS)
-    recorder = (lambda: TapeRecorder(kernels)) if graphs else None
-    BUDGETS[device] = replace(usual["cpu"], overlap=overlap, recorder=recorder, graph_tokens=64)
+    capturer = (lambda: FakeGraphCapturer(kernels)) if graphs else None
+    BUDGETS[device] = replace(usual["cpu"], overlap=overlap, capturer=capturer, graph_tokens=64)
     try:
         yield
     finally:

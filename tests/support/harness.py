@@ -44,17 +44,21 @@ def _model(name, **options):
 
 
 class Harness:
-    """A fresh engine. Speculation is off unless `draft` is given. See LOOPS for `loop`."""
+    """A fresh engine. Speculation is off unless `draft` is given. See LOOPS for `loop`.
+
+    The options are EngineOptions' fields, and the Engine's `broadcast` and `on_encode`.
+    """
 
     def __init__(self, model, draft="none", dtype="auto", kernels="cpu", loop="plain", **options):
         name = str(model)
         loading = {"draft": str(draft), "dtype": dtype, "kernels": kernels}
         loading["quantization"] = options.pop("quantization", "none")
+        hooks = {name: options.pop(name, None) for name in ("broadcast", "on_encode")}
         self.model, self.prompts = _model(name, **loading), _prompt_builder(name)
         options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)
         with like_a_gpu(self.model.kernels, *LOOPS[loop]):
             vocabulary = self.prompts.token_bytes(), self.prompts.special_token_bytes()
-            self.engine = Engine(self.model, options, *vocabulary)
+            self.engine = Engine(self.model, options, *vocabulary, **hooks)
         if options.max_total_tokens <= 4096:  # so that reading an unwritten slot cannot go unseen
             self.engine.runner.cache.keys.fill_(float("nan"))
             self.engine.runner.cache.values.fill_(float("nan"))

@@ -1,4 +1,4 @@
-"""Stand-ins for a card, so that the engine takes the GPU's path with no GPU."""
+"""Stand-ins that let the engine take the GPU's code path on a machine without one."""
 
 import json
 import random
@@ -28,10 +28,10 @@ ANY_TEXT = json.dumps({"type": "regex", "pattern": "[!-~]*"})
 
 
 @dataclass
-class PretendCard:
+class PretendGpu:
     total_bytes: int
     used: int = 0
-    name: str = "a pretend card"
+    name: str = "a pretend GPU"
 
     def __post_init__(self):
         self._random = random.Random(0)
@@ -44,8 +44,8 @@ class PretendCard:
         return self._random.random()
 
 
-def pretend_gpu(monkeypatch, cache_folder, card, **budget):
-    monkeypatch.setattr("mmserve.engine.card.find_card", lambda device: card)
+def pretend_gpu(monkeypatch, cache_folder, gpu, **budget):
+    monkeypatch.setattr("mmserve.engine.gpu.find_gpu", lambda device: gpu)
     monkeypatch.setitem(BUDGETS, "cuda", replace(BUDGETS["cuda"], **budget))
     monkeypatch.setenv("MMSERVE_CACHE_DIR", str(cache_folder))
 
@@ -151,14 +151,14 @@ class MadeUpValues(TorchDispatchMode):
 class MetaEngine:
     """The real engine and the Triton kernels' host code, on meta tensors. Use `MadeUpValues`."""
 
-    def __init__(self, config, monkeypatch, cache_folder, gib, recorder, **options):
+    def __init__(self, config, monkeypatch, cache_folder, gib, capturer, **options):
         from mmserve.kernels.triton.backend import TritonKernels
 
         options.setdefault("mm_processor_kwargs", {"max_pixels": 2**24})  # the 8B's
         options = EngineOptions(str(config.path), **options)
         kernels = TritonKernels(META, torch.bfloat16)
         self.model = build_model(config, options, SINGLE_RANK, kernels, MetaWeights())
-        pretend_gpu(monkeypatch, cache_folder, PretendCard(gib * GIB, 16 * GIB), recorder=recorder)
+        pretend_gpu(monkeypatch, cache_folder, PretendGpu(gib * GIB, 16 * GIB), capturer=capturer)
         self.engine = Engine(self.model, options, list(TOKEN_BYTES))
         self._grammar, self._count = compiled_grammar(TOKEN_BYTES, ANY_TEXT), 0
 

@@ -72,13 +72,13 @@ def test_training_unrolls_what_serving_drafts(checkpoint, tmp_path, monkeypatch)
 
     served, drafted = Harness(qwen, tmp_path, **CHAIN), []
 
-    def follow_the_answer(logits, at, depth, k):
-        place = int(at.roots) + 1 + depth
-        if depth < at.max_depths:
-            drafted.append((depth, place - answer.prompt_length - 1, logits[0]))
-        return answer.token_ids[min(place, len(answer.token_ids) - 1)].view(1, 1), torch.zeros(1, 1)
+    def follow_the_answer(logits, seqs, depth, k):
+        index = int(seqs.root_indexes) + 1 + depth
+        if depth < seqs.max_depths:
+            drafted.append((depth, index - answer.prompt_length - 1, logits[0]))
+        return answer.token_ids[min(index, len(answer.token_ids) - 1)].view(1, 1), torch.zeros(1, 1)
 
-    monkeypatch.setattr(served.engine.runner.drafter, "_children", follow_the_answer)
+    monkeypatch.setattr(served.engine.runner.drafter, "_top_children", follow_the_answer)
     assert served.answer(request).usage.steps == 3
     assert [(depth, row) for depth, row, _ in drafted] == [(0, 0), (1, 1), (2, 2), (0, 4), (1, 5)]
     for depth, row, logits in drafted:

@@ -1,4 +1,4 @@
-"""The GPU that this process runs on, as start-up sees it."""
+"""What start-up asks of the GPU: its name, its memory, and the time that a kernel takes."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 
-class Card:
+class Gpu:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.name, self.total_bytes = torch.cuda.get_device_name(device), self._memory()[1]
 
     def used_bytes(self) -> int:
-        """By every process, and without what torch merely keeps for reuse."""
+        """The memory in use by all processes, not counting what torch's allocator has cached."""
         torch.cuda.empty_cache()
         free, total = self._memory()
         return total - free
@@ -27,5 +27,5 @@ class Card:
         return torch.cuda.mem_get_info(self._device.index)
 
 
-def find_card(device: torch.device) -> Card | None:
-    return Card(device) if device.type == "cuda" else None
+def find_gpu(device: torch.device) -> Gpu | None:
+    return Gpu(device) if device.type == "cuda" else None

@@ -1,0 +1,212 @@
+"""Selects the size of each step's draft trees. No size changes a token, so timings may decide."""
+
+import math
+from collections import deque
+from functools import cache
+from itertools import accumulate
+from statistics import median, median_low
+from typing import Protocol
+
+from mmserve.config import EngineOptions
+from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
+
+
+def tree_config_for(tokens: int) -> DraftTreeConfig:
+    steps = min(tokens - 1, 1 + int(math.log2(tokens)))
+    return DraftTreeConfig(steps, max(1, min(tokens - 1, max(2, tokens // 4))), tokens)
+
+
+# The trees that the adaptive policy selects from. A level is an index into this list.
+DRAFT_LEVELS = [tree_config_for(tokens) for tokens in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)]
+
+# How many levels up and down are probed. Kernels work on blocks of tokens, so the next level may be
+# slower while the one after it is faster.
+_NEIGHBOURS = 2
+_PROBE_SHARE = 0.002  # the share of the time that probing one other level may waste
+_PROBE_EVERY = 4  # the fewest steps between two probes of a level
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 7  # the measurements behind a level's cost
+_DECAY = 0.993  # of the acceptance counts, per step
+_PRIOR_WEIGHT = 1
+
+
+class DraftPolicy(Protocol):
+    max_lookahead_slots: int
+
+    def select(self, batch_size: int) -> DraftTreeConfig:
+        """The tree for a step in which `batch_size` sequences decode."""
+
+    def candidates(self, batch_size: int) -> list[DraftTreeConfig]:
+        """Every tree that it may select at this batch size, the smallest first."""
+
+    def observe(self, tree_config: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
+        """Learn from a step that only decoded: its time, and each sequence's accepted nodes."""
+
+
+def draft_policy(options: EngineOptions, cheap_tokens: int, max_tokens: int) -> DraftPolicy:
+    """A step's trees may have `max_tokens` in all. The search starts at about `cheap_tokens`."""
+    steps, topk, tokens = options.draft_steps, options.draft_topk, options.draft_tokens
+    if options.draft == "none":
+        return FixedDraftPolicy(NO_DRAFT)
+    if not (steps or topk or tokens):
+        return AdaptiveDraftPolicy(cheap_tokens, max_tokens)
+    default = tree_config_for(tokens) if tokens else DraftTreeConfig(3, topk=1, num_tokens=4)
+    steps, topk = steps or default.max_depth, topk or default.topk
+    return FixedDraftPolicy(DraftTreeConfig(steps, topk, tokens or steps * topk + 1))
+
+
+class FixedDraftPolicy:
+    def __init__(self, tree_config: DraftTreeConfig) -> None:
+        self._tree_config, self.max_lookahead_slots = tree_config, tree_config.num_lookahead_slots
+
+    def select(self, batch_size: int) -> DraftTreeConfig:
+        return self._tree_config
+
+    def candidates(self, batch_size: int) -> list[DraftTreeConfig]:
+        return [self._tree_config]
+
+    def observe(self, tree_config: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
+        pass
+
+
+class AdaptiveDraftPolicy:
+    """Seeks the level with the most tokens a second, with a tuner for each band of batch sizes."""
+
+    max_lookahead_slots = DRAFT_LEVELS[-1].num_lookahead_slots
+
+    def __init__(self, cheap_tokens: int, max_tokens: int) -> None:
+        self._cheap_tokens, self._max_tokens = cheap_tokens, max_tokens
+        self._tuners: dict[tuple[int, int], DraftSizeTuner] = {}
+
+    def select(self, batch_size: int) -> DraftTreeConfig:
+        return DRAFT_LEVELS[self._tuner(batch_size).next_level()] if batch_size else NO_DRAFT
+
+    def candidates(self, batch_size: int) -> list[DraftTreeConfig]:
+        return DRAFT_LEVELS[: _max_level_for(self._max_tokens // batch_size) + 1]
+
+    def observe(self, tree_config: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
+        self._tuner(len(paths)).observe(
+            DRAFT_LEVELS.index(tree_config), seconds / len(paths), paths
+        )
+
+    def _tuner(self, batch_size: int) -> "DraftSizeTuner":
+        max_level = _max_level_for(self._max_tokens // batch_size)
+        band = int(2 * math.log2(batch_size)), max_level
+        if band not in self._tuners:
+            self._tuners[band] = DraftSizeTuner(
+                min(_max_level_for(self._cheap_tokens // batch_size), max_level), max_level
+            )
+        return self._tuners[band]
+
+
+def _max_level_for(max_tokens: int) -> int:
+    return max(
+        (i for i, tree_config in enumerate(DRAFT_LEVELS) if tree_config.num_tokens <= max_tokens),
+        default=0,
+    )
+
+
+class DraftSizeTuner:
+    """Hill-climbs: uses one level, and now and then probes another for one step.
+
+    The worse a level looks, the more rarely it is probed. Costs are ratios of consecutive steps'
+    times, so a growing context or a busy machine does not skew them. Tokens per step are estimated
+    from the rank and depth of each accepted node, so one tree also measures all smaller ones.
+    """
+
+    def __init__(self, level: int, max_level: int) -> None:
+        self._level, self._max_level = level, max_level
+        self._step = 0
+        self._last_measured = [0] * len(DRAFT_LEVELS)  # for each level, a step's number
+        self._seconds = deque[float](maxlen=3)  # several steps at this level, as one may stall
+        # The time of a step at each level, relative to one at the initial level.
+        self._costs = [deque[float](maxlen=_MAX_SAMPLES) for _ in DRAFT_LEVELS]
+        self._costs[level] += [1.0] * _MIN_SAMPLES
+        # For each level, the drafts that were at least that large, and the accepted tokens that
+        # the level below would have missed.
+        self._offered, self._accepted = [0.0] * len(DRAFT_LEVELS), [0.0] * len(DRAFT_LEVELS)
+        self._probe, self._awaits_probe = level, False
+
+    def next_level(self) -> int:
+        # A step with a prefill is not measured, so a probe is handed out only once. Otherwise a
+        # run of such steps would all pay for it.
+        level, self._probe = self._probe, self._level
+        self._awaits_probe |= level != self._level
+        return level
+
+    def observe(self, level: int, seconds: float, paths: list[list[int]]) -> None:
+        self._step += 1
+        self._last_measured[level] = self._step
+        self._count_acceptance(level, paths)
+        if level == self._level:
+            self._seconds.append(seconds)
+        elif self._seconds:
+            self._costs[level].append(seconds / median_low(self._seconds) * self._cost(self._level))
+
+        tokens_per_step = self._tokens_per_step()
+        known = [
+            other for other in self._nearby_levels() if len(self._costs[other]) >= _MIN_SAMPLES
+        ]
+        best = max(known, key=lambda other: tokens_per_step[other] / self._cost(other))
+        if best != self._level:
+            self._level = best
+            self._seconds.clear()
+        due = (
+            other
+            for other in self._nearby_levels()
+            if other != best and self._is_due(other, tokens_per_step)
+        )
+        self._probe = min(due, key=self._last_measured.__getitem__, default=best)
+        # A probe needs a fresh step to be compared with. With overlap, its result comes one late.
+        if level != best or not self._seconds or self._awaits_probe:
+            self._probe, self._awaits_probe = best, False
+
+    def _nearby_levels(self) -> list[int]:
+        """These always include no draft, since on a GPU neighbours differ by less than noise."""
+        near = range(
+            max(1, self._level - _NEIGHBOURS), min(self._level + _NEIGHBOURS, self._max_level) + 1
+        )
+        return [0, *near]
+
+    def _cost(self, level: int) -> float:
+        return median(self._costs[level])
+
+    def _is_due(self, level: int, tokens_per_step: list[float]) -> bool:
+        # One fast measurement is enough to bring the next probe forward.
+        costs = self._costs[level] or [0.0]
+        cost = min(median(costs), costs[-1]) / self._cost(self._level)
+        if len(costs) < _MIN_SAMPLES:
+            # So few samples may be stalls. A step costs no more than its extra tokens explain.
+            cost = min(
+                cost, max(1, DRAFT_LEVELS[level].num_tokens / DRAFT_LEVELS[self._level].num_tokens)
+            )
+        waste = cost - tokens_per_step[level] / tokens_per_step[self._level]
+        return self._step - self._last_measured[level] >= max(_PROBE_EVERY, waste / _PROBE_SHARE)
+
+    def _count_acceptance(self, level: int, paths: list[list[int]]) -> None:
+        # The counts of unused levels decay too, or one bad period would rule them out for ever.
+        self._offered = [
+            count * _DECAY + len(paths) * (other <= level)
+            for other, count in enumerate(self._offered)
+        ]
+        self._accepted = [count * _DECAY for count in self._accepted]
+        for path in paths:
+            for depth, node in enumerate(path):
+                self._accepted[_lowest_level(node, depth)] += 1
+
+    def _tokens_per_step(self) -> list[float]:
+        """For each level. An untried one is assumed to add nearly as much as the one below did."""
+        added = [1.0]
+        for level in range(1, self._max_level + 1):
+            prior = _PRIOR_WEIGHT * added[-1] * level / (level + 1)
+            added.append((self._accepted[level] + prior) / (self._offered[level] + _PRIOR_WEIGHT))
+        return list(accumulate(added))
+
+
+@cache
+def _lowest_level(node: int, depth: int) -> int:
+    """The first level whose tree would have held this node."""
+    return next(
+        i
+        for i, tree_config in enumerate(DRAFT_LEVELS)
+        if node < tree_config.num_tokens and depth <= tree_config.max_depth
+    )
