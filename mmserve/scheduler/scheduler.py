@@ -116,7 +116,7 @@ class Scheduler:
             self._set_computed(sequence, num_tokens)
 
     def _set_computed(self, sequence: Sequence, num_tokens: int) -> None:
-        """Offer the pages that are now full to the prefix cache."""
+        """Note how far the sequence is computed, and offer its full pages to the prefix cache."""
         sequence.num_computed_tokens = num_tokens
         while sequence.num_published_pages < num_tokens // PAGE_SIZE and self.limits.prefix_caching:
             page = sequence.num_published_pages
@@ -198,10 +198,8 @@ class Scheduler:
             if sequence.is_decoding
             and (not sequence.num_pending_tokens or sequence.finisher.remaining > 1)
         ]
-        if (
-            len(decode_seqs) > max_seqs
-            or sum([s.mask_seconds for s in decode_seqs]) > _MASK_SECONDS
-        ):
+        mask_seconds = sum([sequence.mask_seconds for sequence in decode_seqs])
+        if len(decode_seqs) > max_seqs or mask_seconds > _MASK_SECONDS:
             decode_seqs.sort(key=lambda sequence: self._last_decoded[sequence.req_index])
             masks = _MaskBudget()
             decode_seqs = [s for s in decode_seqs if masks.take(s, s.mask_seconds)][:max_seqs]
@@ -279,10 +277,10 @@ class Scheduler:
     def _victims(
         self, state: _PrefillState, newcomer: Sequence, num_pages: int, cached: list[int]
     ) -> list[Sequence]:
-        """The sequences to preempt for a req_index and this many pages, or none if too few may be.
+        """The sequences whose preemption frees a req_index and this many pages, if there are any.
 
-        They are the newest of the client with the most running. That client is preempted only while
-        it has twice as many as the newcomer's would, so two clients cannot swap for ever.
+        They are the newest of the client with the most running. That client must have twice as many
+        as the newcomer's client would, so that two clients cannot keep preempting each other.
         """
         client_id, num_running = max(self._num_running.items(), key=itemgetter(1), default=("", 0))
         max_victims = num_running + 1 - 2 * (self._num_running[newcomer.client_id] + 1)
@@ -304,16 +302,12 @@ class Scheduler:
         self.running.append(sequence)
         self._num_running[sequence.client_id] += 1
         state.batch.new_seqs.append(sequence)
-        sequence.req_index, sequence.num_published_pages = (
-            self._free_req_indexes.pop(),
-            num_cached_pages,
-        )
-        sequence.num_shared_tokens = num_cached_pages * PAGE_SIZE
-        sequence.num_computed_tokens = max(
-            0, num_cached_pages * PAGE_SIZE - state.spec.needs_hidden_states
-        )
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = sequence.num_shared_tokens
+        sequence.req_index = self._free_req_indexes.pop()
+        sequence.num_published_pages = num_cached_pages
+        sequence.num_shared_tokens = num_cached = num_cached_pages * PAGE_SIZE
+        sequence.num_computed_tokens = max(0, num_cached - state.spec.needs_hidden_states)
+        if sequence.num_cached_tokens is None:  # It starts for the first time.
+            sequence.num_cached_tokens = num_cached
             if sequence.group.num_uncreated:
                 cost = self._cost_of_next_choice(sequence)
                 self.waiting.add_next_choice(sequence.group.create_next(), sequence, cost)
@@ -365,10 +359,8 @@ class Scheduler:
 def _pages_needed(sequence: Sequence, spec: SpecBudget) -> int:
     num_slots = len(sequence.token_ids)
     if sequence.is_decoding or sequence.has_output:
-        num_slots = (
-            min(num_slots + sequence.num_pending_tokens, sequence.max_length)
-            + spec.num_lookahead_slots
-        )
+        num_slots = min(num_slots + sequence.num_pending_tokens, sequence.max_length)
+        num_slots += spec.num_lookahead_slots
     return -(-num_slots // PAGE_SIZE)
 
 

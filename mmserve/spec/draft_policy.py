@@ -84,25 +84,21 @@ class AdaptiveDraftPolicy:
         return DRAFT_LEVELS[: _max_level_for(self._max_tokens // batch_size) + 1]
 
     def observe(self, tree_config: DraftTreeConfig, seconds: float, paths: list[list[int]]) -> None:
-        self._tuner(len(paths)).observe(
-            DRAFT_LEVELS.index(tree_config), seconds / len(paths), paths
-        )
+        level, batch_size = DRAFT_LEVELS.index(tree_config), len(paths)
+        self._tuner(batch_size).observe(level, seconds / batch_size, paths)
 
     def _tuner(self, batch_size: int) -> "DraftSizeTuner":
         max_level = _max_level_for(self._max_tokens // batch_size)
         band = int(2 * math.log2(batch_size)), max_level
         if band not in self._tuners:
-            self._tuners[band] = DraftSizeTuner(
-                min(_max_level_for(self._cheap_tokens // batch_size), max_level), max_level
-            )
+            first_level = min(_max_level_for(self._cheap_tokens // batch_size), max_level)
+            self._tuners[band] = DraftSizeTuner(first_level, max_level)
         return self._tuners[band]
 
 
 def _max_level_for(max_tokens: int) -> int:
-    return max(
-        (i for i, tree_config in enumerate(DRAFT_LEVELS) if tree_config.num_tokens <= max_tokens),
-        default=0,
-    )
+    fitting = (i for i, config in enumerate(DRAFT_LEVELS) if config.num_tokens <= max_tokens)
+    return max(fitting, default=0)
 
 
 class DraftSizeTuner:
@@ -116,7 +112,7 @@ class DraftSizeTuner:
     def __init__(self, level: int, max_level: int) -> None:
         self._level, self._max_level = level, max_level
         self._step = 0
-        self._last_measured = [0] * len(DRAFT_LEVELS)  # for each level, a step's number
+        self._last_measured = [0] * len(DRAFT_LEVELS)  # the step in which each level last ran
         self._seconds = deque[float](maxlen=3)  # several steps at this level, as one may stall
         # The time of a step at each level, relative to one at the initial level.
         self._costs = [deque[float](maxlen=_MAX_SAMPLES) for _ in DRAFT_LEVELS]
@@ -156,16 +152,15 @@ class DraftSizeTuner:
             if other != best and self._is_due(other, tokens_per_step)
         )
         self._probe = min(due, key=self._last_measured.__getitem__, default=best)
-        # A probe needs a fresh step to be compared with. With overlap, its result comes one late.
+        # A probe needs a fresh step to be compared with. With overlap, results are a step late.
         if level != best or not self._seconds or self._awaits_probe:
             self._probe, self._awaits_probe = best, False
 
     def _nearby_levels(self) -> list[int]:
         """These always include no draft, since on a GPU neighbours differ by less than noise."""
-        near = range(
-            max(1, self._level - _NEIGHBOURS), min(self._level + _NEIGHBOURS, self._max_level) + 1
-        )
-        return [0, *near]
+        lowest = max(1, self._level - _NEIGHBOURS)
+        highest = min(self._level + _NEIGHBOURS, self._max_level)
+        return [0, *range(lowest, highest + 1)]
 
     def _cost(self, level: int) -> float:
         return median(self._costs[level])
@@ -175,10 +170,9 @@ class DraftSizeTuner:
         costs = self._costs[level] or [0.0]
         cost = min(median(costs), costs[-1]) / self._cost(self._level)
         if len(costs) < _MIN_SAMPLES:
-            # So few samples may be stalls. A step costs no more than its extra tokens explain.
-            cost = min(
-                cost, max(1, DRAFT_LEVELS[level].num_tokens / DRAFT_LEVELS[self._level].num_tokens)
-            )
+            # These few samples may be stalls, so cap the cost at what the extra tokens explain.
+            size_ratio = DRAFT_LEVELS[level].num_tokens / DRAFT_LEVELS[self._level].num_tokens
+            cost = min(cost, max(1, size_ratio))
         waste = cost - tokens_per_step[level] / tokens_per_step[self._level]
         return self._step - self._last_measured[level] >= max(_PROBE_EVERY, waste / _PROBE_SHARE)
 
