@@ -11,7 +11,7 @@ from mmserve.request import MediaSpan, Prompt, Request, SamplingParams, Token
 from mmserve.scheduler.batch import PrefillChunk, SchedulerLimits, SpecBudget
 from mmserve.scheduler.encoder_cache import EncoderLimits
 from mmserve.scheduler.scheduler import Scheduler
-from support.group import group_of
+from support.choices import group_of
 
 IMAGE_TOKEN = 2
 PLAIN = SpecBudget()
