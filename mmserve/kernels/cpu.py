@@ -1,10 +1,12 @@
-"""The CPU back end: allocates outputs and hands addresses to the extension built from csrc/."""
+"""The CPU back end: allocates outputs and hands addresses to the extension built from csrc/.
 
-import importlib
-import struct
+A kernel can be recorded in a tape if its method touches tensors only through `shape` and the
+functions of native.py.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +20,16 @@ from mmserve.kernels.interface import (
     AttentionMetadata,
     Filters,
     KVCache,
-    LayerWeights,
+    Layer,
+    LayerShape,
     Matrix,
     Noise,
     Penalties,
 )
+from mmserve.kernels.layer_tape import LayerTape
+from mmserve.kernels.native import address, load_extension, new_output, new_output_like, pack_struct
+from mmserve.kernels.native import instruction_sets as instruction_sets
+from mmserve.kernels.tape import Recorder
 
 _PANEL_WIDTH = 16
 _BLOCK_DEPTH = 64
@@ -33,53 +40,25 @@ _ACTIVATION_CODES = {"gelu": 0, "gelu_tanh": 1, "quick_gelu": 2}
 _FLOAT = torch.float32
 
 
-def instruction_sets() -> list[str]:
-    """The builds that this processor can run, the best last."""
-    return str(_load_extension("portable").instruction_sets).split()
-
-
-def _load_extension(instruction_set: str) -> ModuleType:
-    # torch is imported by now, so the extension binds to torch's OpenMP and shares its threads.
-    try:
-        return importlib.import_module(f"mmserve.kernels._{instruction_set}")
-    except ImportError as error:
-        raise ConfigError(
-            f"the CPU kernels are not built ({error}): install mmserve with pip, which needs a "
-            "C++17 compiler"
-        ) from error
-
-
-def _address(tensor: Tensor | None, dtype: torch.dtype = _FLOAT) -> int:
-    if tensor is None:
-        return 0
-    if tensor.dtype is not dtype or not tensor.is_contiguous():
-        raise ValueError(f"the CPU kernels need a contiguous {dtype} tensor here")
-    return tensor.data_ptr()
-
-
 def _noise_addresses(noise: Noise) -> tuple[int, int, int]:
     return (
-        _address(noise.temperatures),
-        _address(noise.rng_keys, torch.int64),
-        _address(noise.output_indexes, torch.int32),
+        address(noise.temperatures),
+        address(noise.rng_keys, torch.int64),
+        address(noise.output_indexes, torch.int32),
     )
 
 
-def _struct(*fields: int) -> bytes:
-    return struct.pack(f"{len(fields)}q", *fields)
-
-
 def _matrix_struct(data: Tensor, scales: Tensor | None, bias: Tensor | None, *shape: int) -> bytes:
-    addresses = data.data_ptr(), _address(scales), _address(bias)
-    return _struct(_STORAGE_CODES[data.dtype], *addresses, *shape)
+    addresses = data.data_ptr(), address(scales), address(bias)
+    return pack_struct(_STORAGE_CODES[data.dtype], *addresses, *shape)
 
 
 def _batch_struct(batch: AttentionBatch) -> bytes:
     tables = batch.query_starts, batch.req_indexes, batch.page_table
     rows = batch.lengths, batch.tree_starts, batch.paths
-    return _struct(
-        *[_address(tensor, torch.int32) for tensor in tables + rows],
-        batch.req_indexes.numel(),
+    return pack_struct(
+        *[address(tensor, torch.int32) for tensor in tables + rows],
+        batch.req_indexes.shape[0],
         batch.page_table.shape[1],
         batch.paths.shape[1],
         batch.first_key,
@@ -95,6 +74,12 @@ class _Matrix(Matrix):
 @dataclass(frozen=True)
 class _Cache(KVCache):
     struct: bytes
+
+
+def _wrap_cache(keys: Tensor, values: Tensor, num_kv_heads: int, head_dim: int) -> KVCache:
+    addresses, head_shape = (keys.data_ptr(), values.data_ptr()), (num_kv_heads, head_dim)
+    packed = pack_struct(_STORAGE_CODES[keys.dtype], *addresses, *keys.shape[:2], *head_shape)
+    return _Cache(keys, values, *head_shape, packed)
 
 
 class CpuKernels:
@@ -114,7 +99,7 @@ class CpuKernels:
         if instruction_set not in (None, *supported):
             raise ConfigError(f"this processor cannot run the {instruction_set} kernels")
         instruction_set = instruction_set or supported[-1]
-        self._native = _load_extension(instruction_set)
+        self._native: Any = load_extension(instruction_set)
         self._weight_memory = HugePages()
         # Only x86 has an instruction that makes them faster than floats.
         in_int16 = (in_int16 or cache_dtype is not _FLOAT) and instruction_set.startswith("avx")
@@ -148,7 +133,7 @@ class CpuKernels:
         for first in range(0, len(weight), _PACKED_AT_ONCE):
             part = weight[first : first + _PACKED_AT_ONCE].float().contiguous()
             target = _matrix_struct(data[first:], scales[first:], None, *part.shape)
-            self._native.pack_integers(target, _address(part))
+            self._native.pack_integers(target, address(part))
         return data, scales
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -159,11 +144,9 @@ class CpuKernels:
         if depth != matrix.in_features:
             raise ValueError(f"{depth} input features for a layer of {matrix.in_features}")
         assert isinstance(matrix, _Matrix)
-        width = matrix.out_features // 2 if gated else matrix.out_features
-        padding = -width % _PANEL_WIDTH
-        out = torch.empty(rows, width + padding, dtype=_FLOAT)
-        self._native.linear(matrix.struct, _address(x), rows, out.data_ptr(), gated)
-        return out[:, :width].contiguous() if padding else out
+        out = new_output(rows, matrix.out_features // 2 if gated else matrix.out_features)
+        self._native.linear(matrix.struct, address(x), rows, out.data_ptr(), gated)
+        return out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x, matrix)
@@ -174,33 +157,37 @@ class CpuKernels:
         return self._linear(x, matrix, gated=True)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        return residual.add_(self.linear(x, matrix))
+        addend = self.linear(x, matrix)
+        if residual.shape != addend.shape:
+            raise ValueError(f"cannot add {addend.shape} to a residual of {residual.shape}")
+        self._native.add(address(residual), addend.data_ptr(), *addend.shape)
+        return residual
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        self._native.rms_norm(_address(x), 0, _address(weight), out.data_ptr(), *x.shape, eps)
+        out = new_output_like(x)
+        self._native.rms_norm(address(x), 0, address(weight), out.data_ptr(), *x.shape, eps)
         return out
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
+        out = new_output_like(x)
         self._native.rms_norm(
-            _address(residual), _address(x), _address(weight), out.data_ptr(), *x.shape, eps
+            address(residual), address(x), address(weight), out.data_ptr(), *x.shape, eps
         )
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        self._native.layer_norm(*map(_address, (x, weight, bias, out)), *x.shape, eps)
+        out = new_output_like(x)
+        self._native.layer_norm(*map(address, (x, weight, bias, out)), *x.shape, eps)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape
-        out = torch.empty(rows, width // 2, dtype=_FLOAT)
-        self._native.silu_mul(_address(gate_up), out.data_ptr(), rows, width // 2)
+        out = new_output(rows, width // 2)
+        self._native.silu_mul(address(gate_up), out.data_ptr(), rows, width // 2)
         return out
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        self._native.activate(_address(x), *x.shape, _ACTIVATION_CODES[activation])
+        self._native.activate(address(x), *x.shape, _ACTIVATION_CODES[activation])
         return x
 
     def varlen_attention(
@@ -223,13 +210,13 @@ class CpuKernels:
         heads, head_dim = qkv.shape[2:]
         native, in_int16 = self._native, self.product_dtype is torch.int16
         (native.varlen_attention_in_int16 if in_int16 else native.varlen_attention_in_float32)(
-            _address(qkv),
-            _address(rotation),
-            _address(starts, torch.int32),
+            address(qkv),
+            address(rotation),
+            address(starts, torch.int32),
             len(starts) - 1,
             heads,
             head_dim,
-            _address(out),
+            address(out),
             part,
             parts,
         )
@@ -239,9 +226,7 @@ class CpuKernels:
             raise ConfigError(f"head_dim must be a multiple of {_PANEL_WIDTH}, not {head_dim}")
         shape = layers, pages, num_kv_heads, head_dim * PAGE_SIZE
         keys, values = (HugePages().empty(*shape, dtype=self.cache_dtype) for _ in range(2))
-        addresses, head_shape = (keys.data_ptr(), values.data_ptr()), (num_kv_heads, head_dim)
-        packed = _struct(_STORAGE_CODES[self.cache_dtype], *addresses, layers, pages, *head_shape)
-        return _Cache(keys, values, *head_shape, packed)
+        return _wrap_cache(keys, values, num_kv_heads, head_dim)
 
     def rotate_and_store(
         self,
@@ -255,16 +240,16 @@ class CpuKernels:
     ) -> Tensor:
         rows, width = qkv.shape
         heads = width // cache.head_dim - 2 * cache.num_kv_heads
-        q = torch.empty(rows, heads * cache.head_dim, dtype=_FLOAT)
+        q = new_output(rows, heads * cache.head_dim)
         assert isinstance(cache, _Cache)
         self._native.rotate_and_store(
             cache.struct,
             layer,
-            _address(qkv),
-            _address(cos_sin),
-            _address(qk_norm),
+            address(qkv),
+            address(cos_sin),
+            address(qk_norm),
             eps,
-            _address(slots, torch.int32),
+            address(slots, torch.int32),
             q.data_ptr(),
             rows,
             heads,
@@ -277,86 +262,65 @@ class CpuKernels:
         pass
 
     def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
-        out = torch.empty_like(q)
+        out = new_output_like(q)
         assert isinstance(cache, _Cache)
         heads = q.shape[1] // cache.head_dim
         self._native.attention(
-            cache.struct, layer, _address(q), _batch_struct(batch), heads, out.data_ptr()
+            cache.struct, layer, address(q), _batch_struct(batch), heads, out.data_ptr()
         )
         return out
 
-    def fuse_layers(self, layers: Sequence[LayerWeights]) -> bytes | None:
-        structs = []
-        for layer in layers:
-            norms = layer.attention_norm, layer.qk_norm, layer.mlp_norm
-            structs.append(_struct(*map(_address, norms)))
-            for matrix in layer.qkv, layer.output, layer.gate_up, layer.down:
-                assert isinstance(matrix, _Matrix)
-                if matrix.out_features % _PANEL_WIDTH or matrix.in_features % _PANEL_WIDTH:
-                    return None
-                structs.append(matrix.struct)
-        return b"".join(structs)
+    def record_layers(self, layers: Sequence[Layer], shape: LayerShape) -> LayerTape:
+        extension = self._native
+        self._native = recorder = Recorder(extension)
+        try:
+            return LayerTape(recorder, layers, shape, self.cache_dtype, _wrap_cache)
+        finally:
+            self._native = extension
 
     def run_layers(
         self,
-        fused: bytes,
+        tape: LayerTape,
         layers: range,
-        eps: float,
         residual: Tensor,
         x: Tensor,
         cache: KVCache,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
     ) -> Tensor:
-        out = torch.empty_like(x)
-        assert isinstance(cache, _Cache)
-        self._native.run_layers(
-            fused,
-            layers.start,
-            layers.stop,
-            eps,
-            _address(residual),
-            _address(x),
-            x.shape[0],
-            cache.struct,
-            _address(at.cos_sin),
-            _address(at.slots, torch.int32),
-            _batch_struct(at.attention),
-            out.data_ptr(),
-        )
-        return out
+        return tape.replay(self._native, layers, residual, x, cache, metadata)
 
     def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         assert isinstance(cache, _Cache)
-        slots = _address(sources, torch.int32), _address(targets, torch.int32)
+        slots = address(sources, torch.int32), address(targets, torch.int32)
         self._native.move_slots(cache.struct, *slots, sources.numel())
 
     def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
         p = penalties
-        settings = _struct(
-            _address(p.token_states, torch.int32),
-            _address(p.biases),
-            _address(p.lines, torch.int64),
-            *map(_address, (p.repetition, p.frequency, p.presence)),
-            _address(p.bans_stops, torch.int32),
-            _address(p.drafts, torch.int64),
+        settings = pack_struct(
+            address(p.token_states, torch.int32),
+            address(p.biases),
+            address(p.lines, torch.int64),
+            *map(address, (p.repetition, p.frequency, p.presence)),
+            address(p.bans_stops, torch.int32),
+            address(p.drafts, torch.int64),
             p.drafts.shape[1],
         )
-        self._native.apply_penalties(_address(logits), settings, *logits.shape)
+        self._native.apply_penalties(address(logits), settings, *logits.shape)
         return logits
 
     def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> Tensor:
-        masks = _address(rows, torch.int64), _address(bitmask, torch.int32), *bitmask.shape
-        self._native.apply_bitmask(_address(logits), *masks, logits.shape[1])
+        masks = address(rows, torch.int64), address(bitmask, torch.int32), *bitmask.shape
+        self._native.apply_bitmask(address(logits), *masks, logits.shape[1])
         return logits
 
     def sample(self, logits: Tensor, noise: Noise, filters: Filters) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int64)
         self._native.sample(
-            _address(logits),
+            address(logits),
             *_noise_addresses(noise),
-            _address(filters.top_k, torch.int32),
-            _address(filters.top_p),
-            _address(filters.min_p),
+            address(filters.top_k, torch.int32),
+            address(filters.top_p),
+            address(filters.min_p),
             out.data_ptr(),
             *logits.shape,
         )
@@ -365,9 +329,9 @@ class CpuKernels:
     def perturb(self, logits: Tensor, noise: Noise, token_ids: Tensor) -> Tensor:
         out = torch.empty_like(logits)
         self._native.perturb(
-            _address(logits),
+            address(logits),
             *_noise_addresses(noise),
-            _address(token_ids, torch.int32),
+            address(token_ids, torch.int32),
             out.data_ptr(),
             *logits.shape,
         )
@@ -375,7 +339,7 @@ class CpuKernels:
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=_FLOAT)
-        self._native.log_sum_exp(_address(logits), out.data_ptr(), *logits.shape)
+        self._native.log_sum_exp(address(logits), out.data_ptr(), *logits.shape)
         return out
 
     def top_k(self, logits: Tensor, k: int) -> Tensor:
@@ -383,5 +347,5 @@ class CpuKernels:
         if not 0 < k <= width:
             raise ValueError(f"cannot take the best {k} of {width} columns")
         out = torch.empty(rows, k, dtype=torch.int64)
-        self._native.top_k(_address(logits), out.data_ptr(), rows, width, k)
+        self._native.top_k(address(logits), out.data_ptr(), rows, width, k)
         return out

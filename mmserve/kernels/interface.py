@@ -5,9 +5,9 @@ the row's place among them or the thread count. Tensors are contiguous and on `d
 activations are [rows, width] in `dtype`, and sums are in float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -72,15 +72,16 @@ class AttentionMetadata:
     attention: AttentionBatch
 
 
-@dataclass(frozen=True)
-class LayerWeights:
-    attention_norm: Tensor
-    qk_norm: Tensor | None
-    mlp_norm: Tensor
-    qkv: Matrix
-    output: Matrix
-    gate_up: Matrix
-    down: Matrix
+# A decoder layer takes (residual, x, cache, its index, metadata), and returns the next layer's x.
+Layer = Callable[[Tensor, Tensor, KVCache, int, AttentionMetadata], Tensor]
+
+
+class LayerShape(NamedTuple):
+    """The sizes of a layer's inputs that are the same in every forward pass."""
+
+    hidden_size: int
+    num_kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
@@ -274,20 +275,19 @@ class AttendsInParts(Protocol):
 
 
 @runtime_checkable
-class FusesLayers(Protocol):
-    """For a back end with no graphs, where Python would be a third of a small model's pass."""
+class RecordsLayers(Protocol):
+    """A back end without CUDA graphs, which avoids Python's overhead by replaying a tape."""
 
-    def fuse_layers(self, layers: Sequence[LayerWeights]) -> bytes | None:
-        """None if it cannot take their shapes. The caller keeps the weights alive."""
+    def record_layers(self, layers: Sequence[Layer], shape: LayerShape) -> Any:
+        """Return a tape of the layers' kernel calls. Raise ConfigError if they do anything else."""
 
     def run_layers(
         self,
-        fused: bytes,
+        tape: Any,
         layers: range,
-        eps: float,
         residual: Tensor,
         x: Tensor,
         cache: KVCache,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
     ) -> Tensor:
-        """The bits of calling each of the decoder's `Layer`s in turn."""
+        """Give the same bits as calling each of these layers in turn."""

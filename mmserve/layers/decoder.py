@@ -1,5 +1,6 @@
-"""The decoder of every family: Llama's, with optional biases, QK-norm and deepstack."""
+"""The language model of every family: embeddings, a stack of layers, a norm and the LM head."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import cast
@@ -7,21 +8,12 @@ from typing import cast
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
-from mmserve.kernels.interface import AttentionMetadata, FusesLayers, KVCache, LayerWeights
-from mmserve.layers.attention import Attention
-from mmserve.layers.decoder_layer import DecoderLayer, LayerFactory, dense_layer
+from mmserve.kernels.interface import AttentionMetadata, KVCache, LayerShape, RecordsLayers
+from mmserve.layers.decoder_layer import LayerFactory, dense_layer
 from mmserve.layers.linear import Embedding, Linear
-from mmserve.layers.mlp import Mlp
 from mmserve.loading.loader import Loader
 
-FINAL_STATE = -1  # the tap after the final norm
-
-
-def _weights(layer: DecoderLayer) -> LayerWeights:
-    attention, mlp = cast(Attention, layer.mixer), cast(Mlp, layer.feed_forward)
-    norms = layer.mixer_norm, attention.qk_norm, layer.feed_forward_norm
-    matrices = attention.qkv, attention.output.matrix, mlp.gate_up, mlp.down.matrix
-    return LayerWeights(*norms, *matrices)
+FINAL_STATE = -1  # in `aux_hidden_layers`, the hidden state after the final norm
 
 
 class Decoder:
@@ -35,45 +27,59 @@ class Decoder:
         self._norm = loader.norm("norm", hidden)
         lm_head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
         self.lm_head = Linear(loader, lm_head, vocab, hidden)
+        # These two count the heads on this rank.
         heads, kv_heads = loader.ranks.split_heads(config)
         self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
-        self._fused = None
-        fuses = isinstance(self._kernels, FusesLayers) and make_layer is dense_layer
-        if fuses and loader.ranks.size == 1:  # nothing to gather
-            weights = [_weights(layer) for layer in self._layers]
-            self._fused = cast(FusesLayers, self._kernels).fuse_layers(weights)
+        # Several ranks run eagerly, since their layers call torch's collectives between kernels.
+        self.tape = None
+        if isinstance(self._kernels, RecordsLayers) and loader.ranks.size == 1:
+            shape = LayerShape(hidden, self.num_kv_heads, config.head_dim)
+            self.tape = self._kernels.record_layers(self._layers, shape)
+
+    def eager(self) -> "Decoder":
+        """A decoder on the same weights that runs its layers in Python, for tests and debugging."""
+        decoder = copy.copy(self)
+        decoder.tape = None
+        return decoder
 
     def forward(
         self,
         embeddings: Tensor,
         cache: KVCache,
-        at: AttentionMetadata,
+        metadata: AttentionMetadata,
         deepstack: Sequence[Tensor] = (),
         aux_hidden_layers: Sequence[int] = (),
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the state after the final norm, and a draft head's features.
+        """Return the hidden state after the final norm, and those that a draft head reads.
 
-        deepstack[i] is added after layer i. Tap i is the residual stream after i layers.
+        deepstack[i] is added to the output of layer i. An entry i of `aux_hidden_layers` asks for
+        the residual stream after i layers.
         """
-        features, count = {}, len(self._layers)
+        aux_states, count = {}, len(self._layers)
         residual, x = embeddings.new_zeros(embeddings.shape), embeddings
+        # Layers run in unbroken ranges between the points where something is added or read.
         starts = [i for i in range(count) if i <= len(deepstack) or i in aux_hidden_layers]
         for first, end in pairwise([*starts, count]):
             if first in aux_hidden_layers:
-                features[first] = residual + x
-            x = self._run_layers(range(first, end), residual, x, cache, at)
+                aux_states[first] = residual + x
+            x = self._run_layers(range(first, end), residual, x, cache, metadata)
             if first < len(deepstack):
                 x += deepstack[first]
         final = self._kernels.add_rms_norm(residual, x, self._norm, self.config.rms_norm_eps)
-        features |= {count: residual, FINAL_STATE: final}
-        return final, [features[tap] for tap in aux_hidden_layers]
+        aux_states |= {count: residual, FINAL_STATE: final}
+        return final, [aux_states[layer] for layer in aux_hidden_layers]
 
     def _run_layers(
-        self, layers: range, residual: Tensor, x: Tensor, cache: KVCache, at: AttentionMetadata
+        self,
+        layers: range,
+        residual: Tensor,
+        x: Tensor,
+        cache: KVCache,
+        metadata: AttentionMetadata,
     ) -> Tensor:
-        if self._fused:
-            kernels, eps = cast(FusesLayers, self._kernels), self.config.rms_norm_eps
-            return kernels.run_layers(self._fused, layers, eps, residual, x, cache, at)
-        for i in layers:
-            x = self._layers[i](residual, x, cache, i, at)
+        if self.tape is not None:
+            kernels = cast(RecordsLayers, self._kernels)
+            return kernels.run_layers(self.tape, layers, residual, x, cache, metadata)
+        for index in layers:
+            x = self._layers[index](residual, x, cache, index, metadata)
         return x

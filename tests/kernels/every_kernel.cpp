@@ -1,7 +1,7 @@
 // Runs each CPU kernel on fixed inputs, and prints a hash of each result. See test_arm.py.
 #include <cstdio>
 
-#include "layers.h"
+#include "dispatch.h"
 #include "penalties.h"
 #include "sampling.h"
 #include "window_attention.h"
@@ -42,10 +42,9 @@ static void decode(int storage) {
   const int hidden = 80, heads = 4, kv_heads = 2, head_dim = 32, inner = 144, prompt = 37;
   Floats norm = noise(hidden), qk_norm = noise(2 * head_dim), keys(4 * 16 * kv_heads * head_dim);
   Floats values = keys;
-  LayerWeights layer = {norm.data(), qk_norm.data(), norm.data(),
-                        matrix(storage, (heads + 2 * kv_heads) * head_dim, hidden),
-                        matrix(storage, hidden, heads * head_dim), matrix(storage, 2 * inner, hidden),
-                        matrix(storage, hidden, inner)};
+  const int qkv_width = (heads + 2 * kv_heads) * head_dim;
+  AnyMatrix qkv = matrix(storage, qkv_width, hidden), output = matrix(storage, hidden, heads * head_dim);
+  AnyMatrix gate_up = matrix(storage, 2 * inner, hidden), down = matrix(storage, hidden, inner);
   AnyCache cache = {std::min<int>(storage, kFloat16), keys.data(), values.data(), 1, 4, kv_heads, head_dim};
   int32_t pages[] = {2, 0, 3}, row = 0, paths[] = {37, 37, 37, 38, 37, 39};
   for (int rows : {prompt, 3}) {
@@ -57,8 +56,16 @@ static void decode(int storage) {
     int32_t starts[] = {0, rows}, tree = prompt;
     AttentionBatch batch = {starts, &row, pages, lengths.data(), &tree, paths, 1, 3, 2, 0};
     Floats residual = noise(rows * hidden), x = noise(rows * hidden), out = x;
-    run_layers(&layer, 0, 1, 1e-5f, residual.data(), x.data(), rows, &cache,
-               noise(rows * head_dim).data(), slots.data(), &batch, out.data());
+    Floats a(rows * qkv_width), b = a, cos_sin = noise(rows * head_dim);
+    rms_norm(residual.data(), x.data(), norm.data(), a.data(), rows, hidden, 1e-5f);
+    any_linear(&qkv, a.data(), rows, b.data(), false);
+    any_rotate_and_store(&cache, 0, b.data(), cos_sin.data(), qk_norm.data(), 1e-5f, slots.data(),
+                         a.data(), rows, heads);
+    any_attention(&cache, 0, a.data(), &batch, heads, b.data());
+    any_linear(&output, b.data(), rows, a.data(), false);
+    any_linear(&gate_up, a.data(), rows, b.data(), true);
+    any_linear(&down, b.data(), rows, out.data(), false);
+    add(out.data(), residual.data(), rows, hidden);
     report("layer", storage, out);
   }
 }

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mmserve.engine.budgets import BUDGETS
-from mmserve.kernels.interface import FusesLayers, Kernels, SumsInParts
+from mmserve.kernels.interface import Kernels, RecordsLayers, SumsInParts
 
 KERNELS = [
     name
-    for protocol in (Kernels, FusesLayers, SumsInParts)
+    for protocol in (Kernels, RecordsLayers, SumsInParts)
     for name, _ in inspect.getmembers(protocol, inspect.isfunction)
     if name[0] != "_"
 ]

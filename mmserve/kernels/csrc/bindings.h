@@ -3,7 +3,7 @@
 
 #include "python.h"
 // Python's header has to come first.
-#include "layers.h"
+#include "dispatch.h"
 #include "penalties.h"
 #include "sampling.h"
 #include "window_attention.h"
@@ -25,13 +25,13 @@ Module bind_kernels(const char* name) {
   module.def("linear", any_linear);
   module.def("varlen_attention_in_float32", varlen_attention<Float32>);
   module.def("varlen_attention_in_int16", varlen_attention<Int16>);
+  module.def("add", add);
   module.def("rms_norm", rms_norm);
   module.def("layer_norm", layer_norm);
   module.def("silu_mul", silu_mul);
   module.def("activate", activate);
   module.def("rotate_and_store", any_rotate_and_store);
   module.def("attention", any_attention);
-  module.def("run_layers", run_layers);
   module.def("move_slots", +[](const AnyCache* cache, Indexes sources, Indexes targets, Size count) {
     cache->visit(0, [&](auto typed) {
       move_slots(typed, cache->layers, cache->pages, sources, targets, count);
@@ -49,6 +49,7 @@ Module bind_kernels(const char* name) {
   });
   module.def("log_sum_exp", log_sum_exp);
   module.def("top_k", top_k);
+  module.def("replay", replay);
   return module;
 }
 

@@ -50,7 +50,8 @@ struct AnyCache {
 };
 
 void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* out, bool gated) {
-  matrix->visit([&](auto typed) { linear(x, rows, typed, out, gated); });
+  int64_t width = gated ? matrix->columns / 2 : matrix->columns;
+  matrix->visit([&](auto typed) { linear(x, rows, typed, out, width, gated); });
 }
 
 void any_rotate_and_store(const AnyCache* cache, int64_t layer, const float* qkv, const float* cos_sin,

@@ -85,10 +85,11 @@ void pack_integers(const float* weight, int64_t columns, Matrix<Storage> matrix)
                [&](int64_t panel) { matrix.pack(panel, weight, columns, matrix.depth, 1); });
 }
 
-// `out` is as wide as the panels, or if `gated`, it is their silu_mul and half as wide.
+// `out` is [rows][out_width], with no padding. If `gated`, it is the silu_mul of the matmul.
 // Each thread prepares the rows for itself: that is faster than passing them between cores.
 template <typename Storage>
-void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, bool gated = false) {
+void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, int64_t out_width,
+            bool gated) {
   constexpr int kColumns = kMaxTilePanels * kPanelWidth;
   int64_t blocks = std::max<int64_t>(1, rows / kBlockRows), prepared = -1;
   int64_t panels = gated ? matrix.panels / 2 : matrix.panels;
@@ -104,9 +105,11 @@ void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, bo
       matrix.multiply(input, height, first, first + count, {results[0], kColumns});
       if (gated)
         matrix.multiply(input, height, panels + first, panels + first + count, {ups[0], kColumns});
-      for (int64_t row = 0, width = count * kPanelWidth; row < height; ++row) {
+      int64_t column = first * kPanelWidth;
+      int64_t width = std::min(count * kPanelWidth, out_width - column);
+      for (int64_t row = 0; row < height; ++row) {
         if (gated) gate_row(results[row], ups[row], results[row], width);
-        publish(results[row], out + ((top + row) * panels + first) * kPanelWidth, width);
+        publish(results[row], out + (top + row) * out_width + column, width);
       }
     }
   });

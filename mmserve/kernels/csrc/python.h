@@ -6,35 +6,30 @@
 #include <Python.h>
 
 #include <new>
-#include <tuple>
 
-#include "simd.h"
+#include "tape.h"
 
 namespace {
 
-template <typename T>
-T from_python(PyObject* object) {
-  if constexpr (std::is_pointer_v<T>)
-    return reinterpret_cast<T>(PyBytes_Check(object) ? PyBytes_AS_STRING(object)
-                                                     : PyLong_AsVoidPtr(object));
-  else if constexpr (std::is_floating_point_v<T>) return PyFloat_AsDouble(object);
-  else return PyLong_AsLongLong(object);
+Word to_word(PyObject* object, char format) {
+  if (format == 'd') return bit_cast<Word>(PyFloat_AsDouble(object));
+  if (PyBytes_Check(object)) return reinterpret_cast<Word>(PyBytes_AS_STRING(object));
+  return PyLong_AsLongLong(object);
 }
 
-// `self` holds the function's address.
-template <typename... Parameters>
+// `self` holds the address of a Kernel.
 PyObject* call(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
-  if (count != sizeof...(Parameters))
-    return PyErr_Format(PyExc_TypeError, "%zd arguments for a kernel of %zu", count,
-                        sizeof...(Parameters));
-  auto next = [&] { return *objects++; };
-  std::tuple<Parameters...> arguments{from_python<Parameters>(next())...};  // braces keep the order
+  const Kernel& kernel = *static_cast<const Kernel*>(PyLong_AsVoidPtr(self));
+  if (count != kernel.num_parameters)
+    return PyErr_Format(PyExc_TypeError, "%zd arguments for a kernel of %d", count,
+                        kernel.num_parameters);
+  Word arguments[Kernel::kMaxParameters];
+  for (int i = 0; i < count; ++i) arguments[i] = to_word(objects[i], kernel.format[i]);
   if (PyErr_Occurred()) return nullptr;
-  auto function = from_python<void (*)(Parameters...)>(self);
   bool had_memory = true;
   Py_BEGIN_ALLOW_THREADS;
   try {
-    std::apply(function, arguments);
+    kernel(arguments);
   } catch (const std::bad_alloc&) {
     had_memory = false;
   }
@@ -53,11 +48,13 @@ class Module {
     if (module_ && PyModule_AddObject(module_, name, value) < 0) Py_CLEAR(module_);
   }
 
+  // A tape reads the Kernel's address from the function's __self__, and its format from __doc__.
   template <typename... Parameters>
   void def(const char* name, void (*function)(Parameters...)) {
-    auto entry = reinterpret_cast<void (*)()>(call<Parameters...>);
-    auto method = new PyMethodDef{name, reinterpret_cast<PyCFunction>(entry), METH_FASTCALL};
-    PyObject* address = PyLong_FromVoidPtr(reinterpret_cast<void*>(function));
+    auto kernel = new Kernel(function);
+    auto entry = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call));
+    auto method = new PyMethodDef{name, entry, METH_FASTCALL, kernel->format};
+    PyObject* address = PyLong_FromVoidPtr(kernel);
     add(name, address ? PyCFunction_New(method, address) : nullptr);
     Py_XDECREF(address);
   }

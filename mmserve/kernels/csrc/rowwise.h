@@ -6,6 +6,16 @@
 
 namespace {
 
+INLINE void add_row(float* x, const float* addend, int64_t width) {
+  for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
+    store_up_to(x + i, left, load_up_to(x + i, left) + load_up_to(addend + i, left));
+}
+
+void add(float* x, const float* addend, int64_t rows, int64_t width) {
+  for_each_row(rows, width,
+               [=](int64_t row) { add_row(x + row * width, addend + row * width, width); });
+}
+
 void rms_norm_row(const float* x, const float* weight, float* out, int64_t width, float eps) {
   RowSum squares;
   for (int64_t i = 0; i < width; i += kLanes) squares.add_square(load_up_to(x + i, width - i));
@@ -19,9 +29,7 @@ void rms_norm(float* x, const float* addend, const float* weight, float* out, in
               int64_t width, float eps) {
   publish_rows(out, rows, width, [=](int64_t row, float* normed) {
     float* values = x + row * width;
-    for (int64_t i = 0, left = addend ? width : 0; left > 0; i += kLanes, left -= kLanes)
-      store_up_to(values + i, left,
-                  load_up_to(values + i, left) + load_up_to(addend + row * width + i, left));
+    if (addend) add_row(values, addend + row * width, width);
     rms_norm_row(values, weight, normed, width, eps);
   });
 }

@@ -63,7 +63,7 @@ struct Float16 : Floating {
 #elif defined(__aarch64__)
     return vcvt_f32_f16(load<float16x4_t>(halves));
 #else
-    Bits h;
+    Bits h = {};
     for (int i = 0; i < kLanes; ++i) h[i] = halves[i].bits;
     Vec magnitude = bit_cast<Vec>((h & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias
     Bits not_finite = bit_cast<Bits>(magnitude >= 65536.0f) & 0x7f800000;

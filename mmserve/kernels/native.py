@@ -1,0 +1,63 @@
+"""Loads the C++ extension, and puts arguments in the form that its functions take.
+
+The functions for arguments also accept placeholders, which is what makes every kernel recordable.
+"""
+
+import importlib
+import struct
+from types import ModuleType
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from mmserve.config import ConfigError
+from mmserve.kernels.placeholders import Buffer, NotRecordable, Placeholder, Struct, TokenCount
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, the best last."""
+    return str(load_extension("portable").instruction_sets).split()
+
+
+def load_extension(instruction_set: str) -> ModuleType:
+    # torch is imported by now, so the extension binds to torch's OpenMP and shares its threads.
+    try:
+        return importlib.import_module(f"mmserve.kernels._{instruction_set}")
+    except ImportError as error:
+        raise ConfigError(
+            f"the CPU kernels are not built ({error}): install mmserve with pip, which needs a "
+            "C++17 compiler"
+        ) from error
+
+
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    if tensor is None:
+        return 0
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise ValueError(f"the CPU kernels need a contiguous {dtype} tensor here")
+    return tensor.data_ptr()
+
+
+def pack_struct(*fields: int) -> bytes:
+    """A C++ struct whose fields are all 64 bits wide."""
+    try:
+        return struct.pack(f"{len(fields)}q", *fields)
+    except NotRecordable:  # some fields are variables, so each replay will fill them in
+        return cast(bytes, Struct("a struct's address", fields))
+
+
+def new_output(rows: Any, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An uninitialised [rows, width] tensor for a kernel to fill."""
+    if isinstance(rows, TokenCount):
+        buffer = Buffer("an activation's address", width * dtype.itemsize)
+        return Placeholder(buffer, dtype, rows, width)
+    return torch.empty(rows, width, dtype=dtype)
+
+
+def new_output_like(x: Tensor) -> Tensor:
+    return (
+        new_output(x.shape[0], x.shape[1], x.dtype)
+        if type(x) is Placeholder
+        else torch.empty_like(x)
+    )
