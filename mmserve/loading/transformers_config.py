@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from mmserve.config import ConfigError, DecoderConfig
@@ -81,12 +80,5 @@ def decoder_config(
         rms_norm_eps=config.rms_norm_eps,
         rope=rope_config(rope, head_dim, interleaved=mrope_interleaved),
         max_positions=max_positions,
-        tie_word_embeddings=getattr(config, "tie_word_embeddings", False),
         **features,
     )
-
-
-def tie_embeddings(decoder: DecoderConfig, config: Any) -> DecoderConfig:
-    """A VLM may state the flag beside its text_config, or inside it. Either one counts."""
-    tied = decoder.tie_word_embeddings or getattr(config, "tie_word_embeddings", False)
-    return replace(decoder, tie_word_embeddings=tied)

@@ -1,5 +1,6 @@
 """Reads a checkpoint's JSON files into a ModelConfig, and refuses what cannot be served."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from mmserve.config import ConfigError, ModelConfig
 from mmserve.loading.eos_tokens import eos_token_ids
 from mmserve.loading.folder import fetch_weights, find_folder, read_json
 from mmserve.loading.generation_config import default_sampling
-from mmserve.loading.transformers_config import config_errors, parse_config, tie_embeddings
+from mmserve.loading.transformers_config import config_errors, parse_config
 from mmserve.models.family import Family, VisionFamily
 from mmserve.models.registry import find_text_family, servable_families
 
@@ -31,7 +32,10 @@ def _read_config(folder: Path) -> ModelConfig:
     text_config = config.text_config if is_vlm else config
     # The class's own model_type, since some checkpoints repeat the VLM's in their text_config.
     text_family = find_text_family(type(text_config).model_type)
-    decoder = tie_embeddings(text_family.decoder_config(text_config), config)
+    # A VLM may state the flag beside its text_config, or inside it. Either one counts.
+    flags = [level.get("tie_word_embeddings") for level in (settings, text_settings)]
+    tied = config.tie_word_embeddings if flags == [None, None] else any(flags)
+    decoder = replace(text_family.decoder_config(text_config), tie_word_embeddings=tied)
 
     generation = read_json(folder, "generation_config.json")
     generation = {name: value for name, value in generation.items() if value is not None}
