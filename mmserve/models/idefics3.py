@@ -1,4 +1,4 @@
-"""Idefics3's architecture, which SmolVLM has: SigLIP on square tiles, and a linear connector."""
+"""SmolVLM, SmolVLM2 and Granite-Docling: SigLIP on square tiles, and a linear connector."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +17,7 @@ from mmserve.vision.tower import Tower
 
 class Idefics3(VisionFamily):
     model_type = "idefics3"
-    title = "SmolVLM"
-    template_aliases = ("smolvlm",)
+    title = "SmolVLM, Granite-Docling"
 
     def vision_config(self, config: Any, folder: Path) -> VisionConfig:
         mean, std = pixel_statistics(folder, (0.5,) * 3, (0.5,) * 3)
@@ -44,6 +43,13 @@ class Idefics3(VisionFamily):
         return TilePreprocessor(
             config, options, processor, source.get_resize_output_image_size, "<image>", _markup
         )
+
+
+class SmolVLM2(Idefics3):
+    """For images, it differs only in its name."""
+
+    model_type = "smolvlm"
+    title = "SmolVLM2"
 
 
 def _markup(rows: int, columns: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import transformers
 
@@ -28,6 +29,15 @@ _IDEFICS_TEMPLATE = """\
 {{ turn.role | capitalize }}: {% for part in turn.content %}
 {% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}{% endif %}
 {% endfor %}<end_of_utterance>
+{% endfor %}
+{% if add_generation_prompt %}Assistant:{% endif %}"""
+
+# Like PaddleOCR-VL's, this one puts a message's images before its text.
+_PADDLE_TEMPLATE = """\
+<|begin_of_sentence|>{% for turn in messages %}
+{{ turn.role | capitalize }}: {% for part in turn.content if part.type == 'image' %}
+<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>{% endfor %}
+{% for part in turn.content if part.type == 'text' %}{{ part.text }}{% endfor %}</s>
 {% endfor %}
 {% if add_generation_prompt %}Assistant:{% endif %}"""
 
@@ -92,10 +102,22 @@ def _qwen_processor(kind, video_kind, patch_size, **options):
     return build
 
 
-def _idefics3_processor(tile=TILE_SIZE, **shared):
+def _tile_processor(name, tile=TILE_SIZE, **shared):
     sizes = {"size": {"longest_edge": 3 * tile}, "max_image_size": {"longest_edge": tile}}
-    images = transformers.Idefics3ImageProcessor(**sizes)
-    return transformers.Idefics3Processor(image_processor=images, image_seq_len=16, **shared)
+    images = getattr(transformers, f"{name}ImageProcessor")(**sizes)
+    if videos := getattr(transformers, f"{name}VideoProcessor", None):
+        shared["video_processor"] = videos()
+    kind = getattr(transformers, f"{name}Processor")
+    return kind(image_processor=images, image_seq_len=16, **shared)
+
+
+def _paddle_processor(tokenizer, **shared):
+    tokenizer._set_model_specific_special_tokens({"image_token": "<|IMAGE_PLACEHOLDER|>"})
+    size = {"shortest_edge": 4 * 28**2, "longest_edge": 1024 * 28**2}
+    images = transformers.PaddleOCRVLImageProcessor(
+        size=size, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
+    return transformers.PaddleOCRVLProcessor(image_processor=images, tokenizer=tokenizer, **shared)
 
 
 _QWEN = Vocabulary(
@@ -110,6 +132,12 @@ _LATER_QWEN_TOWER = _QWEN_TOWER | {
     "hidden_size": 64,
     "intermediate_size": 108,
     "out_hidden_size": HIDDEN_SIZE,
+}
+_SIGLIP = {
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
 }
 
 _QWEN2_VL = Row(
@@ -137,11 +165,10 @@ _IDEFICS3 = Row(
         ),
     ),
     text={"model_type": "llama"},
-    vision={"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2}
-    | {"num_attention_heads": 4, "image_size": TILE_SIZE, "patch_size": 8},
+    vision=_SIGLIP | {"image_size": TILE_SIZE, "patch_size": 8},
     settings={"scale_factor": 2},
     token_settings={"image_token_id": "<image>"},
-    processor=_idefics3_processor,
+    processor=partial(_tile_processor, "Idefics3"),
 )
 
 # By model_type.
@@ -169,6 +196,29 @@ ROWS = {
         ),
     ),
     "idefics3": _IDEFICS3,
+    "smolvlm": replace(_IDEFICS3, processor=partial(_tile_processor, "SmolVLM")),
+    "paddleocr_vl": Row(
+        Vocabulary(
+            _PADDLE_TEMPLATE,
+            {"eos": "</s>", "pad": "<unk>"},
+            ("<|begin_of_sentence|>", "<|IMAGE_START|>", "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_END|>"),
+        ),
+        text=_WIDE_HEADS | {"tie_word_embeddings": False},
+        rope={"mrope_section": [4, 6, 6]},
+        vision=_SIGLIP | {"image_size": 7 * 14 + 6, "patch_size": 14},
+        token_settings={"image_token_id": "<|IMAGE_PLACEHOLDER|>"},
+        processor=_paddle_processor,
+        flat_config=True,
+        published_names={
+            "model.visual.": "visual.",
+            "model.language_model.": "model.",
+            "model.projector.": "mlp_AR.",
+        },
+        unused_tensors=(
+            "visual.vision_model.head.probe",
+            "visual.vision_model.embeddings.packing_position_embedding.weight",
+        ),
+    ),
     "llama": Row(
         Vocabulary(
             _LLAMA_TEMPLATE,

@@ -1,0 +1,57 @@
+"""Published models read a page as transformers does, and keep their bits however they are run."""
+
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+from mmserve import LLM, SamplingParams
+from support.harness import CHAIN, ONE_TILE, Harness
+from support.images import user_turn
+from support.reference import TOLERANCES, Reference, assert_matches
+
+pytestmark = pytest.mark.real_weights
+
+LINE = "The quick brown fox jumps"
+PROMPTS = {
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": "Transcribe the text.",
+    "ibm-granite/granite-docling-258M": "Convert this page to docling.",
+}
+
+
+@pytest.fixture(scope="module", params=PROMPTS)
+def model(request):
+    return request.param
+
+
+def page():
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).text((40, 60), LINE, "black", ImageFont.load_default(30))
+    return image
+
+
+def test_it_reads_a_page_as_transformers_does(model):
+    reference, messages = Reference(model), [user_turn(page(), PROMPTS[model])]
+    for dtype, tolerance in TOLERANCES.items():
+        harness = Harness(model, dtype=dtype)
+        assert LINE in assert_matches(harness, reference, messages, 32, tolerance, **ONE_TILE).text
+    tiled = harness.prompts.chat(messages)
+    assert len(tiled.images) == 17
+    assert tiled.token_ids == reference.inputs(messages)["input_ids"][0].tolist()
+
+
+def test_a_crowd_drafts_and_two_ranks_change_no_bit(model):
+    chats = [[user_turn(page(), PROMPTS[model])], [user_turn("one two " * 12)]]
+    sampling = {"max_tokens": 16, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
+    sampling |= {"temperature": 0.6, "seed": 3}
+    alone = Harness(model)
+    requests = [alone.request(chat, ONE_TILE, **sampling) for chat in chats]
+    # With only two tokens to choose from, many drafts are accepted.
+    narrowed = sampling | {"logit_bias": {500: 100, 501: 100}}
+    requests.append(alone.request(chats[1], **narrowed))
+    expected = [alone.answer(request).tokens for request in requests]
+
+    options = {"draft": "ngram", **CHAIN, "max_total_tokens": 160, "max_num_batched_tokens": 23}
+    with LLM(model, tp=2, mm_processor_kwargs=ONE_TILE, **options) as llm:
+        params = [SamplingParams(**p) for p in (sampling, sampling, narrowed)]
+        outputs = [result.outputs[0] for result in llm.chat([*chats, chats[1]], params)]
+    assert [output.tokens for output in outputs] == expected
+    assert outputs[2].usage.accepted_draft_tokens
