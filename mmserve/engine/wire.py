@@ -2,11 +2,13 @@
 
 import json
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmserve.config import EngineOptions
+from mmserve.config import DecoderConfig, EngineOptions, ModelConfig, RopeConfig, VisionConfig
 from mmserve.request import MediaSpan
 from mmserve.runner.scheduler_output import (
     ImageChunk,
@@ -20,21 +22,24 @@ from mmserve.sampling.sampler import SamplerSettings
 from mmserve.scheduler.encoder_cache import ImageSlice
 from mmserve.spec.tree import DraftTreeConfig
 
+Message = SchedulerOutput | EngineOptions | ModelConfig
+
 _RECORDS = (
-    NewRequest,
-    EngineOptions,
-    SamplingBatch,
-    ImageChunk,
-    ImageSlice,
-    MediaSpan,
-    SamplingFlags,
-    SchedulerOutput,
-    Prefill,
+    *(EngineOptions, ModelConfig, DecoderConfig, RopeConfig, VisionConfig),
+    *(SchedulerOutput, NewRequest, Prefill, ImageChunk, ImageSlice, MediaSpan),
+    *(SamplingBatch, SamplingFlags, SamplerSettings, DraftTreeConfig),
 )
-_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, SamplerSettings, DraftTreeConfig)}
+_CLASSES = {kind.__name__: kind for kind in _RECORDS}
+_BUILT_INS: dict[str, Callable[[Any], Any]] = {
+    "tuple": tuple,
+    "frozenset": frozenset,
+    "dict": dict,
+    "bytes": bytes.fromhex,
+    "path": Path,
+}
 
 
-def encode(message: SchedulerOutput | EngineOptions) -> bytearray:
+def encode(message: Message) -> bytearray:
     arrays = bytearray()
     offsets: dict[int, int] = {}  # by id(), so that an array that choices share is sent once
 
@@ -43,8 +48,10 @@ def encode(message: SchedulerOutput | EngineOptions) -> bytearray:
             return value
         if isinstance(value, list):
             return [tagged(item) for item in value]
-        if isinstance(value, tuple):
-            return {"tuple": tagged(list(value))}
+        if isinstance(value, tuple | frozenset):
+            return {type(value).__name__: tagged(list(value))}
+        if isinstance(value, Path):
+            return {"path": str(value)}
         if isinstance(value, dict):
             return {"dict": [[key, tagged(item)] for key, item in value.items()]}
         if isinstance(value, bytes):
@@ -69,6 +76,6 @@ def decode(data: bytearray) -> Any:
             return np.frombuffer(arrays, dtype, math.prod(shape), offset).reshape(shape)
         if tag in _CLASSES:
             return _CLASSES[tag](*value)
-        return {"tuple": tuple, "dict": dict, "bytes": bytes.fromhex}[tag](value)  # type: ignore[operator]
+        return _BUILT_INS[tag](value)
 
     return json.loads(header, object_hook=untagged)

@@ -1,4 +1,4 @@
-"""A worker is a rank above 0. It gets its options from rank 0, and runs each step that it is sent.
+"""A worker is a rank above 0. Rank 0 sends it the options, the config, and each step to run.
 
 It starts as `python -m mmserve.engine.worker RANK SIZE RENDEZVOUS_FILE`, or through `run_worker`
 under torchrun.
@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,7 +19,7 @@ from mmserve.engine.budgets import budget_for
 from mmserve.engine.sizing import start_runner
 from mmserve.engine.watchdog import exit_with_error
 from mmserve.engine.worker_group import WorkerGroup
-from mmserve.models.model_config import load_model_config
+from mmserve.loading.folder import fetch_weights, find_folder
 from mmserve.runner.loading import load_model
 
 _GRACE_SECONDS = 10  # time for rank 0 to hit the same error, and report it to the user
@@ -26,10 +27,12 @@ _GRACE_SECONDS = 10  # time for rank 0 to hit the same error, and report it to t
 
 def run_worker(rank: int, size: int, rendezvous: Path | None = None) -> NoReturn:
     workers = WorkerGroup(Ranks(rank, size), rendezvous)
-    options = workers.receive()
+    options, config = workers.receive(), workers.receive()
     try:
         ranks = workers.start(options)
-        config = load_model_config(options.model, with_weights=options.load_format != "dummy")
+        config = replace(config, path=find_folder(options.model))  # It may be on another machine.
+        if options.load_format != "dummy":
+            fetch_weights(options.model, config.path)
         model = load_model(config, options, ranks)
         workers.report_weights(model)
         runner = start_runner(model, options, budget_for(model, options)).runner

@@ -22,7 +22,6 @@ from mmserve.engine import wire
 from mmserve.engine.watchdog import BEAT_SECONDS, STEP_TIMEOUT, exit_with_error, log_line
 from mmserve.kernels import resolve_device
 from mmserve.runner.loading import Model
-from mmserve.runner.scheduler_output import SchedulerOutput
 
 _FOREVER = timedelta(days=3650)  # Waiting for a step never times out: the heartbeat sees faults.
 _JOIN_TIMEOUT = timedelta(minutes=10)
@@ -49,7 +48,7 @@ class WorkerGroup:
         )
         self._message_group: Any = distributed.new_group(timeout=_FOREVER)
 
-    def broadcast(self, message: SchedulerOutput | EngineOptions) -> None:
+    def broadcast(self, message: wire.Message) -> None:
         data = wire.encode(message)
         distributed.broadcast(torch.tensor([len(data)]), 0, self._message_group)
         distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._message_group)
@@ -114,6 +113,7 @@ def start_workers(options: EngineOptions, config: ModelConfig) -> WorkerGroup:
             threading.Thread(target=_watch, args=(rank, child), daemon=True).start()
         workers = WorkerGroup(ranks, rendezvous)
     workers.broadcast(options)
+    workers.broadcast(config)
     return workers
 
 

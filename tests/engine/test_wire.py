@@ -17,6 +17,7 @@ def test_steps_and_options_arrive_as_they_were_sent(qwen):
     harness.engine.flush_cache()
     assert sent[0].images and sent[1].decodes.req_indexes and sent[2].digests_to_drop
     sent.append(EngineOptions("a\nb", mm_processor_kwargs={"size": {"tuple": 1}}))
+    assert wire.decode(wire.encode(harness.model.config)) == harness.model.config
     with np.printoptions(threshold=10**6):
         assert [repr(wire.decode(wire.encode(item))) for item in sent] == list(map(repr, sent))
 
