@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from mmserve.engine.frontend import Frontend
+from mmserve.engine.client import EngineClient
 from mmserve.request import Delta, EngineError, Event, Failure, Request
 
 from .errors import ApiError, as_api_error, shutting_down
@@ -98,8 +98,8 @@ class Generation:
 
 
 class AsyncEngine:
-    def __init__(self, frontend: Frontend, metrics: Metrics, max_unread: int) -> None:
-        self._frontend = frontend
+    def __init__(self, engine: EngineClient, metrics: Metrics, max_unread: int) -> None:
+        self._engine = engine
         self._metrics = metrics
         self._max_unread = max_unread
         self._generations: set[Generation] = set()
@@ -117,12 +117,12 @@ class AsyncEngine:
         """
         self.check_open()
         generation = Generation(
-            requests, self._metrics, arrival, self._max_unread, self._frontend.abort, on_prefilled
+            requests, self._metrics, arrival, self._max_unread, self._engine.abort, on_prefilled
         )
         on_event = partial(self._post, asyncio.get_running_loop(), generation)
         self._generations.add(generation)
         try:
-            self._frontend.submit(requests, on_event)
+            self._engine.submit(requests, on_event)
             yield generation
         finally:
             self._generations.remove(generation)

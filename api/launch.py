@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.distributed.torchrun import torchrun_place
+from mmserve.engine.client import EngineClient, ProcessClient
 from mmserve.engine.frontend import Frontend
 from mmserve.engine.heap import limit_cached_memory
 
@@ -32,7 +33,9 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     with (
         contextlib.suppress(KeyboardInterrupt),
         _bind(host, port) as listener,
-        contextlib.closing(_start_frontend(engine_options, options)) as frontend,
+        contextlib.closing(
+            Frontend(engine_options, _engine_client(engine_options, options))
+        ) as frontend,
     ):
         # Imported late, so that the engine's process need not wait for FastAPI's import.
         import torch
@@ -52,12 +55,12 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         server.serve_until_stopped(listener)
 
 
-def _start_frontend(engine_options: EngineOptions, options: ServerOptions) -> Frontend:
+def _engine_client(engine_options: EngineOptions, options: ServerOptions) -> EngineClient:
     if options.replicas is None:
-        return Frontend(engine_options)
-    from .replicas.pool import ReplicatedFrontend
+        return ProcessClient()
+    from .replicas.pool import ReplicaPool
 
-    return ReplicatedFrontend(engine_options, options)
+    return ReplicaPool(engine_options, options)
 
 
 def _allow_many_connections() -> None:

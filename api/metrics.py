@@ -10,10 +10,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from mmserve.engine.client import EngineClient
 from mmserve.engine.frontend import Frontend
 from mmserve.request import Delta, FinishReason
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("mmserve")
 
 PREFIX = "mmserve:"
 STATUS_SECONDS = 5
@@ -132,7 +133,7 @@ class _EngineCollector(Collector):
         self._frontend = frontend
 
     def collect(self) -> Iterator[Metric]:
-        model_name, stats = self._frontend.model_name, self._frontend.stats
+        model_name, stats = self._frontend.model_name, self._frontend.engine.stats
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, field, description in table:
                 metric = family(PREFIX + name, description, labels=["model_name"])
@@ -146,12 +147,12 @@ class _EngineCollector(Collector):
         yield gauge
 
 
-async def log_status(frontend: Frontend) -> None:
+async def log_status(engine: EngineClient) -> None:
     """Logs a line every few seconds, unless the engine was idle throughout."""
-    before, then = frontend.stats, time.monotonic()
+    before, then = engine.stats, time.monotonic()
     while True:
         await asyncio.sleep(STATUS_SECONDS)
-        stats, now = frontend.stats, time.monotonic()
+        stats, now = engine.stats, time.monotonic()
         if stats.num_steps > before.num_steps or stats.num_running or stats.num_waiting:
             prompt_rate = (stats.prompt_tokens - before.prompt_tokens) / (now - then)
             output_rate = (stats.generation_tokens - before.generation_tokens) / (now - then)

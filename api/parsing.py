@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from mmserve.inputs.work import Work
+from mmserve.inputs.context import PreprocessContext
 from mmserve.request import RequestError
 
 from .errors import ApiError
 from .schemas import IGNORED, UNSUPPORTED, Body
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("mmserve")
 
 MAX_DEPTH = 100
 MAX_KEYS = 2**20  # in a row: the parser holds the GIL until an object ends
@@ -68,10 +68,10 @@ class ValueCounter:
         return outside
 
 
-def parse_body(read: Callable[[], bytes], schema: type[AnyBody], work: Work) -> AnyBody:
-    fields = _load_object(read, work)
+def parse_body(read: Callable[[], bytes], schema: type[AnyBody], ctx: PreprocessContext) -> AnyBody:
+    fields = _load_object(read, ctx)
     _refuse_unsupported(fields, schema)
-    _check_values(fields, (), work)
+    _check_values(fields, (), ctx)
     known = schema.model_fields
     expected = known.keys() | UNSUPPORTED.keys() | IGNORED
     _log_unknown(name for name in fields if name not in expected and fields[name] is not None)
@@ -83,9 +83,9 @@ def parse_body(read: Callable[[], bytes], schema: type[AnyBody], work: Work) -> 
         raise _field_error(path, first["msg"].removeprefix("Value error, ")) from None
 
 
-def _load_object(read: Callable[[], bytes], work: Work) -> dict[str, Any]:
+def _load_object(read: Callable[[], bytes], ctx: PreprocessContext) -> dict[str, Any]:
     def pause(value: dict[str, Any]) -> dict[str, Any]:
-        work.check()
+        ctx.check_cancelled()
         return value
 
     try:
@@ -103,9 +103,9 @@ def _load_object(read: Callable[[], bytes], work: Work) -> dict[str, Any]:
     return body
 
 
-def _check_values(container: Any, path: FieldPath, work: Work) -> None:
+def _check_values(container: Any, path: FieldPath, ctx: PreprocessContext) -> None:
     """Refuses what Python's JSON parser lets through and later stages would choke on."""
-    work.check()
+    ctx.check_cancelled()
     if len(path) > MAX_DEPTH:
         raise _field_error(path[:1], f"is nested more than {MAX_DEPTH} deep")
     for key, value in container.items() if type(container) is dict else enumerate(container):
@@ -117,7 +117,7 @@ def _check_values(container: Any, path: FieldPath, work: Work) -> None:
             if not value.isascii() and path[:1] != ("messages",) and _has_surrogate(value):
                 raise _field_error((*path, key), "holds a lone surrogate, which is not text")
         elif kind is dict or kind is list:
-            _check_values(value, (*path, key), work)
+            _check_values(value, (*path, key), ctx)
         elif kind is float and not math.isfinite(value):
             raise _field_error((*path, key), "must be a finite number")
 

@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
@@ -14,40 +15,51 @@ from starlette.requests import ClientDisconnect
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
-from mmserve.inputs.work import Work
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.conversation import Conversation
+from mmserve.inputs.length import SAMPLE_CHARACTERS
 from mmserve.request import Cancelled, EngineError, RequestError
 
 from .admission import read_body
 from .async_engine import AsyncEngine
 from .errors import ApiError, as_api_error, drop_frames
 from .formats import AnswerFormat, ChatFormat, CompletionFormat, Json
-from .lanes import Lanes, Preparation, Result
-from .media.fetch import fetch_images, survey_images
+from .media.fetch import MediaSurvey, fetch_media, survey_media
 from .metrics import Metrics
 from .options import ServerOptions
 from .parsing import AnyBody, parse_body
+from .preprocess_pool import JobRunner, PreprocessPool, Result
 from .responses import AnswerResponse, JsonResponse, error_response, unless_hung_up
 from .schemas import (
+    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     GenerationBody,
     TokenizeBody,
-    messages_of,
 )
 from .spool import Spool
 from .static import playground_file
 
 AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
 
-# For the budgets. A parsed body takes about this much memory:
+# An estimate of a parsed body's memory, in bytes.
 _MEMORY_PER_BYTE, _MEMORY_PER_VALUE = 2, 128
 # Parsing or hashing this many bytes is about as much work as tokenising one.
 _CHEAP_BYTES = 16
-_TINY_JOB = 256  # parsing such a body costs the event loop less than handing it to a thread
+_TINY_JOB = 256  # Parsing such a body costs the event loop less than handing it to a thread.
 _MAX_NAME_SHOWN = 128
 
 _EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
+
+
+@dataclass(frozen=True)
+class _Input(Generic[AnyBody]):
+    """A request whose body is parsed and whose URLs are fetched."""
+
+    body: AnyBody
+    conversation: Conversation  # The body's messages. It is empty for a plain prompt.
+    job_size: int  # The cost of building its prompt, in bytes of text.
 
 
 def create_app(routes: "Routes") -> FastAPI:
@@ -73,7 +85,7 @@ class Routes:
     def __init__(
         self,
         frontend: Frontend,
-        bridge: AsyncEngine,
+        async_engine: AsyncEngine,
         metrics: Metrics,
         engine_options: EngineOptions,
         options: ServerOptions,
@@ -81,8 +93,8 @@ class Routes:
         self._engine_options = engine_options
         self._options = options
         self._frontend = frontend
-        self._bridge = bridge
-        self._lanes = Lanes(options.max_open_requests)
+        self._async_engine = async_engine
+        self._pool = PreprocessPool(options.max_open_requests)
         self._metrics = metrics
         self._model_card: Json = {
             "id": frontend.model_name,
@@ -94,22 +106,24 @@ class Routes:
         }
 
     def close(self) -> None:
-        """Ends the requests that are still being prepared."""
-        self._lanes.close()
+        """Cancels the requests that are still being preprocessed."""
+        self._pool.close()
 
     async def chat(self, http: HttpRequest) -> Response:
-        def build(body: ChatBody, work: Work) -> list[PendingRequest]:
+        def build(parsed: _Input[ChatBody], ctx: PreprocessContext) -> list[PendingRequest]:
+            body = parsed.body
             params, options = body.sampling_params(), body.prompt_options()
             return [
                 self._frontend.build_chat(
-                    body.messages, params, cache_salt=body.cache_salt, work=work, **options
+                    parsed.conversation, params, cache_salt=body.cache_salt, ctx=ctx, **options
                 )
             ]
 
         return await self._generate(http, ChatBody, build, ChatFormat)
 
     async def completions(self, http: HttpRequest) -> Response:
-        def build(body: CompletionBody, work: Work) -> list[PendingRequest]:
+        def build(parsed: _Input[CompletionBody], ctx: PreprocessContext) -> list[PendingRequest]:
+            body = parsed.body
             if len(body.prompt) > (most := self._options.max_prompts):
                 raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
             if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
@@ -120,18 +134,19 @@ class Routes:
                 body.sampling_params(),
                 add_special_tokens=body.add_special_tokens,
                 cache_salt=body.cache_salt,
-                work=work,
+                ctx=ctx,
             )
 
         return await self._generate(http, CompletionBody, build, CompletionFormat)
 
     async def tokenize(self, http: HttpRequest) -> Response:
-        def respond(body: TokenizeBody, work: Work) -> Response:
+        def respond(parsed: _Input[TokenizeBody], ctx: PreprocessContext) -> Response:
+            body = parsed.body
             if body.messages and body.prompt is None:
                 options = body.prompt_options()
-                tokens = self._frontend.tokenize_chat(body.messages, work=work, **options)
+                tokens = self._frontend.tokenize_chat(parsed.conversation, ctx=ctx, **options)
             elif body.prompt is not None and not body.messages:
-                tokens = self._frontend.tokenize(body.prompt, body.add_special_tokens, work=work)
+                tokens = self._frontend.tokenize(body.prompt, body.add_special_tokens, ctx=ctx)
             else:
                 raise RequestError("send either prompt or messages", "prompt")
             context = self._frontend.info.max_model_len
@@ -140,8 +155,8 @@ class Routes:
         return await self._compute(http, TokenizeBody, respond)
 
     async def detokenize(self, http: HttpRequest) -> Response:
-        def respond(body: DetokenizeBody, work: Work) -> Response:
-            return JsonResponse({"prompt": self._frontend.detokenize(body.tokens)})
+        def respond(parsed: _Input[DetokenizeBody], ctx: PreprocessContext) -> Response:
+            return JsonResponse({"prompt": self._frontend.detokenize(parsed.body.tokens)})
 
         return await self._compute(http, DetokenizeBody, respond)
 
@@ -153,7 +168,7 @@ class Routes:
         return JsonResponse(self._model_card)
 
     async def health(self, http: HttpRequest) -> Response:
-        if not self._frontend.alive:
+        if not self._frontend.engine.alive:
             raise ApiError(503, "the engine is not running")
         return JsonResponse({"status": "ok"})
 
@@ -168,77 +183,96 @@ class Routes:
         self,
         http: HttpRequest,
         schema: type[AnyGenerationBody],
-        build: Callable[[AnyGenerationBody, Work], list[PendingRequest]],
+        build: Callable[[_Input[AnyGenerationBody], PreprocessContext], list[PendingRequest]],
         answer_format: type[AnswerFormat],
     ) -> Response:
         arrival = time.monotonic()
-        work = Work(pixel_budget=self._lanes.pixels, parking=self._lanes.parking)
+        ctx = PreprocessContext(pixel_budget=self._pool.pixels, waiting_budget=self._pool.waiting)
 
-        async def finish(body: AnyGenerationBody, size: int, preparation: Preparation) -> Response:
-            pending = await preparation.run(partial(build, body, work), self._lanes.text, size)
-            job = partial(self._frontend.constrain_all, pending, work=work)
+        async def finish(parsed: _Input[AnyGenerationBody], jobs: JobRunner) -> Response:
+            size = parsed.job_size
+            pending = await jobs.run(partial(build, parsed, ctx), self._pool.text, size)
+            job = partial(self._frontend.constrain_all, pending, ctx=ctx)
             if pending[0].needs_grammar:
-                work.park()
-                requests = await preparation.run(job, self._lanes.grammars, size)
+                ctx.move_to_waiting_budget()
+                requests = await jobs.run(job, self._pool.grammars, size)
             else:
                 requests = job()
-            generate = self._bridge.generate(requests, arrival, work.release_pixels)
-            return AnswerResponse(generate, answer_format(requests, self._frontend), body)
+            generate = self._async_engine.generate(requests, arrival, ctx.release_pixels)
+            return AnswerResponse(generate, answer_format(requests, self._frontend), parsed.body)
 
         try:
-            return await self._prepare(http, schema, work, finish)
+            return await self._prepare(http, schema, ctx, finish)
         except BaseException:
-            work.cancel()
-            work.release_pixels()
+            ctx.cancel()
+            ctx.release_pixels()
             raise
 
     async def _compute(
-        self, http: HttpRequest, schema: type[AnyBody], respond: Callable[[AnyBody, Work], Response]
+        self,
+        http: HttpRequest,
+        schema: type[AnyBody],
+        respond: Callable[[_Input[AnyBody], PreprocessContext], Response],
     ) -> Response:
-        """For a route that does not need the engine."""
-        work = Work(needs_pixels=False, parking=self._lanes.parking)
+        """Serves a route that does not need the engine."""
+        ctx = PreprocessContext(needs_pixels=False, waiting_budget=self._pool.waiting)
 
-        async def finish(body: AnyBody, size: int, preparation: Preparation) -> Response:
-            return await preparation.run(partial(respond, body, work), self._lanes.text, size)
+        async def finish(parsed: _Input[AnyBody], jobs: JobRunner) -> Response:
+            return await jobs.run(partial(respond, parsed, ctx), self._pool.text, parsed.job_size)
 
-        return await self._prepare(http, schema, work, finish)
+        return await self._prepare(http, schema, ctx, finish)
 
     async def _prepare(
         self,
         http: HttpRequest,
         schema: type[AnyBody],
-        work: Work,
-        finish: Callable[[AnyBody, int, Preparation], Awaitable[Result]],
+        ctx: PreprocessContext,
+        finish: Callable[[_Input[AnyBody], JobRunner], Awaitable[Result]],
     ) -> Result:
-        """Reads the body, fetches its images and calls `finish`, for as long as the client stays.
+        """Reads and parses the body, fetches its URLs and calls `finish`.
 
-        `finish` gets the size of its job, in bytes of text.
+        If the client disconnects, whichever step is running is cancelled.
         """
-        lanes, max_images = self._lanes, self._engine_options.max_images
+        pool, max_images = self._pool, self._engine_options.max_images
 
-        def parse() -> tuple[AnyBody, int, bool]:
-            body = parse_body(raw.take, schema, work)
+        def parse() -> tuple[AnyBody, Conversation, MediaSurvey]:
+            body = parse_body(raw.take, schema, ctx)
             self._check_model(body.model)
-            return body, *survey_images(messages_of(body))
+            conversation = self._parse_conversation(body, ctx)
+            return body, conversation, survey_media(conversation)
 
         async def prepare() -> Result:
-            with lanes.prepare(work) as preparation:
+            with pool.prepare(ctx) as jobs:
                 memory = raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE
-                await preparation.hold(lanes.bodies, memory)
+                await jobs.hold(pool.bodies, memory)
                 size = raw.size // _CHEAP_BYTES + num_values
-                body, image_bytes, has_urls = (
-                    parse() if size <= _TINY_JOB else await preparation.run(parse, lanes.text, size)
-                )
-                text_bytes = raw.size - image_bytes
-                if has_urls:
-                    work.park()
-                    messages, hold = messages_of(body), partial(preparation.hold, lanes.fetched)
-                    image_bytes += await fetch_images(messages, self._options, max_images, hold)
-                return await finish(body, text_bytes + image_bytes // _CHEAP_BYTES, preparation)
+                if size <= _TINY_JOB:
+                    body, conversation, media = parse()
+                else:
+                    # Parsing messages also tokenises the start of each text, to refuse early.
+                    size = min(raw.size, size + SAMPLE_CHARACTERS * num_values)
+                    body, conversation, media = await jobs.run(parse, pool.text, size)
+                fetched_bytes = 0
+                if media.links:
+                    ctx.move_to_waiting_budget()
+                    reserve_memory = partial(jobs.hold, pool.fetched)
+                    conversation, fetched_bytes = await fetch_media(
+                        conversation, media, self._options, max_images, reserve_memory
+                    )
+                text_bytes = raw.size - media.num_characters
+                job_size = text_bytes + (media.num_characters + fetched_bytes) // _CHEAP_BYTES
+                return await finish(_Input(body, conversation, job_size), jobs)
 
         with closing(Spool()) as raw:
             num_values = await read_body(http, raw, self._options)
             return await unless_hung_up(http.receive, prepare())
+
+    def _parse_conversation(self, body: Body, ctx: PreprocessContext) -> Conversation:
+        if isinstance(body, ChatBody):
+            return self._frontend.parse_chat(body.messages, ctx=ctx)
+        if isinstance(body, TokenizeBody) and body.messages and body.prompt is None:
+            return self._frontend.parse_chat_to_tokenize(body.messages, ctx)
+        return Conversation(())
 
     def _check_model(self, name: str | None) -> None:
         served = self._frontend.model_name
@@ -250,7 +284,7 @@ class Routes:
 
 async def _error_response(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, _EXPECTED_ERRORS):
-        # Its frames hold the body, in a cycle that only a full collection would free.
+        # The traceback holds the body, in a cycle that only a full garbage collection would free.
         drop_frames(error)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)  # nobody is left to read it

@@ -181,7 +181,3 @@ class TokenizeBody(Body, PromptFields):
 
 class DetokenizeBody(Body):
     tokens: Annotated[list[Integer], FAIL_FAST]
-
-
-def messages_of(body: Body) -> Messages:
-    return (body.messages or []) if isinstance(body, ChatBody | TokenizeBody) else []

@@ -21,7 +21,7 @@ from .metrics import Metrics, log_status
 from .options import ServerOptions
 from .routes import Routes, create_app
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("mmserve")
 
 # Clients reuse a connection for up to 60 s. A server that closes first races their next request.
 KEEP_ALIVE_SECONDS = 75
@@ -39,12 +39,12 @@ class HttpServer(uvicorn.Server):
         self._drain_timeout = options.drain_timeout
         self._drain_deadline: float | None = None
         metrics = Metrics(frontend)
-        self._bridge = AsyncEngine(frontend, metrics, options.max_unread_chunks)
-        self._routes = Routes(frontend, self._bridge, metrics, engine_options, options)
-        self._gate = AdmissionMiddleware(create_app(self._routes), options)
-        metrics.open_requests.set_function(lambda: self._gate.num_open_requests)
+        self._async_engine = AsyncEngine(frontend.engine, metrics, options.max_unread_chunks)
+        self._routes = Routes(frontend, self._async_engine, metrics, engine_options, options)
+        self._admission = AdmissionMiddleware(create_app(self._routes), options)
+        metrics.open_requests.set_function(lambda: self._admission.num_open_requests)
         config = uvicorn.Config(
-            self._gate,
+            self._admission,
             http=_BoundedHeadProtocol,
             lifespan="off",
             ws="none",
@@ -60,7 +60,7 @@ class HttpServer(uvicorn.Server):
         # uvicorn raises a signal again once it has stopped. With its own handler that is harmless.
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop_signal, self.handle_exit)
-        self._frontend.on_death(self._on_engine_death)
+        self._frontend.engine.on_death(self._on_engine_death)
         # A full collection over the objects of torch and transformers would stall every stream.
         gc.freeze()
         self.run([listener])
@@ -69,10 +69,10 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._status_task = asyncio.create_task(log_status(self._frontend))
+        self._status_task = asyncio.create_task(log_status(self._frontend.engine))
         frontend, info = self._frontend, self._frontend.info
         logger.info(
-            f"Engine pid {frontend.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
+            f"Engine pid {frontend.engine.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
             f"{info.products} products, context of {info.max_model_len} tokens, "
             f"KV pool of {info.max_total_tokens} tokens"
         )
@@ -83,13 +83,13 @@ class HttpServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # A second SIGTERM changes nothing: a wrapper may pass on one that also came directly.
         if sig == signal.SIGTERM:
-            self._gate.is_draining = True
+            self._admission.is_draining = True
         else:
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        if self._gate.is_draining:
-            now, num_open = time.monotonic(), self._gate.num_open_requests
+        if self._admission.is_draining:
+            now, num_open = time.monotonic(), self._admission.num_open_requests
             if self._drain_deadline is None:
                 logger.info(
                     f"Draining {num_open} open requests for up to {self._drain_timeout:g} s"
@@ -102,7 +102,7 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down")
         self._status_task.cancel()
-        self._bridge.close()
+        self._async_engine.close()
         self._routes.close()
         await super().shutdown(sockets)
 

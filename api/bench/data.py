@@ -6,15 +6,18 @@ import logging
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mmserve.config import ConfigError
-from mmserve.training.data_file import read_examples
+from mmserve.inputs.conversation import Conversation, MediaPart, Message, TextPart
+from mmserve.inputs.messages import to_openai
+from mmserve.training.data_file import Example, read_examples
 
 from .pictures import Picture
 
@@ -29,9 +32,11 @@ DESCRIBE = "Describe this image in detail."
 _PROMPT_COLUMNS = ("turns", "conversation")
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".tif", ".tiff", ".bmp", ".heic"}
 
-# A request's `messages` and its other fields, with a Picture in place of each URL.
+# A request body, with a Picture in place of each image URL.
 Sample = dict[str, Any]
-PLACE = "place"  # a sample's file and line, which is not sent
+PLACE = "place"  # The key of a sample's file and line. It is for errors, and is not sent.
+# Making a sample opens its images to count their pages, so only the chosen ones are made.
+_LazySample = Callable[[], Sample]
 
 
 @dataclass(frozen=True)
@@ -41,54 +46,39 @@ class Dataset:
 
 
 def load_dataset(source: str | None, count: int, seed: int) -> Dataset:
-    """Exactly `count` samples, in the seed's order. A set that is too small goes round again."""
+    """Returns exactly `count` samples, shuffled by `seed`. A smaller set is repeated."""
     samples = list(_read(source, count))
     if not samples:
         raise ConfigError(f"{source} has no pictures")
     random.Random(seed).shuffle(samples)
-    chosen = map(_page_by_page, samples)
+    chosen = (make() for make in samples)
     return Dataset(source or STAND_IN, list(itertools.islice(itertools.cycle(chosen), count)))
 
 
 def about_picture(picture: Picture, prompt: str) -> Sample:
-    # The picture comes first, so that a prompt's second use finds none of its text in a cache.
-    parts = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": prompt}]
-    return {"messages": [{"role": "user", "content": parts}]}
+    # The image comes first, so that a repeated prompt gets no prefix cache hit on its text.
+    message = Message("user", (MediaPart("image", "", picture.place), TextPart(prompt)))
+    return {"messages": to_openai(Conversation((message,)), lambda _: picture.pages())}
 
 
 def token_limit(sample: Sample) -> float:
-    """The sample's own, or infinity."""
+    """Returns the limit that the sample sets, or infinity."""
     limits: list[float] = [sample.get(n, math.inf) for n in ("max_tokens", "max_completion_tokens")]
     return min(limits)
 
 
-def _page_by_page(sample: Sample) -> Sample:
-    """Pictures are sent as JPEG, so each page of a TIFF needs a part of its own."""
-
-    def pages(part: dict[str, Any]) -> list[dict[str, Any]]:
-        if part.get("type") != "image_url":
-            return [part]
-        image = part["image_url"]
-        return [part | {"image_url": image | {"url": page}} for page in image["url"].pages()]
-
-    for message in sample["messages"]:
-        if isinstance(parts := message.get("content"), list):
-            message["content"] = [page for part in parts for page in pages(part)]
-    return sample
-
-
-def _read(source: str | None, count: int) -> Iterable[Sample]:
+def _read(source: str | None, count: int) -> Iterable[_LazySample]:
     if source is None:
         return _stand_in()
     path = Path(source).expanduser()
     if path.is_file() and path.suffix.lower() != ".parquet":
-        return _chat_requests(path)
+        return (partial(_chat_sample, example) for example in read_examples(path))
     if path.is_dir():
         files = _files_under(path)
         shards = [file for file in files if file.suffix.lower() == ".parquet"]
         if not shards:
             pictures = (file for file in files if file.suffix.lower() in _SUFFIXES)
-            return (about_picture(Picture(file, str(file)), DESCRIBE) for file in pictures)
+            return (partial(about_picture, Picture(file, str(file)), DESCRIBE) for file in pictures)
         train = [file for file in shards if _is_train(file.relative_to(path).as_posix())]
         return _arena(train or shards, count)
     if path.is_file():
@@ -99,7 +89,7 @@ def _read(source: str | None, count: int) -> Iterable[Sample]:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """Without hidden ones, such as the ._cat.jpg that macOS leaves beside cat.jpg."""
+    """Skips hidden files, such as the ._cat.jpg that macOS leaves beside cat.jpg."""
     return sorted(
         file
         for file in folder.rglob("*")
@@ -107,33 +97,23 @@ def _files_under(folder: Path) -> list[Path]:
     )
 
 
-def _stand_in() -> Iterator[Sample]:
+def _stand_in() -> Iterator[_LazySample]:
     for line in (BUNDLED / "arena" / "prompts.jsonl").read_bytes().splitlines():
         row = json.loads(line)
         picture = Picture(BUNDLED / row["picture"], row["picture"], row["long_side"])
-        yield about_picture(picture, row["prompt"])
+        yield partial(about_picture, picture, row["prompt"])
 
 
-def _chat_requests(file: Path) -> Iterator[Sample]:
-    for example in read_examples(file):
-        for message in example.messages:
-            if isinstance(parts := message.get("content"), list):
-                message["content"] = [_chat_part(part, example.place) for part in parts]
-        yield {"messages": example.messages, **example.request_fields, PLACE: example.place}
+def _chat_sample(example: Example) -> Sample:
+    def pages(part: MediaPart) -> list[Picture]:
+        source = str(part.source)
+        if source.startswith(("data:", "http:", "https:")):
+            return Picture(source, example.place).pages()
+        path = url2pathname(urlsplit(source).path) if source.startswith("file:") else source
+        return Picture(Path(path), example.place).pages()
 
-
-def _chat_part(part: dict[str, Any], place: str) -> dict[str, Any]:
-    if part.get("type") != "image":
-        return part
-    # Other keys, such as max_pixels, stay. A data frame fills the keys of other parts with null.
-    options = {key: value for key, value in part.items() if value is not None}
-    source = options.pop("image")
-    if source.startswith("file:"):
-        source = Path(url2pathname(urlsplit(source).path))
-    elif not source.startswith(("data:", "http:", "https:")):
-        source = Path(source)
-    detail = {"detail": options.pop("detail")} if "detail" in options else {}
-    return options | {"type": "image_url", "image_url": {"url": Picture(source, place), **detail}}
+    messages = to_openai(example.conversation, pages)
+    return {"messages": messages, **example.request_fields, PLACE: example.place}
 
 
 def _is_train(shard: str) -> bool:
@@ -141,7 +121,7 @@ def _is_train(shard: str) -> bool:
 
 
 def _hub_shards(name: str) -> Iterator[Path]:
-    """Each is downloaded only when it is needed: the whole of a set can be tens of gigabytes."""
+    """Downloads each shard on demand, since a whole set can be tens of gigabytes."""
     import huggingface_hub
 
     try:
@@ -154,11 +134,11 @@ def _hub_shards(name: str) -> Iterator[Path]:
         ) from error
 
 
-def _arena(shards: Iterable[Path], count: int) -> Iterator[Sample]:
+def _arena(shards: Iterable[Path], count: int) -> Iterator[_LazySample]:
     return itertools.islice(itertools.chain.from_iterable(map(_arena_rows, shards)), count)
 
 
-def _arena_rows(file: Path) -> Iterator[Sample]:
+def _arena_rows(file: Path) -> Iterator[_LazySample]:
     import pyarrow
     import pyarrow.parquet
 
@@ -180,8 +160,8 @@ def _arena_rows(file: Path) -> Iterator[Sample]:
         raise ConfigError(f"cannot read {file} as Parquet: {error}") from error
 
 
-def _arena_sample(images: Any, turns: Any, place: str) -> Sample:
+def _arena_sample(images: Any, turns: Any, place: str) -> _LazySample:
     match images, turns:
         case [{"bytes": bytes(image)}, *_], [[{"content": str(prompt)}, *_], *_]:
-            return about_picture(Picture(image, place), prompt)
+            return partial(about_picture, Picture(image, place), prompt)
     raise ConfigError(f'{place} needs images[0]["bytes"], and a first turn with text as "content"')

@@ -1,95 +1,78 @@
-"""Replaces the image URLs in a request's messages with their bytes, within the limits."""
+"""Fetches the URLs in a conversation, within the limits on time, size and address."""
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, closing
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass, field
 
 from mmserve.config import MIB
+from mmserve.inputs.conversation import Conversation
 from mmserve.request import RequestError
 
 from ..options import ServerOptions
 from ..spool import Spool
 from .files import open_file
 
-CONCURRENT_FETCHES = 16  # of one request
+CONCURRENT_FETCHES = 16  # For one request.
 MAX_URL_LENGTH = 2**16
 
 _SCHEME = re.compile(r"\s*(https?|file):", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Link:
-    name: str  # such as messages[0].content[1]
-    part: dict[str, Any]
-    url: str
-    detail: Any
+class MediaSurvey:
+    num_characters: int = 0  # In all media URLs, data URLs included.
+    num_links: int = 0  # Parts whose URL has to be fetched.
+    links: dict[str, str] = field(default_factory=dict)  # Each such URL, to its first `param`.
 
 
-def survey_images(messages: list[dict[str, Any]]) -> tuple[int, bool]:
-    """The characters in all images' URLs, and whether one of them needs to be fetched."""
-    length, has_links = 0, False
-    for link in _find_images(messages):
-        length += len(link.url)
-        has_links = has_links or _needs_fetch(link)
-    return length, has_links
+def survey_media(conversation: Conversation) -> MediaSurvey:
+    """It takes time for each part, so a large conversation needs a thread."""
+    num_characters = num_links = 0
+    links: dict[str, str] = {}
+    for part in conversation.media:
+        if isinstance(part.source, str):
+            num_characters += len(part.source)
+            if _SCHEME.match(part.source, 0, MAX_URL_LENGTH):
+                num_links += 1
+                links.setdefault(part.source, part.param)
+    return MediaSurvey(num_characters, num_links, links)
 
 
-async def fetch_images(
-    messages: list[dict[str, Any]],
+async def fetch_media(
+    conversation: Conversation,
+    survey: MediaSurvey,
     options: ServerOptions,
     max_images: int,
-    wait_for_room: Callable[[int], Awaitable[None]] | None = None,
-) -> int:
-    """Changes the messages in place, and returns the number of bytes that it fetched.
+    reserve_memory: Callable[[int], Awaitable[None]] | None = None,
+) -> tuple[Conversation, int]:
+    """Returns a copy with bytes in place of the surveyed URLs, and the number of bytes fetched.
 
-    They wait on disk until `wait_for_room` returns. What is malformed is left for the prompt
-    builder to refuse.
+    The files are spooled to disk, and read into memory only once `reserve_memory` returns.
     """
-    found = filter(_needs_fetch, _find_images(messages))
-    links = await asyncio.to_thread(lambda: list(islice(found, max_images + 1)))
-    if len(links) > max_images:
+    if survey.num_links > max_images:
         message = f"the messages have over {max_images} image URLs (--max-images)"
         raise RequestError(message, "messages")
 
+    def with_files() -> Conversation:
+        files = {url: spool.take() for url, spool in spools.items()}
+        return conversation.with_sources(
+            lambda p: files.get(p.source, p.source) if isinstance(p.source, str) else p.source
+        )
+
     fetcher = _Fetcher(options)
-    spools: dict[str, Spool] = {}
     with ExitStack() as stack:
+        spools = {url: stack.enter_context(closing(Spool())) for url in survey.links}
         try:
-            async with asyncio.TaskGroup() as group:  # the first failure cancels the rest
-                for link in links:
-                    if link.url not in spools:
-                        spools[link.url] = stack.enter_context(closing(Spool()))
-                        group.create_task(fetcher.fetch(link, spools[link.url]))
+            async with asyncio.TaskGroup() as group:  # The first failure cancels the rest.
+                for url, param in survey.links.items():
+                    group.create_task(fetcher.fetch(url, param, spools[url]))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        if wait_for_room:
-            await wait_for_room(fetcher.total_bytes)
-        files = await asyncio.to_thread(lambda: {url: s.take() for url, s in spools.items()})
-    for link in links:
-        link.part.pop("image_url", None)
-        link.part.update(type="image", image=files[link.url], detail=link.detail)
-    return fetcher.total_bytes
-
-
-def _find_images(messages: list[dict[str, Any]]) -> Iterator[_Link]:
-    for i, message in enumerate(messages):
-        content = message.get("content")
-        for j, part in enumerate(content if isinstance(content, list) else ()):
-            if isinstance(part, dict) and part.get("type") in ("image", "image_url"):
-                url, detail = part.get(part["type"]), part.get("detail")
-                if isinstance(url, dict):
-                    detail = url.get("detail", detail)
-                    url = url.get("url")
-                if isinstance(url, str):
-                    yield _Link(f"messages[{i}].content[{j}]", part, url, detail)
-
-
-def _needs_fetch(link: _Link) -> bool:
-    return bool(_SCHEME.match(link.url, 0, MAX_URL_LENGTH))
+        if reserve_memory:
+            await reserve_memory(fetcher.total_bytes)
+        return await asyncio.to_thread(with_files), fetcher.total_bytes
 
 
 class _Fetcher:
@@ -101,15 +84,15 @@ class _Fetcher:
         self._slots = asyncio.Semaphore(CONCURRENT_FETCHES)
         self.total_bytes = 0
 
-    async def fetch(self, link: _Link, file: Spool) -> None:
+    async def fetch(self, url: str, param: str, file: Spool) -> None:
         try:
             async with asyncio.timeout_at(self._deadline), self._slots:
-                return await self._collect(link.url, file)
+                return await self._collect(url, file)
         except TimeoutError:
             problem = f"the fetch took over {self._options.fetch_timeout:g} s (--fetch-timeout)"
         except RequestError as error:
             problem = str(error)
-        raise RequestError(f"{link.name}: {problem}", link.name)
+        raise RequestError(f"{param}: {problem}", param)
 
     async def _collect(self, url: str, file: Spool) -> None:
         if len(url) > MAX_URL_LENGTH:

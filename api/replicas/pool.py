@@ -1,4 +1,4 @@
-"""A front end whose engine is a pool of replicas. All that is above it stays as for one engine."""
+"""An EngineClient that spreads requests over Ray Serve replicas."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,6 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from mmserve.config import ConfigError, EngineOptions
-from mmserve.engine.client import EngineClient
-from mmserve.engine.frontend import Frontend
 from mmserve.request import EngineInfo, EngineStats, Event, Request
 
 from ..options import ServerOptions
@@ -20,7 +18,7 @@ from .config import read_config
 from .replica import Report
 from .resume import ResumableRequest
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("mmserve")
 
 Result = TypeVar("Result")
 
@@ -29,17 +27,17 @@ REPORT_TIMEOUT_SECONDS = 10
 _GAUGES = ("num_running", "num_waiting", "kv_cache_usage")
 
 
-class _Pool(EngineClient):
-    """Replaces every public method of EngineClient, and starts no process of its own."""
+class ReplicaPool:
+    """Ray is called from a private event loop, which runs on its own thread."""
 
-    _engine_options: EngineOptions
-    _server_options: ServerOptions
-
-    def __init__(self) -> None:
-        self.stats, self.alive = EngineStats(), False
-        self._config = read_config(self._server_options.replica_config)
-        self._setup: list[object] = []
-        self._latest: dict[str, EngineStats] = {}  # of every replica that there ever was
+    def __init__(self, engine_options: EngineOptions, options: ServerOptions) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError("replicas need Ray: pip install 'mmserve[ray]'")
+        self._engine_options, self._server_options = engine_options, options
+        self.pid, self.stats, self.alive = 0, EngineStats(), False
+        self._config = read_config(options.replica_config)
+        self._setup: list[object] = []  # The start-up messages, replayed to each new replica.
+        self._latest: dict[str, EngineStats] = {}  # By replica, including dead ones.
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._cleanup = contextlib.ExitStack()
         self._loop = asyncio.new_event_loop()
@@ -81,7 +79,7 @@ class _Pool(EngineClient):
         self._wait_for(self._replicas.ask_all("flush_cache"))
 
     def on_death(self, callback: Callable[[], None]) -> None:
-        """It never comes: Ray starts new replicas, and `alive` is false while there is none."""
+        """Never calls back, since Ray replaces dead replicas. `alive` is false while none is up."""
 
     def close(self) -> None:
         self._cleanup.close()
@@ -91,7 +89,7 @@ class _Pool(EngineClient):
 
         def end(task: object) -> None:
             del self._tasks[request.id]
-            resumable.abort()  # which finds open choices only if the task was cancelled
+            resumable.abort()  # This does nothing unless the task was cancelled.
 
         self._tasks[request.id] = asyncio.create_task(resumable.answer(self._replicas.generate))
         self._tasks[request.id].add_done_callback(end)
@@ -106,7 +104,7 @@ class _Pool(EngineClient):
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(REPORT_SECONDS)
-            with contextlib.suppress(TimeoutError):  # one is frozen, which is for Ray to mend
+            with contextlib.suppress(TimeoutError):  # Ray's health check replaces a frozen one.
                 await self._gather_reports(REPORT_TIMEOUT_SECONDS)
 
     async def _gather_reports(self, timeout: float | None) -> list[Report]:
@@ -120,18 +118,8 @@ class _Pool(EngineClient):
         return reports
 
 
-class ReplicatedFrontend(Frontend, _Pool):
-    """By this order of bases, what Frontend asks of its EngineClient goes to the pool."""
-
-    def __init__(self, engine_options: EngineOptions, options: ServerOptions) -> None:
-        if importlib.util.find_spec("ray") is None:
-            raise ConfigError("replicas need Ray: pip install 'mmserve[ray]'")
-        self._engine_options, self._server_options = engine_options, options
-        super().__init__(engine_options)
-
-
 def total_stats(living: list[EngineStats], ever: list[EngineStats]) -> EngineStats:
-    """The counters keep what dead replicas did, or Prometheus would take the drop for a reset."""
+    """Counters include dead replicas, because Prometheus would read a drop as a reset."""
     totals = {
         item.name: sum(
             getattr(one, item.name) for one in (living if item.name in _GAUGES else ever)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mmserve.engine.client import EngineClient
+from mmserve.engine.client import ProcessClient
 from mmserve.finish import token_limit
 from mmserve.request import Delta, EngineError, EngineInfo, EngineStats, Event, Request
 
@@ -57,7 +57,7 @@ class Replica:
         keep_replica_on_loopback()
         self._name = uuid.uuid4().hex
         self._num_streams = 0
-        self._engine = EngineClient()
+        self._engine = ProcessClient()
         for message in setup:
             self._engine.send(message)
         self._info = self._engine.wait_until_ready()

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from mmserve.request import Delta, EngineError, Event, Failure, Request, RequestError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("mmserve")
 
 # A request may be what kills its replicas, so it does not get to try them all for ever.
 MAX_RUNS = 3

@@ -1,4 +1,4 @@
-"""Starts the engine's process, and routes its events to the requests that wait for them."""
+"""The front end's interface to an engine, and the client for an engine in a child process."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 from mmserve.engine.messages import Abort, Flush, Heartbeat, Submit, Update
 from mmserve.request import EngineError, EngineInfo, EngineStats, Event, Failure, Request
@@ -31,8 +31,33 @@ class _Listener:
     open_choices: int
 
 
-class EngineClient:
-    """Every submitted request ends exactly once: by its last Delta, or by a Failure."""
+class EngineClient(Protocol):
+    """Every submitted request ends exactly once: with each choice's last Delta, or a Failure."""
+
+    pid: int  # Of the engine's process, for the log.
+    stats: EngineStats
+    alive: bool
+
+    def send(self, message: object) -> None:
+        """Passes the engine a start-up message, before `wait_until_ready`."""
+
+    def wait_until_ready(self) -> EngineInfo: ...
+
+    def submit(self, requests: Sequence[Request], on_event: Callable[[Event], None]) -> None:
+        """Takes prompts with the same params. Never blocks; `on_event` runs on another thread."""
+
+    def abort(self, request_id: str) -> None: ...
+
+    def flush_cache(self) -> None: ...
+
+    def on_death(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` once the engine has died, unless `close` stopped it."""
+
+    def close(self) -> None: ...
+
+
+class ProcessClient:
+    """An EngineClient that starts the engine as a child process, and talks to it over a socket."""
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
@@ -48,7 +73,7 @@ class EngineClient:
         self.stats = EngineStats()
         self.alive = True
         self._closing = False
-        self._patience = math.inf  # until the first heartbeat
+        self._heartbeat_timeout = math.inf  # Each heartbeat carries the real value.
         self._silent_seconds = 0.0
         self._lock = threading.Lock()
         self._listeners: dict[str, _Listener] = {}
@@ -74,7 +99,6 @@ class EngineClient:
         return reply
 
     def submit(self, requests: Sequence[Request], on_event: Callable[[Event], None]) -> None:
-        """Takes prompts with the same params. Never blocks; `on_event` runs on another thread."""
         with self._lock:
             self._check_alive()
             for request in requests:
@@ -95,7 +119,6 @@ class EngineClient:
         self._check_alive()
 
     def on_death(self, callback: Callable[[], None]) -> None:
-        """Call back once the engine has died, unless `close` stopped it."""
         with self._lock:
             self._death_callbacks.append(callback)
             died = not (self.alive or self._closing)
@@ -104,13 +127,13 @@ class EngineClient:
 
     def close(self) -> None:
         self._closing, self.alive = True, False
-        self._kill()  # it holds nothing that needs saving
+        self._kill()  # The engine has no state to save.
         self._process.wait()
         self.send(None)
 
     def _kill(self) -> None:
-        """The engine leads a process group, with its other ranks in it."""
-        if self._process.returncode is None:  # or else the id may be another's by now
+        """Kills the engine's process group, which includes its workers."""
+        if self._process.returncode is None:  # Once it is reaped, its pid may be reused.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
@@ -120,16 +143,18 @@ class EngineClient:
             self._silent_seconds = 0.0
             if not isinstance(message, Heartbeat):
                 return message
-            self._patience = message.patience
+            self._heartbeat_timeout = message.patience
 
     def _watch_heartbeat(self) -> None:
-        """Counts its own ticks, so a pause of the whole machine is not held against the engine."""
-        while self._silent_seconds <= self._patience:
+        """Counts ticks and not wall time, so that suspending the machine causes no timeout."""
+        while self._silent_seconds <= self._heartbeat_timeout:
             time.sleep(_WATCH_SECONDS)
             self._silent_seconds += _WATCH_SECONDS
             if not self.alive:
                 return
-        logger.error("the engine has been silent for %g s (--rank-timeout)", self._patience)
+        logger.error(
+            "the engine has been silent for %g s (--rank-timeout)", self._heartbeat_timeout
+        )
         self._kill()
         # A process that is stuck in a driver outlives the kill, and would keep the reader waiting.
         with socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
@@ -145,7 +170,7 @@ class EngineClient:
                 while (message := self._outbox.get()) is not None:
                     self._connection.send(message)
         finally:
-            self._kill()  # with no writer it is of no use; the reader tells the requests
+            self._kill()  # The reader thread then sees the end of file, and fails the requests.
 
     def _read(self) -> None:
         try:
@@ -184,5 +209,5 @@ class EngineClient:
 def _notify(listener: _Listener, event: Event) -> None:
     try:
         listener.on_event(event)
-    except Exception:  # one listener's fault must not end the others' requests
+    except Exception:  # A bug in one listener must not end other requests.
         logger.exception("a request's listener failed")

@@ -1,16 +1,19 @@
-"""The engine as the HTTP server and `LLM` see it: prepare a request, then submit it."""
+"""Turns chats and prompts into validated requests, for both the HTTP server and `LLM`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmserve.config import EngineOptions
 from mmserve.engine.admission import admit, admit_all, check_limits, check_token_ids
 from mmserve.engine.client import EngineClient
 from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.grammar.constraint import constrain, needs_grammar
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.conversation import Conversation
+from mmserve.inputs.messages import Dialect
 from mmserve.request import (
     ContextExceeded,
     Prompt,
@@ -22,59 +25,59 @@ from mmserve.request import (
     context_exceeded,
 )
 
-if TYPE_CHECKING:
-    from mmserve.inputs.work import Work
-
-_TOKENIZE_CONTEXTS = 4  # a client that is trimming a prompt needs to count one that is too long
+# /tokenize takes this many times the context, so that clients can measure a prompt to trim it.
+_TOKENIZE_CONTEXTS = 4
 
 
 @dataclass(frozen=True)
 class PendingRequest:
-    """A request with its prompt built, which `constrain` makes ready to submit."""
+    """A request whose prompt is built, but whose grammar is not yet compiled."""
 
     request: Request
-    asked: SamplingParams  # with the format, which admission takes out of the request's own
+    original_params: SamplingParams  # Admission strips the output format from `request.params`.
     tools: Tools | None = None
     thinking: Thinking = "never"
 
     @property
     def needs_grammar(self) -> bool:
-        return needs_grammar(self.asked, self.tools)
+        return needs_grammar(self.original_params, self.tools)
 
     def constrain(
         self, compiler: GrammarCompiler, options: EngineOptions, cancelled: Event | None = None
     ) -> Request:
-        """Checks and compiles the grammar. It takes no time unless `needs_grammar`."""
-        constraint = constrain(self.asked, self.tools, options, cancelled)
+        """Checks and compiles the grammar. It returns at once unless `needs_grammar`."""
+        constraint = constrain(self.original_params, self.tools, options, cancelled)
         source = constraint.source(self.thinking)
         grammar = compiler.compile(source, constraint.param, cancelled) if source else None
         reply_format = constraint.reply_format(self.thinking)
         return replace(self.request, grammar=grammar, reply_format=reply_format)
 
 
-class Frontend(EngineClient):
-    """The methods that make requests or tokens block, are thread-safe, and raise RequestError.
+class Frontend:
+    """Prepares requests, which the caller then submits to `engine`.
 
-    `prepare_*` is `build_*` and then `constrain`. A server runs the two on different threads.
+    The methods that make requests or tokens block, are thread-safe, and raise RequestError.
+    `prepare_*` is `build_*` followed by `constrain`; the server runs those as separate jobs.
     """
 
-    def __init__(self, options: EngineOptions) -> None:
-        super().__init__()
+    def __init__(self, options: EngineOptions, engine: EngineClient) -> None:
+        """Takes ownership of `engine`, sends it the model, and waits until it is ready."""
+        self.engine = engine
         try:
-            # Imported only now, so that both processes spend their seconds of imports together.
+            # These imports take seconds. Done here, they overlap with the engine process's own.
             from mmserve.models.model_config import load_model_config
 
             with_weights = options.load_format != "dummy"
             self._model = load_model_config(options.model, with_weights=with_weights)
-            self.send((options, self._model))
+            engine.send((options, self._model))
             from mmserve.inputs import PromptBuilder
 
             self._prompts = PromptBuilder.from_options(self._model, options)
             self._token_bytes = self._prompts.token_bytes()
-            self.send((self._token_bytes, self._prompts.special_token_bytes()))
-            self.info = self.wait_until_ready()
+            engine.send((self._token_bytes, self._prompts.special_token_bytes()))
+            self.info = engine.wait_until_ready()
         except BaseException:
-            super().close()
+            engine.close()
             raise
         self.model_name = options.served_model_name or options.model
         self._options = options
@@ -82,12 +85,23 @@ class Frontend(EngineClient):
             grammar_vocabulary(self._token_bytes, self._model.eos_token_ids),
             options.grammar_timeout,
         )
-        self._most_to_tokenize = _TOKENIZE_CONTEXTS * self._model.decoder.max_positions
+        self._max_tokenize_tokens = _TOKENIZE_CONTEXTS * self._model.decoder.max_positions
+
+    def parse_chat(
+        self, messages: object, dialect: Dialect = "openai", ctx: PreprocessContext | None = None
+    ) -> Conversation:
+        """The first step of a chat request. The caller then loads the media that it names."""
+        return self._prompts.parse(messages, dialect, self.info.capacity, ctx)
+
+    def parse_chat_to_tokenize(self, messages: object, ctx: PreprocessContext) -> Conversation:
+        """Like `parse_chat`, but with the higher length limit of `tokenize_chat`."""
+        with self._tokenize_limit() as limit:
+            return self._prompts.parse(messages, max_tokens=limit, ctx=ctx)
 
     def prepare_chat(
-        self, messages: list[dict[str, Any]], params: SamplingParams, **options: Any
+        self, conversation: Conversation, params: SamplingParams, **options: Any
     ) -> Request:
-        return self.constrain(self.build_chat(messages, params, **options))
+        return self.constrain(self.build_chat(conversation, params, **options))
 
     def prepare_text(
         self, prompt: str | list[int], params: SamplingParams, **options: Any
@@ -97,7 +111,7 @@ class Frontend(EngineClient):
 
     def build_chat(
         self,
-        messages: list[dict[str, Any]],
+        conversation: Conversation,
         params: SamplingParams,
         *,
         tools: list[dict[str, Any]] | None = None,
@@ -109,10 +123,10 @@ class Frontend(EngineClient):
         """`prompt_options` are the keywords of `PromptBuilder.chat`."""
         check_limits(params, self._options)
         functions, callable_tools = self._prompts.read_tools(
-            tools, tool_choice, parallel_tool_calls, self.info.capacity, prompt_options.get("work")
+            tools, tool_choice, parallel_tool_calls, self.info.capacity, prompt_options.get("ctx")
         )
         prompt = self._prompts.chat(
-            messages,
+            conversation,
             functions=functions,
             max_tokens=self.info.capacity,
             cache_salt=cache_salt,
@@ -132,11 +146,11 @@ class Frontend(EngineClient):
         *,
         add_special_tokens: bool = True,
         cache_salt: str = "",
-        work: "Work | None" = None,
+        ctx: PreprocessContext | None = None,
     ) -> list[PendingRequest]:
         check_limits(params, self._options)
         tokenized = (
-            self._prompts.text(prompt, add_special_tokens, self.info.capacity, work)
+            self._prompts.text(prompt, add_special_tokens, self.info.capacity, ctx)
             if isinstance(prompt, str)
             else Prompt(list(prompt))
             for prompt in prompts
@@ -144,28 +158,28 @@ class Frontend(EngineClient):
         requests = admit_all(tokenized, params, self._model, self.info, cache_salt)
         return [PendingRequest(request, params) for request in requests]
 
-    def constrain(self, pending: PendingRequest, work: "Work | None" = None) -> Request:
-        return pending.constrain(self._grammars, self._options, work.cancelled if work else None)
+    def constrain(self, pending: PendingRequest, ctx: PreprocessContext | None = None) -> Request:
+        return pending.constrain(self._grammars, self._options, ctx.cancelled if ctx else None)
 
     def constrain_all(
-        self, pending: list[PendingRequest], work: "Work | None" = None
+        self, pending: list[PendingRequest], ctx: PreprocessContext | None = None
     ) -> list[Request]:
-        """For the prompts of one request, which share its grammar."""
-        first = self.constrain(pending[0], work)
+        """Compiles one grammar for all the prompts of an HTTP request."""
+        first = self.constrain(pending[0], ctx)
         return [
             replace(one.request, grammar=first.grammar, reply_format=first.reply_format)
             for one in pending
         ]
 
     def tokenize(
-        self, prompt: str, add_special_tokens: bool = True, work: "Work | None" = None
+        self, prompt: str, add_special_tokens: bool = True, ctx: PreprocessContext | None = None
     ) -> list[int]:
-        with self._tokenize_limit() as most:
-            return list(self._prompts.text(prompt, add_special_tokens, most, work).token_ids)
+        with self._tokenize_limit() as limit:
+            return list(self._prompts.text(prompt, add_special_tokens, limit, ctx).token_ids)
 
     def tokenize_chat(
         self,
-        messages: list[dict[str, Any]],
+        conversation: Conversation,
         *,
         tools: object = None,
         tool_choice: object = None,
@@ -173,27 +187,27 @@ class Frontend(EngineClient):
         **prompt_options: Any,
     ) -> list[int]:
         """Takes the options of `build_chat`, including those that do not change a prompt."""
-        with self._tokenize_limit() as most:
-            work = prompt_options.get("work")
-            functions, _ = self._prompts.read_tools(tools, max_tokens=most, work=work)
+        with self._tokenize_limit() as limit:
+            ctx = prompt_options.get("ctx")
+            functions, _ = self._prompts.read_tools(tools, max_tokens=limit, ctx=ctx)
             prompt = self._prompts.chat(
-                messages, functions=functions, max_tokens=most, **prompt_options
+                conversation, functions=functions, max_tokens=limit, **prompt_options
             )
         return list(prompt.token_ids)
 
     @contextmanager
     def _tokenize_limit(self) -> Iterator[int]:
-        """The prompt builder would call this limit the model's context."""
+        """Rewords length errors, which would otherwise report this limit as the context length."""
         try:
-            yield self._most_to_tokenize
+            yield self._max_tokenize_tokens
         except ContextExceeded as error:
-            problem = f"{error.problem}; at most {self._most_to_tokenize} tokens can be counted"
+            problem = f"{error.problem}; at most {self._max_tokenize_tokens} tokens can be counted"
             raise context_exceeded(self.info.max_model_len, problem, error.param or "") from None
 
     def detokenize(self, token_ids: list[int]) -> str:
         """Special tokens are shown by name."""
-        if len(token_ids) > self._most_to_tokenize:
-            raise RequestError(f"tokens takes at most {self._most_to_tokenize} ids", "tokens")
+        if len(token_ids) > self._max_tokenize_tokens:
+            raise RequestError(f"tokens takes at most {self._max_tokenize_tokens} ids", "tokens")
         check_token_ids("tokens", token_ids, len(self._token_bytes))
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
@@ -203,8 +217,8 @@ class Frontend(EngineClient):
 
     def flush_cache(self) -> None:
         self._prompts.image_cache.clear()
-        super().flush_cache()
+        self.engine.flush_cache()
 
     def close(self) -> None:
-        super().close()
+        self.engine.close()
         self._grammars.close()

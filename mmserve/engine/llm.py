@@ -1,4 +1,4 @@
-"""The engine from Python, without HTTP."""
+"""The offline Python API: the same engine as the server's, without HTTP."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,9 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from mmserve.config import EngineOptions
+from mmserve.engine.client import ProcessClient
 from mmserve.engine.frontend import Frontend
+from mmserve.inputs.local_media import load_media, name_files_in_errors
 from mmserve.outputs.reply import ReplyParser
 from mmserve.request import (
     Delta,
@@ -25,7 +27,7 @@ from mmserve.request import (
     excerpt,
 )
 
-Conversation = list[dict[str, Any]]
+Messages = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -39,7 +41,7 @@ class ToolCall:
 @dataclass
 class Completion:
     index: int
-    text: str = ""  # of a chat answer, without its reasoning and calls
+    text: str = ""  # For a chat, this excludes the reasoning and the tool calls.
     tokens: list[Token] = field(default_factory=list)
     finish_reason: ReplyFinishReason | None = None
     usage: Usage | None = None
@@ -66,12 +68,13 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         if "tp" in options:
             options["tensor_parallel_size"] = options.pop("tp")
-        self._frontend = Frontend(EngineOptions(str(model), **options))
+        engine_options = EngineOptions(str(model), **options)
+        self._frontend = Frontend(engine_options, ProcessClient())
         self._close = weakref.finalize(self, self._frontend.close)
 
     def chat(
         self,
-        messages: Conversation | list[Conversation],
+        messages: Messages | list[Messages],
         sampling_params: Params = None,
         **prompt_options: Any,
     ) -> list[RequestOutput]:
@@ -79,7 +82,7 @@ class LLM:
 
         `prompt_options` are tools, tool_choice, parallel_tool_calls, mm_processor_kwargs,
         chat_template_kwargs, add_generation_prompt, continue_final_message, reasoning_effort and
-        cache_salt. If one conversation is at fault, the error names it and none is answered.
+        cache_salt. If one conversation is invalid, the error names it and none is run.
         """
         is_batch = _is_list(messages) and messages and _is_list(messages[0])
         prepare = partial(self._prepare_chat, **prompt_options)
@@ -88,7 +91,7 @@ class LLM:
 
     def stream_chat(
         self,
-        messages: Conversation,
+        messages: Messages,
         sampling_params: SamplingParams | None = None,
         **prompt_options: Any,
     ) -> Iterator[Delta]:
@@ -123,13 +126,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare_chat(
-        self, messages: Conversation, params: SamplingParams, **options: Any
-    ) -> Request:
-        from mmserve.inputs.qwen_messages import name_image_files, resolve_images
-
-        with name_image_files(messages):
-            return self._frontend.prepare_chat(resolve_images(messages), params, **options)
+    def _prepare_chat(self, messages: Messages, params: SamplingParams, **options: Any) -> Request:
+        conversation = self._frontend.parse_chat(messages, "qwen")
+        with name_files_in_errors(conversation):
+            return self._frontend.prepare_chat(load_media(conversation), params, **options)
 
     def _prepare_text(self, prompt: Any, params: SamplingParams, **options: Any) -> Request:
         if not (isinstance(prompt, str) or _is_list(prompt)):
@@ -156,7 +156,9 @@ class LLM:
         open_choices = sum(request.params.n for request in requests)
         try:
             for request in requests:
-                self._frontend.submit([replace(request, client_id=requests[0].id)], events.put)
+                self._frontend.engine.submit(
+                    [replace(request, client_id=requests[0].id)], events.put
+                )
             while open_choices:
                 event = events.get()
                 if isinstance(event, Failure):
@@ -167,7 +169,7 @@ class LLM:
                 yield event
         finally:
             for request in requests:
-                self._frontend.abort(request.id)
+                self._frontend.engine.abort(request.id)
 
 
 def _extend(completion: Completion, piece: ReplyPiece) -> None:

@@ -1,4 +1,7 @@
-"""Bounds the work in flight over all requests, so that a small job never waits for a large one."""
+"""Limits on concurrent preprocessing jobs, shared by all requests.
+
+Each size class has its own queue and limits, so a small job never waits for a large one.
+"""
 
 import heapq
 import itertools
@@ -7,11 +10,11 @@ import threading
 import time
 from concurrent.futures import Future
 
-# Within a lane smaller jobs go first, but none overtakes a job that has waited this long.
+# Within a size class smaller jobs go first, but none overtakes a job that has waited this long.
 _OVERTAKING_SECONDS = 10
 
 
-class Lane:
+class SizeClass:
     """Runs up to `max_jobs` jobs of at most `max_size`, whose sizes sum to at most `capacity`.
 
     A job that is larger than the capacity runs alone.
@@ -45,8 +48,8 @@ class Lane:
     def _grant(self) -> None:
         while self._waiting:
             job = self._waiting[0][2]
-            has_room = self._used + job.size <= self._capacity or not self._running
-            if not (job.granted.cancelled() or (has_room and len(self._running) < self._max_jobs)):
+            fits = self._used + job.size <= self._capacity or not self._running
+            if not (job.granted.cancelled() or (fits and len(self._running) < self._max_jobs)):
                 return
             heapq.heappop(self._waiting)
             if job.granted.set_running_or_notify_cancel():
@@ -56,23 +59,23 @@ class Lane:
 
 
 class Reservation:
-    """A job's place in a lane. A thread or a coroutine waits for `granted`."""
+    """A queued or running job. A thread or a coroutine waits for `granted` before it starts."""
 
-    def __init__(self, lane: Lane, size: int) -> None:
+    def __init__(self, size_class: SizeClass, size: int) -> None:
         self.size = size
         self.granted = Future[None]()
-        self._lane = lane
-        lane.add(self)
+        self._size_class = size_class
+        size_class.add(self)
 
     def close(self) -> None:
-        """Leaves the queue, or gives the room back. It may be called twice."""
-        self._lane.remove(self)
+        """Leaves the queue, or releases the granted capacity. It is idempotent."""
+        self._size_class.remove(self)
 
 
 class Budget:
-    def __init__(self, *lanes: Lane) -> None:
-        """The lanes are in order of size, and the last takes any size."""
-        self._lanes = lanes
+    def __init__(self, *size_classes: SizeClass) -> None:
+        """The classes must be in order of size, and the last must take any size."""
+        self._size_classes = size_classes
 
     def reserve(self, size: int) -> Reservation:
-        return Reservation(next(lane for lane in self._lanes if size <= lane.max_size), size)
+        return Reservation(next(c for c in self._size_classes if size <= c.max_size), size)

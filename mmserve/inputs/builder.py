@@ -1,4 +1,4 @@
-"""Puts the template, the tokenizer and the image preprocessor together."""
+"""Builds prompts with the chat template, the tokenizer and the image preprocessor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,20 +7,22 @@ from typing import Any
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.inputs import reasoning
-from mmserve.inputs.conversation import ConversationRenderer
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.conversation import Conversation, Message
 from mmserve.inputs.images import PromptImages
 from mmserve.inputs.length import LengthCheck
-from mmserve.inputs.messages import Message, check_unicode, parse_messages
+from mmserve.inputs.messages import Dialect, MessageParser
+from mmserve.inputs.renderer import ConversationRenderer
+from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.inputs.template import ChatTemplate, RenderOptions, find_template
 from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.inputs.tools import Functions, choose_tools, parse_functions
-from mmserve.inputs.work import Work
 from mmserve.models.registry import find_text_family
 from mmserve.request import HERMES, Prompt, RequestError, Thinking, Tools
 
 
 class PromptBuilder:
-    """Gives the ids and pixels that transformers' processor gives. Threads may share one."""
+    """Produces the same token ids and pixels as transformers' processor. It is thread-safe."""
 
     def __init__(
         self,
@@ -57,9 +59,21 @@ class PromptBuilder:
         allowed = options.allowed_special_tokens
         return cls(config, options.chat_template, options.mm_processor_kwargs, *limits, allowed)
 
+    def parse(
+        self,
+        messages: object,
+        dialect: Dialect = "openai",
+        max_tokens: int | None = None,
+        ctx: PreprocessContext | None = None,
+    ) -> Conversation:
+        """Validates messages, and stops as soon as they are clearly over `max_tokens`."""
+        template, _ = self._chat_template()
+        length = LengthCheck(self._tokenizer, max_tokens, "messages", ctx or PreprocessContext())
+        return MessageParser(dialect, template.identifiers, length).parse(messages)
+
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Conversation | Sequence[Mapping[str, Any]],
         *,
         functions: Functions | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -69,26 +83,23 @@ class PromptBuilder:
         reasoning_effort: str | None = None,
         max_tokens: int | None = None,
         cache_salt: str = "",
-        work: Work | None = None,
+        ctx: PreprocessContext | None = None,
     ) -> Prompt:
-        """`max_tokens` is the longest prompt that could be served, and only bounds the work here.
+        """Takes a conversation whose URLs and paths are already loaded, or OpenAI's messages.
 
-        A finished prompt comes back even if it is longer, so that the caller can name its length.
+        `max_tokens` is the longest prompt that could be served, and only bounds the work here.
+        A finished prompt is returned even if it is longer, so the caller can report its length.
         """
-        if self._template is None or self._renderer is None:
-            raise RequestError(
-                "this model has no chat template: give it one with --chat-template, or send a "
-                "plain prompt",
-                "messages",
-            )
-        work = work or Work()
-        length = LengthCheck(self._tokenizer, max_tokens, "messages", work)
-        parsed, images = parse_messages(messages, self._template.words, length)
-        parsed, images = self._images.admit(parsed, images, work)
+        template, renderer = self._chat_template()
+        ctx = ctx or PreprocessContext()
+        if not isinstance(messages, Conversation):
+            messages = self.parse(messages, max_tokens=max_tokens, ctx=ctx)
+        conversation = self._images.check_and_split_pages(messages, ctx)
+        length = LengthCheck(self._tokenizer, max_tokens, "messages", ctx)
         image_options = self._images.check_options(mm_processor_kwargs)
-        variables = self._template.check_variables(chat_template_kwargs, length)
+        variables = template.check_variables(chat_template_kwargs, length)
         if continue_final_message:
-            _check_continuable(parsed, add_generation_prompt)
+            _check_continuable(conversation.messages, add_generation_prompt)
         options = RenderOptions(
             [{"type": "function", "function": f} for f in (functions or {}).values()],
             reasoning.with_effort(variables, reasoning_effort),
@@ -96,26 +107,26 @@ class PromptBuilder:
             continue_final_message,
         )
 
-        parsed = [self._template.escape(self._template.compact(message)) for message in parsed]
-        render = partial(self._renderer.render, options=options, work=work)
-        thinks = self._template.knows_thinking
+        escaped = [template.escape(template.compact(message)) for message in conversation.messages]
+        render = partial(renderer.render, options=options, ctx=ctx)
+        thinks = template.supports_thinking
         if thinks and continue_final_message:
-            text = reasoning.render_continued(parsed, render, self._tokenizer.mark)
+            text = reasoning.render_continued(escaped, render, self._tokenizer.mark)
         else:
-            text = render(parsed)
+            text = render(escaped)
         turned_off = reasoning_effort == "none" and not options.variables["enable_thinking"]
         if thinks and turned_off and options.add_generation_prompt:
             text += self._tokenizer.mark(reasoning.empty_thought(text))
 
-        LengthCheck(self._tokenizer, max_tokens, "messages", work).add_prompt(text)
+        LengthCheck(self._tokenizer, max_tokens, "messages", ctx).add_prompt(text)
         token_ids = self._encode(text, "messages")
         prompt = Prompt(token_ids)
         if self._config.vision is not None:
             prompt = self._images.insert(
-                token_ids, images, image_options, max_tokens, cache_salt, work
+                token_ids, conversation.media, image_options, max_tokens, cache_salt, ctx
             )
         if thinks and continue_final_message:
-            prompt = replace(prompt, thinking=reasoning.thinking_within(parsed[-1]))
+            prompt = replace(prompt, thinking=reasoning.thinking_within(escaped[-1]))
         return prompt
 
     def text(
@@ -123,14 +134,14 @@ class PromptBuilder:
         prompt: str,
         add_special_tokens: bool = True,
         max_tokens: int | None = None,
-        work: Work | None = None,
+        ctx: PreprocessContext | None = None,
     ) -> Prompt:
-        """A raw prompt, whose author is trusted to write special tokens."""
+        """Tokenises a completion's prompt. Unlike chat messages, it may hold special tokens."""
         if not isinstance(prompt, str):
             raise RequestError("prompt must be a string", "prompt")
-        work = work or Work()
-        LengthCheck(self._tokenizer, max_tokens, "prompt", work, raw=True).add_prompt(prompt)
-        check_unicode(prompt, "prompt", work)
+        ctx = ctx or PreprocessContext()
+        LengthCheck(self._tokenizer, max_tokens, "prompt", ctx, raw=True).add_prompt(prompt)
+        refuse_surrogates(prompt, "prompt", ctx.check_cancelled)
         return Prompt(self._encode(self._tokenizer.mark(prompt), "prompt", add_special_tokens))
 
     def read_tools(
@@ -139,31 +150,42 @@ class PromptBuilder:
         choice: object = None,
         parallel: bool | None = None,
         max_tokens: int | None = None,
-        work: Work | None = None,
+        ctx: PreprocessContext | None = None,
     ) -> tuple[Functions, Tools | None]:
-        """The functions for `chat` to show, and what the answer may call."""
-        LengthCheck(self._tokenizer, max_tokens, "tools", work or Work()).add_json(tools)
-        functions = parse_functions(tools, work)
+        """Returns the functions to pass to `chat`, and the tools that the model may call."""
+        LengthCheck(self._tokenizer, max_tokens, "tools", ctx or PreprocessContext()).add_json(
+            tools
+        )
+        functions = parse_functions(tools, ctx)
         call_format = self._template.call_format if self._template else HERMES
         return functions, choose_tools(functions, choice, parallel, call_format)
 
     def thinking(self, prompt: Prompt) -> Thinking:
-        if not (self._template and self._template.knows_thinking):
+        if not (self._template and self._template.supports_thinking):
             return "never"
         ending = self._tokenizer.pretrained.decode(list(prompt.token_ids[-16:]))
         return prompt.thinking or reasoning.thinking_after(ending)
 
     def token_bytes(self) -> list[bytes]:
-        """What each id adds to the text: nothing for a special token or an id with no token."""
+        """The bytes of each token id. They are empty for special tokens and unused ids."""
         return self._tokenizer.token_bytes(self._config.decoder.vocab_size)
 
     def special_token_bytes(self) -> dict[int, bytes]:
-        """What special tokens add to the text of an answer that keeps them."""
+        """The bytes of each special token, for requests with skip_special_tokens=False."""
         return self._tokenizer.special_token_bytes()
 
     def token_name(self, token_id: int) -> str:
         """The vocabulary's own spelling, or "" for an id with no token."""
         return self._tokenizer.token_name(token_id)
+
+    def _chat_template(self) -> tuple[ChatTemplate, ConversationRenderer]:
+        if self._template is None or self._renderer is None:
+            raise RequestError(
+                "this model has no chat template: give it one with --chat-template, or send a "
+                "plain prompt",
+                "messages",
+            )
+        return self._template, self._renderer
 
     def _encode(self, text: str, param: str, add_special_tokens: bool = False) -> list[int]:
         token_ids = self._tokenizer.encode(text, add_special_tokens)
@@ -173,10 +195,10 @@ class PromptBuilder:
         return token_ids
 
 
-def _check_continuable(messages: list[Message], add_generation_prompt: bool | None) -> None:
+def _check_continuable(messages: Sequence[Message], add_generation_prompt: bool | None) -> None:
     param = "continue_final_message"
     if add_generation_prompt:
         raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
-    if "tool_calls" in messages[-1]:
+    if messages[-1].tool_calls:
         name = f"messages[{len(messages) - 1}]"
         raise RequestError(f"{param} cannot continue {name}, which ends with a tool call", name)

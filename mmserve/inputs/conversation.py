@@ -1,183 +1,122 @@
-"""Renders a conversation so that every message reaches the prompt, or names one that cannot."""
+"""A conversation as typed, immutable data, independent of any wire format or chat template."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
 
-from mmserve.inputs import rewrite
-from mmserve.inputs.messages import Content, Message, append_text, count_images, text_part
-from mmserve.inputs.rewrite import Rewrite
-from mmserve.inputs.template import (
-    CALL_PROBE,
-    PROBE_TOOL,
-    PROBE_TOOL_NAME,
-    ChatTemplate,
-    RenderOptions,
-    TemplateError,
-)
-from mmserve.inputs.tracing import Trace
-from mmserve.inputs.work import Work
-from mmserve.request import RequestError
+from PIL import Image
 
-_END = "\ud802"  # of a continued message; like MARK, it is in no client's text
+from mmserve.request import Modality
 
-# Renders some messages, or raises TemplateError.
-_Attempt = Callable[[list[Message], RenderOptions], object]
-# Rewrites, each with the conversations that it is for.
-_Candidates = list[tuple[Rewrite, list[list[Message]]]]
+TOOL_RESULT_ROLES = ("tool", "function", "ipython")
 
 
-class _Dropped(TemplateError):
-    """The template left something out. `param` names it, if that is known."""
-
-    def __init__(self, problem: str, param: str | None = None) -> None:
-        super().__init__(problem)
-        self.param = param
+@dataclass(frozen=True, slots=True)
+class TextPart:
+    text: str
 
 
-class ConversationRenderer:
-    """A conversation that the template shows whole is rendered as it is. Any other is rewritten."""
+@dataclass(frozen=True, slots=True)
+class MediaPart:
+    modality: Modality
+    # A string is a URL or a path. Only data URLs may remain once the prompt is built.
+    # It is empty in a data file's placeholder, which the file's reader fills in.
+    source: Image.Image | bytes | str
+    param: str  # Names the part in errors, such as messages[0].content[1].
+    detail: str | None = None  # OpenAI's: auto, low, high or original.
+    options: Mapping[str, Any] = field(default_factory=dict)  # For the processor: max_pixels, ...
+    frame: int = 0  # The page of a TIFF.
 
-    def __init__(self, template: ChatTemplate, image_token: str | None) -> None:
-        self._template, self._image_token = template, image_token
-        needed = self._needed_rewrites()
-        plainest: list[Rewrite] = [
-            self._tools_as_text,
-            rewrite.system_as_user,
-            rewrite.join_text_parts,
-        ]
-        self._fallbacks: list[Sequence[Rewrite]] = [needed, plainest] if needed else [plainest]
-
-    def render(self, messages: list[Message], options: RenderOptions, work: Work) -> str:
-        rewrites = self._choose_rewrites(messages, options, work)
-        attempt = partial(self._render, rewrites)
-        work.check()
-        try:
-            return attempt(messages, options)
-        except TemplateError as error:
-            raise _refusal(error, attempt, messages, options, work) from error
-
-    def _choose_rewrites(
-        self, messages: list[Message], options: RenderOptions, work: Work
-    ) -> Sequence[Rewrite]:
-        failures = []
-        for rewrites in [(), *self._fallbacks]:
-            work.check()
-            try:
-                self._check_whole(rewrites, messages, options)
-                return rewrites
-            except TemplateError as error:
-                failures.append((error.with_traceback(None), partial(self._check_whole, rewrites)))
-        # The last try is the furthest from what was sent, so its error would help the least.
-        raise _refusal(*failures[-2], messages, options, work)
-
-    def _needed_rewrites(self) -> list[Rewrite]:
-        """Each is tried on the conversations that it is for, and kept if it rescues one."""
-        system, user, assistant = (_turn(role) for role in ("system", "user", "assistant"))
-        parts = [text_part("?"), text_part("?")]
-        results = [[user, assistant, _turn(role)] for role in ("tool", "function", "ipython")]
-        of_content: _Candidates = [
-            (rewrite.join_text_parts, [[_turn("system", parts), user], [_turn("user", parts)]]),
-            (rewrite.strings_as_parts, [[system, user], [user, assistant, user]]),
-        ]
-        of_roles: _Candidates = [
-            (rewrite.system_as_user, [[system, user]]),
-            (rewrite.merge_leading_system, [[system, system, user]]),
-            (rewrite.later_system_as_user, [[system, user, assistant, system, user]]),
-            (rewrite.results_as_tool, results),
-            (rewrite.text_before_calls, [[user, CALL_PROBE[1] | assistant, CALL_PROBE[2]]]),
-            (self._tools_as_text, results),
-        ]
-        # Rewriting roles makes new content, so the rewrites of content come last.
-        last = self._rescuers(of_content, [])
-        return self._rescuers(of_roles, last) + last
-
-    def _rescuers(self, candidates: _Candidates, last: list[Rewrite]) -> list[Rewrite]:
-        kept: list[Rewrite] = []
-        for candidate, probes in candidates:
-            failing = [probe for probe in probes if not self._is_whole(kept + last, probe)]
-            if any(self._is_whole([*kept, candidate, *last], probe) for probe in failing):
-                kept.append(candidate)
-        return kept
-
-    def _tools_as_text(self, messages: list[Message]) -> list[Message]:
-        return self._template.calls_as_text(rewrite.results_as_tool(messages))
-
-    def _is_whole(self, rewrites: Sequence[Rewrite], messages: list[Message]) -> bool:
-        try:
-            self._check_whole(rewrites, messages, RenderOptions())
-        except TemplateError:
-            return False
-        return True
-
-    def _check_whole(
-        self, rewrites: Sequence[Rewrite], messages: list[Message], options: RenderOptions
-    ) -> None:
-        trace, tools = Trace(messages), [PROBE_TOOL] if options.tools else []
-        text = self._render(rewrites, trace.messages, replace(options, tools=tools))
-        if (index := trace.first_missing(text)) is not None:
-            raise _Dropped("it has no place for all of this message", f"messages[{index}]")
-        if tools and PROBE_TOOL_NAME not in text:
-            raise _Dropped("it has no place for them beside these messages", "tools")
-        num_images = sum(count_images(message["content"]) for message in messages)
-        if self._image_token and (placed := text.count(self._image_token)) < num_images:
-            raise _Dropped(
-                f"of {num_images} image(s) it placed {placed}; some templates take images only "
-                "from the user"
-            )
-
-    def _render(
-        self, rewrites: Sequence[Rewrite], messages: list[Message], options: RenderOptions
-    ) -> str:
-        name, final = f"messages[{len(messages) - 1}]", messages[-1]
-        if options.continue_final_message:
-            final = final | {"content": append_text(final["content"], f"{_END} ")}
-            messages = [*messages[:-1], final]
-        for step in rewrites:
-            messages = step(messages)
-        text = self._template.render(messages, options)
-        if not options.continue_final_message:
-            return text
-        text, found, rest = text.rpartition(_END)
-        if not found or _END in text:
-            raise _Dropped("it does not show the message to continue exactly once", name)
-        # The space after _END shows whether the template trims the message.
-        return text if rest.startswith(" ") else text.rstrip()
+    @property
+    def low_detail(self) -> bool:
+        return self.detail == "low"
 
 
-def _turn(role: str, content: Content = "?") -> Message:
-    return {"role": role, "content": content}
+Part = TextPart | MediaPart
+# A string is kept as a string, because many templates render it differently from one text part.
+Content = str | tuple[Part, ...]
 
 
-def _refusal(
-    error: TemplateError,
-    attempt: _Attempt,
-    messages: list[Message],
-    options: RenderOptions,
-    work: Work,
-) -> RequestError:
-    """A template's own error names nothing, so this looks for the least that brings it about."""
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Any  # Parsed JSON, or the original text if that is not valid JSON.
+    extra: Mapping[str, Any] = field(default_factory=dict)  # Such as id and type.
 
-    def fails(messages: list[Message], options: RenderOptions) -> bool:
-        work.check()
-        try:
-            attempt(messages, replace(options, continue_final_message=False))
-        except TemplateError as other:
-            return isinstance(other, _Dropped) if is_drop else str(other) == str(error)
-        return False
 
-    is_drop, hello = isinstance(error, _Dropped), [_turn("user")]
-    if isinstance(error, _Dropped) and error.param:
-        param = error.param
-    elif not fails(hello, options):
-        ends = range(1, len(messages))
-        index = bisect_left(ends, True, key=lambda end: fails(messages[:end], options))
-        param = f"messages[{index}]"
-    elif fails(hello, replace(options, variables={})):
-        param = "tools" if options.tools else "messages"
-    else:
-        others = {k: v for k, v in options.variables.items() if k != "reasoning_effort"}
-        is_other = fails(hello, replace(options, variables=others))
-        param = "chat_template_kwargs" if is_other else "reasoning_effort"
-    return RequestError(f"the chat template refused {param}: {error}", param)
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str  # system, user, assistant, or one of TOOL_RESULT_ROLES.
+    content: Content = ""
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    # Fields that only the chat template reads, such as name and tool_call_id.
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_content(self, content: Content) -> "Message":
+        return Message(self.role, content, self.reasoning, self.tool_calls, self.extra)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Validated messages. Their text must hold no lone surrogate: see tokenizer.MARK."""
+
+    messages: tuple[Message, ...]
+
+    @cached_property
+    def media(self) -> tuple[MediaPart, ...]:
+        """All media parts, in prompt order."""
+        return tuple(part for message in self.messages for part in media_in(message.content))
+
+    def with_sources(self, source_of: Callable[[MediaPart], Any]) -> "Conversation":
+        """Returns a copy in which each media part has the source that `source_of` gives it."""
+        return self.expand_media(lambda part: [replace(part, source=source_of(part))])
+
+    def expand_media(self, expand: Callable[[MediaPart], Iterable[MediaPart]]) -> "Conversation":
+        """Returns a copy in which each media part, in order, is replaced by `expand(part)`."""
+
+        def expanded(message: Message) -> Message:
+            if isinstance(message.content, str):
+                return message
+            parts: list[Part] = []
+            for part in message.content:
+                parts += expand(part) if isinstance(part, MediaPart) else [part]
+            return message.with_content(tuple(parts))
+
+        return Conversation(tuple(map(expanded, self.messages))) if self.media else self
+
+
+def as_parts(content: Content) -> tuple[Part, ...]:
+    return (TextPart(content),) if isinstance(content, str) else content
+
+
+def texts_in(content: Content) -> list[str]:
+    return [part.text for part in as_parts(content) if isinstance(part, TextPart)]
+
+
+def media_in(content: Content) -> list[MediaPart]:
+    return [] if isinstance(content, str) else [p for p in content if isinstance(p, MediaPart)]
+
+
+def map_texts(content: Content, change: Callable[[str], str]) -> Content:
+    if isinstance(content, str):
+        return change(content)
+    return tuple(TextPart(change(p.text)) if isinstance(p, TextPart) else p for p in content)
+
+
+def append_text(content: Content, text: str) -> Content:
+    if isinstance(content, str):
+        return content + text
+    return content[:-1] + concatenate(content[-1:], text)
+
+
+def concatenate(*contents: Content) -> tuple[Part, ...]:
+    """Adjacent texts become one part, because a template may put a separator between parts."""
+    flat = (part for content in contents for part in as_parts(content))
+    parts: list[Part] = []
+    for is_text, group in groupby(flat, lambda part: isinstance(part, TextPart)):
+        run = tuple(group)
+        parts += [TextPart("".join(texts_in(run)))] if is_text else run
+    return tuple(parts)

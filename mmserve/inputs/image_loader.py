@@ -1,4 +1,4 @@
-"""Reads the images of requests: headers first, and then pixels, within a budget for all."""
+"""Reads an image's header, and later decodes it within a memory budget that requests share."""
 
 import hashlib
 import math
@@ -8,74 +8,72 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmserve.config import MIB, EngineOptions
-from mmserve.inputs.budget import Budget, Lane
+from mmserve.inputs.budget import Budget, SizeClass
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.image_cache import ImageCache, digest_of
-from mmserve.inputs.messages import ImagePart
-from mmserve.inputs.work import Work
 from mmserve.request import Cancelled, RequestError, error_context
 from mmserve.vision.decode import EncodedImage
 from mmserve.vision.image_file import image_errors
 from mmserve.vision.preprocess import PreparedImage, Preprocessor
 
 # An image may take this many bytes of memory for each pixel of max_image_pixels.
-MAX_BYTES_PER_PIXEL = 16  # what WebP and AVIF need
+MAX_BYTES_PER_PIXEL = 16  # WebP and AVIF need this much.
 # The processor's copies of a resized image take about this many bytes for each pixel.
 _PROCESSOR_BYTES_PER_PIXEL = 10
-
-
-@dataclass(frozen=True)
-class Page(ImagePart):
-    """One page of a TIFF."""
-
-    frame: int
 
 
 @dataclass(frozen=True)
 class PendingImage:
     """An image that was not in the cache, with its header read."""
 
-    part: ImagePart
+    part: MediaPart
     options: dict[str, Any]
     encoded: EncodedImage
-    key: Hashable | None  # in the cache
+    key: Hashable | None  # Its key in the image cache.
     salt: bytes
-    num_tokens: int  # at least
-    memory: int
+    num_tokens: int  # A lower bound.
+    memory: int  # The estimated peak, in bytes, of decoding and resizing it.
 
 
 class ImageLoader:
-    """Threads may share one."""
+    """It is thread-safe."""
 
     def __init__(self, preprocessor: Preprocessor, cache: ImageCache, max_pixels: int) -> None:
         self._preprocessor, self._cache, self._max_pixels = preprocessor, cache, max_pixels
         self._max_memory = MAX_BYTES_PER_PIXEL * max(max_pixels, EngineOptions.max_image_pixels)
         # Each job takes a core from the engine.
         jobs = min(8, max(1, (os.cpu_count() or 1) // 2))
-        self.budget = Budget(  # by bytes of memory
-            Lane(48 * MIB, jobs), Lane(160 * MIB, jobs), Lane(math.inf, jobs, jobs * 256 * MIB)
+        self.budget = Budget(  # A job's size is its peak memory in bytes.
+            SizeClass(48 * MIB, jobs),
+            SizeClass(160 * MIB, jobs),
+            SizeClass(math.inf, jobs, jobs * 256 * MIB),
         )
 
     def inspect(
         self,
-        part: ImagePart,
+        part: MediaPart,
         options: dict[str, Any],
         salt: bytes,
         digests: dict[int, bytes],
-        work: Work,
+        ctx: PreprocessContext,
     ) -> PreparedImage | PendingImage:
-        """`digests` keeps those of the request's sources by id, as many parts may share one."""
-        with error_context(f"{part.name}:", part.name):
+        """Returns the cached image, or reads the header.
+
+        `digests` memoises the hash of each source by `id`, as the pages of a TIFF share one.
+        """
+        with error_context(f"{part.param}:", part.param):
             options = options | self._preprocessor.check(part.options)
-        source, frame = part.source, part.frame if isinstance(part, Page) else 0
+        source, frame = part.source, part.frame
         key = None
-        if isinstance(source, str | bytes):  # a Pillow image may have been drawn on since
+        if isinstance(source, str | bytes):  # A PIL image is mutable, so it is never cached.
             if id(source) not in digests:
                 digests[id(source)] = digest_of(source)
             key = digests[id(source)], type(source), frame, repr(options), part.low_detail, salt
             if cached := self._cache.get(key):
                 return cached
-        with image_errors(part.name, self._max_pixels):
-            encoded = EncodedImage(source, self._max_pixels, frame, work.check)
+        with image_errors(part.param, self._max_pixels):
+            encoded = EncodedImage(source, self._max_pixels, frame, ctx.check_cancelled)
             plan = self._preprocessor.plan(encoded.size, options, part.low_detail)
             width, height = encoded.size
             memory = max(
@@ -91,15 +89,15 @@ class ImageLoader:
                 )
         return PendingImage(part, options, encoded, key, salt, plan.min_tokens, memory)
 
-    def load(self, image: PendingImage, work: Work) -> PreparedImage:
-        with work.take_turn(self.budget, image.memory):
+    def load(self, image: PendingImage, ctx: PreprocessContext) -> PreparedImage:
+        with ctx.hold_slot(self.budget, image.memory):
             # An earlier part, or another request, may have brought the same image.
             if cached := self._cache.get(image.key):
                 return cached
             try:
                 prepared = _salted(self._prepare(image), image.salt)
             except (RequestError, Cancelled) as error:
-                # The frames hold the pixels, which must be freed before the next job starts.
+                # The traceback holds the pixels, which must be freed before the next job starts.
                 error.__cause__ = error.__context__ = None
                 raise error.with_traceback(None)  # noqa: B904
             if image.key:
@@ -108,13 +106,13 @@ class ImageLoader:
 
     def _prepare(self, image: PendingImage) -> PreparedImage:
         part = image.part
-        with image_errors(part.name, self._max_pixels):
+        with image_errors(part.param, self._max_pixels):
             decoded = image.encoded.decode()
             return self._preprocessor.prepare(decoded, image.options, part.low_detail)
 
 
 def _salted(image: PreparedImage, salt: bytes) -> PreparedImage:
-    """The engine finds an image's embeddings by its digest."""
+    """Mixes the cache salt into the digests, which key the engine's encoder cache."""
     if not salt:
         return image
     spans = [replace(s, digest=hashlib.sha256(salt + s.digest).digest()) for s in image.spans]

@@ -1,6 +1,6 @@
-"""Grows each image token of a rendered template into its image's markup and spans."""
+"""Expands each image placeholder of a rendered prompt into that image's tokens and spans."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from mmserve.config import ConfigError, ModelConfig
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.conversation import Conversation, MediaPart
 from mmserve.inputs.image_cache import ImageCache, digest_of
-from mmserve.inputs.image_loader import ImageLoader, Page, PendingImage
-from mmserve.inputs.messages import ImagePart, Message
+from mmserve.inputs.image_loader import ImageLoader, PendingImage
 from mmserve.inputs.tokenizer import Tokenizer
-from mmserve.inputs.work import Work
 from mmserve.models.registry import vision_family
 from mmserve.request import MediaSpan, Prompt, RequestError, context_exceeded, error_context
 from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
@@ -39,36 +39,38 @@ class PromptImages:
         if self._preprocessor is not None:
             self._loader = ImageLoader(self._preprocessor, self.cache, max_pixels)
 
-    def admit(
-        self, messages: list[Message], images: list[ImagePart], work: Work
-    ) -> tuple[list[Message], list[ImagePart]]:
-        """The parsed messages and their images, as the template is to see them: page by page."""
+    def check_and_split_pages(
+        self, conversation: Conversation, ctx: PreprocessContext
+    ) -> Conversation:
+        """Checks the number of images, and gives each page of a TIFF its own part."""
+        images = conversation.media
         if images and self._preprocessor is None:
-            name = images[0].name
-            raise RequestError(f"{name} is an image, but this model takes only text", name)
-        self._check_count(len(images))
-        pages: list[list[ImagePart]] = []
+            param = images[0].param
+            raise RequestError(f"{param} is an image, but this model takes only text", param)
         count = len(images)
-        for part in images:
-            pages.append(self._pages(part, work))
-            count += len(pages[-1]) - 1
+        self._check_count(count)
+
+        def split(part: MediaPart) -> list[MediaPart]:
+            nonlocal count
+            pages = self._pages(part, ctx)
+            count += len(pages) - 1
             self._check_count(count, ", counting each page of a TIFF")
-        if count > len(images):
-            messages = _repeat_image_parts(messages, map(len, pages))
-        return messages, [page for of_one_part in pages for page in of_one_part]
+            return pages
+
+        return conversation.expand_media(split)
 
     def _check_count(self, count: int, note: str = "") -> None:
         if count > (most := self._max_images):
             message = f"messages take at most {most} images (max_images), not {count}{note}"
             raise RequestError(message, "messages")
 
-    def _pages(self, part: ImagePart, work: Work) -> list[ImagePart]:
-        with image_errors(part.name, self._max_pixels):
+    def _pages(self, part: MediaPart, ctx: PreprocessContext) -> list[MediaPart]:
+        with image_errors(part.param, self._max_pixels):
             if isinstance(part.source, Image.Image) or not is_tiff(part.source):
                 return [part]
-            data = read_file(part.source, work.check)
-            fields: dict[str, Any] = vars(part) | {"source": data}
-            return [Page(**fields, frame=frame) for frame in tiff_pages(data, work.check)]
+            data = read_file(part.source, ctx.check_cancelled)
+            frames = tiff_pages(data, ctx.check_cancelled)
+            return [replace(part, source=data, frame=frame) for frame in frames]
 
     def _load_preprocessor(self, options: Mapping[str, Any]) -> Preprocessor | None:
         vision = self._config.vision
@@ -98,13 +100,13 @@ class PromptImages:
     def insert(
         self,
         template_ids: list[int],
-        images: list[ImagePart],
+        images: Sequence[MediaPart],
         options: dict[str, Any],
         max_tokens: int | None,
         cache_salt: str,
-        work: Work,
+        ctx: PreprocessContext,
     ) -> Prompt:
-        """Grow each image token of the template into its image's markup and spans."""
+        """Replaces each placeholder in `template_ids` with its image's tokens."""
         vision = self._config.vision
         assert vision is not None
         if (places := template_ids.count(vision.image_token_id)) != len(images):
@@ -113,14 +115,14 @@ class PromptImages:
                 f"{places}; some templates take images only from the user",
                 "messages",
             )
-        waiting = self._load(images, options, len(template_ids), max_tokens, cache_salt, work)
+        loaded = self._load(images, options, len(template_ids), max_tokens, cache_salt, ctx)
         token_ids: list[int] = []
         spans: list[MediaSpan] = []
         for template_id in template_ids:
             if template_id != vision.image_token_id:
                 token_ids.append(template_id)
                 continue
-            prepared = next(waiting)
+            prepared = next(loaded)
             unplaced = iter(prepared.spans)
             for token_id in self._tokenizer.encode(self._tokenizer.mark(prepared.markup)):
                 if token_id == vision.image_token_id:
@@ -135,59 +137,43 @@ class PromptImages:
 
     def _load(
         self,
-        parts: list[ImagePart],
+        parts: Sequence[MediaPart],
         options: dict[str, Any],
         num_template_tokens: int,
         max_tokens: int | None,
         cache_salt: str,
-        work: Work,
+        ctx: PreprocessContext,
     ) -> Iterator[PreparedImage]:
-        """All headers are read first, so a prompt that cannot fit is refused with no decoding."""
+        """Reads all headers first, to refuse a prompt that cannot fit before any decoding."""
         assert self._loader is not None
         if not isinstance(cache_salt, str):
             raise RequestError("cache_salt must be a string", "cache_salt")
         salt = digest_of(cache_salt) if cache_salt else b""
-        at_least = num_template_tokens
+        min_tokens = num_template_tokens
 
         def check_length() -> None:
-            if max_tokens is not None and at_least > max_tokens:
-                problem = f"the prompt has at least {at_least} tokens"
+            if max_tokens is not None and min_tokens > max_tokens:
+                problem = f"the prompt has at least {min_tokens} tokens"
                 raise context_exceeded(max_tokens, problem, "messages")
 
         inspected = []
         digests: dict[int, bytes] = {}
         for part in parts:
-            work.check()
+            ctx.check_cancelled()
             check_length()
-            inspected.append(self._loader.inspect(part, options, salt, digests, work))
-            at_least += inspected[-1].num_tokens - 1  # in place of the template's image token
+            inspected.append(self._loader.inspect(part, options, salt, digests, ctx))
+            min_tokens += inspected[-1].num_tokens - 1  # They replace one placeholder.
         if inspected:
             check_length()
             vision = self._config.vision
             assert vision is not None
             bytes_per_token = 3 * (vision.patch_size * vision.merge_size) ** 2
-            work.hold_pixels(bytes_per_token * sum(image.num_tokens for image in inspected))
+            ctx.reserve_pixels(bytes_per_token * sum(image.num_tokens for image in inspected))
         for image in inspected:
             check_length()
-            prepared = self._loader.load(image, work) if isinstance(image, PendingImage) else image
-            at_least += prepared.num_tokens - image.num_tokens
-            if not work.needs_pixels:
+            prepared = self._loader.load(image, ctx) if isinstance(image, PendingImage) else image
+            min_tokens += prepared.num_tokens - image.num_tokens
+            if not ctx.needs_pixels:
                 spans = [replace(span, pixels=_NO_PIXELS) for span in prepared.spans]
                 prepared = replace(prepared, spans=spans)
             yield prepared
-
-
-def _repeat_image_parts(messages: list[Message], counts: Iterator[int]) -> list[Message]:
-    def repeat(parts: list[dict[str, str]]) -> list[dict[str, str]]:
-        return [
-            dict(part)
-            for part in parts
-            for _ in range(next(counts) if part["type"] == "image" else 1)
-        ]
-
-    return [
-        message | {"content": repeat(message["content"])}
-        if isinstance(message["content"], list)
-        else message
-        for message in messages
-    ]

@@ -4,25 +4,26 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.messages import ParseLimits
 from mmserve.inputs.tokenizer import Tokenizer
-from mmserve.inputs.work import Work
 from mmserve.request import RequestError, context_exceeded
 
-_PIECE = 2**15  # characters tokenised at a time
-_SHORT = 2**17  # characters that are cheap enough to tokenise with no estimate first
-_SAMPLE = 64  # characters
-# A cut between two pieces adds a few tokens to the estimate. Even a piece made of a vocabulary's
-# longest tokens has hundreds, so a prompt that fits stays well below this.
+SAMPLE_CHARACTERS = 64  # How much of each text is tokenised before the template is rendered.
+
+_PIECE = 2**15  # Characters tokenised at a time.
+_SHORT = 2**17  # A prompt of up to this many characters is cheap enough to need no estimate.
+# Each cut between pieces adds a few tokens to the estimate. Every piece has hundreds of tokens,
+# so the estimate for a prompt that fits stays well below this factor.
 _MARGIN = 1.25
-_UNENCODABLE = re.compile(
-    "[\ud802-\udfff]"
-)  # the lone surrogates that the tokenizer has no use for
+# All lone surrogates but the tokenizer's two markers. The tokenizer would raise on them.
+_UNENCODABLE = re.compile("[\ud802-\udfff]")
 
 
-class LengthCheck:
+class LengthCheck(ParseLimits):
     """Estimates the tokens of the text that it is given, and raises once they are far too many.
 
-    The estimate only refuses. The ids of a prompt that passes come from one pass over all of it.
+    The estimate is only used to refuse. An accepted prompt is then tokenised as a whole.
     """
 
     def __init__(
@@ -30,25 +31,28 @@ class LengthCheck:
         tokenizer: Tokenizer,
         max_tokens: int | None,
         param: str,
-        work: Work,
+        ctx: PreprocessContext,
         raw: bool = False,
     ) -> None:
-        """In `raw` text, special tokens count without their marks."""
+        """`raw` is for a completion's prompt, in which unmarked special tokens are tokens too."""
         self._raw = raw
         self._tokenizer, self._max_tokens, self._param = tokenizer, max_tokens, param
-        self.work = work
+        self._ctx = ctx
         self._num_characters = self._num_tokens = 0
         self._uncounted = ""
 
-    def add_prompt(self, text: str) -> None:
-        self.add(text, num_sampled=len(text) if len(text) > _SHORT else 0)
+    def check_cancelled(self) -> None:
+        self._ctx.check_cancelled()
 
-    def add(self, text: str, num_sampled: int = _SAMPLE) -> None:
+    def add_prompt(self, text: str) -> None:
+        self.add_text(text, num_sampled=len(text) if len(text) > _SHORT else 0)
+
+    def add_text(self, text: str, num_sampled: int = SAMPLE_CHARACTERS) -> None:
         """Counts the characters of `text`, and the tokens of its first `num_sampled`.
 
-        Before rendering a sample is enough: it is many small texts that make a template slow.
+        Before rendering, a sample is enough: a template is slow on many texts, not on long ones.
         """
-        self.work.check()
+        self.check_cancelled()
         if self._max_tokens is None:
             return
         self._num_characters += len(text)
@@ -62,25 +66,25 @@ class LengthCheck:
                     raise self._too_long(f"about {self._num_tokens} tokens in a part of it alone")
 
     def add_json(self, value: object) -> None:
-        """Counts less than any spelling of `value` as JSON has."""
+        """Counts a lower bound on the size of `value` as JSON."""
         pending: list[Iterator[object]] = [iter([value])]
         while pending:
             for item in pending[-1]:
-                self.add(",")
+                self.add_text(",")
                 if isinstance(item, Mapping):
                     item = chain.from_iterable(item.items())
                 if isinstance(item, chain | list | tuple):
                     pending.append(iter(item))
                     break
-                self.add(item if isinstance(item, str) else "0")
+                self.add_text(item if isinstance(item, str) else "0")
             else:
                 pending.pop()
 
     def check_json_text(self, text: str) -> None:
-        """Before it is parsed, which holds the GIL and takes many times its size in memory."""
+        """Refuses before json.loads, which holds the GIL and takes many times the text's size."""
         if len(text) > _SHORT:
             # Parsing drops spaces and escapes, but the commas and brackets reach the prompt.
-            alone = LengthCheck(self._tokenizer, self._max_tokens, self._param, self.work)
+            alone = LengthCheck(self._tokenizer, self._max_tokens, self._param, self._ctx)
             alone.add_prompt("".join(mark * text.count(mark) for mark in ",[{"))
 
     def check_num_messages(self, count: int) -> None:
@@ -88,7 +92,7 @@ class LengthCheck:
             raise self._too_long(f"{count} messages")
 
     def _count_piece(self) -> None:
-        self.work.check()
+        self.check_cancelled()
         piece, self._uncounted = _UNENCODABLE.sub("", self._uncounted), ""
         piece = self._tokenizer.mark(piece) if self._raw else piece
         self._num_tokens += len(self._tokenizer.encode(piece))

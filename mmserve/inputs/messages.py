@@ -1,242 +1,273 @@
-"""Checks OpenAI-style messages, and parts the images from what the chat template sees."""
+"""Converts between OpenAI-style messages and a Conversation. No other code reads content parts.
+
+It must import no torch or transformers, because `mmserve bench` uses it.
+"""
 
 import json
-import re
-from collections.abc import Callable, Container, Mapping
+import os
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from PIL import Image
 
-from mmserve.inputs.length import LengthCheck
-from mmserve.inputs.work import Work
+from mmserve.inputs.conversation import (
+    TOOL_RESULT_ROLES,
+    Content,
+    Conversation,
+    MediaPart,
+    Message,
+    Part,
+    TextPart,
+    ToolCall,
+    append_text,
+    texts_in,
+)
+from mmserve.inputs.surrogates import replace_surrogates
 from mmserve.request import RequestError, excerpt
 
-Message = dict[str, Any]
-Part = dict[str, str]
-Content = str | list[Part]
+# How a content part may be written:
+# - "openai", for the HTTP API: every part has a type.
+# - "qwen", for `LLM`: the type may be left out, and an image may be an os.PathLike.
+# - "dataset", for data files: the type may be left out, an image may be {"path": ...} or missing,
+#   and null means unset.
+Dialect = Literal["openai", "qwen", "dataset"]
 
-RESULT_ROLES = ("tool", "function", "ipython")
+# These are kept even if the chat template's source does not mention them.
+STANDARD_MESSAGE_FIELDS = frozenset({"name", "tool_call_id", "reasoning", "thinking"})
+STANDARD_CALL_FIELDS = frozenset({"id", "type", "index"})
 
-_ROLES = ("system", "developer", "user", "assistant", *RESULT_ROLES)
-_MESSAGE_FIELDS = {"role", "content", "name", "refusal", "tool_calls", "tool_call_id"}
-_MESSAGE_FIELDS |= {"function_call", "reasoning_content", "reasoning", "thinking"}
-_CALL_FIELDS = {"id", "type", "index"}
+_ROLES = ("system", "developer", "user", "assistant", *TOOL_RESULT_ROLES)
+_KNOWN_FIELDS = STANDARD_MESSAGE_FIELDS.union(
+    ("role", "content", "refusal", "tool_calls", "function_call", "reasoning_content")
+)
+_IMAGE_TYPES = ("image", "image_url")
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_SLICE = 2**18  # characters searched at a time, as a search holds the GIL
+
+
+class ParseLimits:
+    """Hooks that stop a parse early by raising. These never do; LengthCheck overrides them."""
+
+    def check_cancelled(self) -> None:
+        """Called between small units of work."""
+
+    def check_num_messages(self, count: int) -> None:
+        """Called before any message is read."""
+
+    def check_json_text(self, text: str) -> None:
+        """Called before a tool call's arguments are parsed."""
+
+    def add_text(self, text: str) -> None:
+        """Called with each text that will reach the prompt."""
+
+    def add_json(self, value: object) -> None:
+        """Called with each other value that may reach the prompt."""
 
 
 @dataclass(frozen=True)
-class ImagePart:
-    name: str  # such as messages[0].content[1]
-    source: Image.Image | bytes | str
-    options: dict[str, Any]
-    low_detail: bool
+class MessageParser:
+    dialect: Dialect = "openai"
+    # The non-standard fields to keep on messages and tool calls. None keeps them all.
+    extra_fields: Container[str] | None = None
+    limits: ParseLimits = field(default_factory=ParseLimits)
 
+    def parse(self, messages: object) -> Conversation:
+        if not isinstance(messages, list | tuple) or not messages:
+            raise _invalid("messages", "must be a list of at least one message")
+        self.limits.check_num_messages(len(messages))
+        return Conversation(
+            tuple(self.parse_message(one, f"messages[{i}]") for i, one in enumerate(messages))
+        )
 
-def parse_messages(
-    messages: object, template_words: Container[str], length: LengthCheck
-) -> tuple[list[Message], list[ImagePart]]:
-    """Each content comes back as a string, or as a list of text parts and bare image parts.
-
-    A field that is not OpenAI's is kept if it is in `template_words`: the template may read it.
-    """
-    if not isinstance(messages, list | tuple) or not messages:
-        raise _invalid("messages", "must be a list of at least one message")
-    length.check_num_messages(len(messages))
-    parsed: list[Message] = []
-    images: list[ImagePart] = []
-    for index, message in enumerate(messages):
-        name = f"messages[{index}]"
+    def parse_message(self, message: object, param: str) -> Message:
+        if not isinstance(message, Mapping):
+            raise _invalid(param, "must be an object")
         try:
-            parsed.append(_parse_message(message, name, images, template_words, length))
+            return self._message(message, param)
         except RecursionError:
-            raise _invalid(name, "is nested too deep") from None
-    return parsed, images
+            raise _invalid(param, "is nested too deep") from None
 
+    def _message(self, message: Mapping[str, Any], param: str) -> Message:
+        # Null fields are dropped, because templates test whether a field is defined.
+        fields = {
+            key: value
+            for key, value in message.items()
+            if value is not None and (key in _KNOWN_FIELDS or self._keeps(key))
+        }
+        if (role := fields.pop("role", None)) not in _ROLES:
+            problem = f"must be one of {', '.join(_ROLES)}, not {excerpt(role)}"
+            raise _invalid(f"{param}.role", problem)
+        for key in ("reasoning_content", "refusal"):
+            if not isinstance(fields.get(key, ""), str):
+                raise _invalid(f"{param}.{key}", "must be a string")
+        if "function_call" in fields:
+            raise _invalid(f"{param}.function_call", "is not supported: send it in tool_calls")
+        reasoning = fields.pop("reasoning_content", None)
+        if reasoning is None and isinstance(fields.get("reasoning"), str):  # vLLM's newer name
+            reasoning = fields["reasoning"]
 
-def text_part(text: str) -> Part:
-    return {"type": "text", "text": text}
+        content, thoughts = self._content(fields.pop("content", ""), role, f"{param}.content")
+        if thoughts:
+            if reasoning and reasoning not in thoughts:
+                thoughts.insert(0, reasoning)
+            reasoning = "\n".join(thoughts)
+        if (refusal := fields.pop("refusal", "")) and refusal not in texts_in(content):
+            content = append_text(content, ("\n" if content else "") + self._text(refusal, role))
+        calls = self._tool_calls(fields.pop("tool_calls", []), f"{param}.tool_calls")
+        self._count_non_strings(fields)
+        role = "system" if role == "developer" else role
+        return Message(role, content, self._repaired(reasoning), calls, self._repaired(fields))
 
-
-def texts(content: Content) -> list[str]:
-    return [content] if isinstance(content, str) else [p["text"] for p in content if "text" in p]
-
-
-def count_images(content: Content) -> int:
-    return 0 if isinstance(content, str) else sum(part["type"] == "image" for part in content)
-
-
-def map_texts(content: Content, change: Callable[[str], str]) -> Content:
-    if isinstance(content, str):
-        return change(content)
-    return [text_part(change(part["text"])) if "text" in part else part for part in content]
-
-
-def append_text(content: Content, text: str) -> Content:
-    if isinstance(content, str):
-        return content + text
-    return content[:-1] + concatenate(content[-1:], text)
-
-
-def concatenate(*contents: Content) -> list[Part]:
-    """As parts, with neighbouring texts in one: a template may put something between two."""
-    flat = (p for c in contents for p in ([text_part(c)] if isinstance(c, str) else c))
-    parts: list[Part] = []
-    for is_text, group in groupby(flat, lambda part: "text" in part):
-        run = list(group)
-        parts += [text_part("".join(texts(run)))] if is_text else run
-    return parts
-
-
-def check_unicode(value: object, name: str, work: Work) -> None:
-    """Refuse a lone surrogate anywhere in `value`: it is not text, and could forge a MARK."""
-    pending = [value]
-    while pending:
-        work.check()
-        item = pending.pop()
-        if isinstance(item, Mapping):
-            pending += [*item.keys(), *item.values()]
-        elif isinstance(item, list | tuple):
-            pending += item
-        elif isinstance(item, str) and not item.isascii():
-            for start in range(0, len(item), _SLICE):
-                if found := _SURROGATE.search(item, start, start + _SLICE):
-                    problem = f"is not valid Unicode: it has the lone surrogate {found[0]!a}"
-                    raise _invalid(name, problem)
-
-
-def _replace_surrogates(value: Any, work: Work) -> Any:
-    """A client that cuts its history by UTF-16 units leaves half an emoji behind."""
-    work.check()
-    if isinstance(value, str):
-        if value.isascii():
-            return value
-        slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
-        return "".join(_SURROGATE.sub("\ufffd", text) for text in slices)
-    if isinstance(value, Mapping):
-        return dict(_replace_surrogates(item, work) for item in value.items())
-    if isinstance(value, list | tuple):
-        return [_replace_surrogates(item, work) for item in value]
-    return value
-
-
-def _parse_message(
-    message: object, name: str, images: list[ImagePart], words: Container[str], length: LengthCheck
-) -> Message:
-    if not isinstance(message, Mapping):
-        raise _invalid(name, "must be an object")
-    # Templates ask whether a field such as tool_calls is there, not whether it is null.
-    fields = {
-        key: value
-        for key, value in message.items()
-        if value is not None and (key in _MESSAGE_FIELDS or key in words)
-    }
-    role, content = fields.get("role"), fields.pop("content", "")
-    if role not in _ROLES:
-        raise _invalid(f"{name}.role", f"must be one of {', '.join(_ROLES)}, not {excerpt(role)}")
-    for key in ("reasoning_content", "refusal"):
-        if not isinstance(fields.get(key, ""), str):
-            raise _invalid(f"{name}.{key}", "must be a string")
-    if "function_call" in fields:
-        raise _invalid(f"{name}.function_call", "is not supported: send it in tool_calls")
-    if isinstance(fields.get("reasoning"), str):  # vLLM's newer name
-        fields.setdefault("reasoning_content", fields["reasoning"])
-
-    def shown(text: str) -> str:
-        # Templates may trim a text, and drop the reasoning in it.
-        length.add((text.rpartition("</think>")[2] if role == "assistant" else text).strip())
-        return str(_replace_surrogates(text, length.work))
-
-    if isinstance(content, str):
-        content = shown(content)
-    elif isinstance(content, list | tuple):
-        parts, thoughts = [], []
+    def _content(self, content: object, role: str, param: str) -> tuple[Content, list[str]]:
+        """Returns the content, and the texts of an assistant's thinking parts."""
+        if isinstance(content, str):
+            return self._text(content, role), []
+        if not isinstance(content, list | tuple):
+            raise _invalid(param, "must be a string, a list of parts or null")
+        parts: list[Part] = []
+        thoughts: list[str] = []
         for index, part in enumerate(content):
-            length.work.check()
-            kind, text = _parse_part(part, f"{name}.content[{index}]", images)
-            if kind == "thinking" and role == "assistant":
+            self.limits.check_cancelled()
+            part_param = f"{param}[{index}]"
+            if not isinstance(part, Mapping):
+                raise _invalid(part_param, "must be an object with a type")
+            kind = self._part_type(part, part_param)
+            if kind in _IMAGE_TYPES:
+                parts.append(self._image(part, kind, part_param))
+            elif kind not in ("text", "refusal", "thinking"):
+                problem = f"has the type {excerpt(kind)}; only text and image_url are supported"
+                raise _invalid(part_param, problem)
+            elif not isinstance(text := part.get(kind), str):
+                raise _invalid(part_param, f"needs a string in {kind}")
+            elif kind == "thinking" and role == "assistant":
                 thoughts.append(text)
             else:
-                parts.append({"type": "image"} if kind == "image" else text_part(shown(text)))
-        content = parts or ""
-        if thoughts:
-            given = fields.get("reasoning_content")
-            if given and given not in thoughts:
-                thoughts.insert(0, given)
-            fields["reasoning_content"] = "\n".join(thoughts)
-    else:
-        raise _invalid(f"{name}.content", "must be a string, a list of parts or null")
-    if (refusal := fields.pop("refusal", "")) and refusal not in texts(content):
-        content = append_text(content, ("\n" if content else "") + shown(refusal))
-    calls = _parse_calls(fields.pop("tool_calls", []), f"{name}.tool_calls", words, length)
-    _count_containers(fields, length)
-    if calls:
-        fields["tool_calls"] = calls
-    # Last, as a call's arguments may spell a surrogate in JSON.
-    parsed: Message = _replace_surrogates(fields, length.work)
-    return parsed | {"role": "system" if role == "developer" else role, "content": content}
+                parts.append(TextPart(self._text(text, role)))
+        return tuple(parts) or "", thoughts
+
+    def _part_type(self, part: Mapping[str, Any], param: str) -> Any:
+        """Returns the part's type, which is also the key that holds its text or its source."""
+        if self.dialect == "openai" or part.get("type") == "text":
+            return part.get("type")
+        if self.dialect == "dataset":
+            source_key = next((key for key in _IMAGE_TYPES if part.get(key)), None)
+            if part.get("type") in _IMAGE_TYPES or ("type" not in part and source_key):
+                return source_key or "image"
+        else:
+            from qwen_vl_utils import extract_vision_info  # It imports torch.
+
+            is_video = "video" in part or part.get("type") == "video"
+            if not is_video and extract_vision_info([{"content": [part]}]):
+                return "image_url" if "image_url" in part and "image" not in part else "image"
+        if "video" in part or part.get("type") == "video":
+            raise _invalid(param, "is a video: only images are supported")
+        return part.get("type", "text")
+
+    def _image(self, part: Mapping[str, Any], key: str, param: str) -> MediaPart:
+        source, detail = part.get(key), part.get("detail")
+        if isinstance(source, Mapping):
+            detail = source.get("detail", detail)
+        options = {name: part[name] for name in _IMAGE_OPTIONS if name in part}
+        if self.dialect == "dataset":
+            source = dataset_image_source(source) if source else ""
+            options = {name: value for name, value in options.items() if value is not None}
+        elif isinstance(source, Mapping):
+            source = source.get("url")
+        if self.dialect == "qwen" and isinstance(source, os.PathLike):
+            source = os.fspath(source)
+        if not isinstance(source, Image.Image | bytes | str):
+            raise _invalid(param, f"needs a data URL in {key}")
+        if detail not in (None, "auto", "low", "high", "original"):
+            problem = f"has the detail {excerpt(detail)}, which is not auto, low or high"
+            raise _invalid(param, problem)
+        return MediaPart("image", source, param, detail, options)
+
+    def _text(self, text: str, role: str) -> str:
+        # A template may trim the text and drop the reasoning in it, so neither is counted.
+        counted = text.rpartition("</think>")[2] if role == "assistant" else text
+        self.limits.add_text(counted.strip())
+        return str(self._repaired(text))
+
+    def _tool_calls(self, calls: object, param: str) -> tuple[ToolCall, ...]:
+        """Templates expect each call's arguments as an object, whereas OpenAI sends JSON text."""
+        if not isinstance(calls, list | tuple):
+            raise _invalid(param, "must be a list")
+        parsed = []
+        for index, call in enumerate(calls):
+            function = call.get("function") if isinstance(call, Mapping) else None
+            if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+                raise _invalid(f"{param}[{index}]", "needs a function with a name")
+            name, arguments = function["name"], function.get("arguments") or {}
+            if isinstance(arguments, str):
+                self.limits.check_json_text(arguments)
+                with suppress(ValueError, RecursionError):  # A truncated call stays text.
+                    arguments = json.loads(arguments)
+            extra = {
+                key: value
+                for key, value in call.items()
+                if key != "function" and (key in STANDARD_CALL_FIELDS or self._keeps(key))
+            }
+            self._count_non_strings(extra)
+            self.limits.add_json({"name": name, "arguments": arguments})
+            # This must follow json.loads, since a JSON escape can spell a surrogate.
+            parsed.append(ToolCall(*self._repaired((name, arguments, extra))))
+        return tuple(parsed)
+
+    def _keeps(self, key: str) -> bool:
+        return self.extra_fields is None or key in self.extra_fields
+
+    def _count_non_strings(self, fields: Mapping[str, Any]) -> None:
+        """A string is cheap to render, and may be reasoning that the template drops."""
+        for value in fields.values():
+            if not isinstance(value, str):
+                self.limits.add_json(value)
+
+    def _repaired(self, value: Any) -> Any:
+        return replace_surrogates(value, self.limits.check_cancelled)
 
 
-def _count_containers(fields: Message, length: LengthCheck) -> None:
-    """A string is cheap to render, and may be reasoning that the template drops."""
-    for value in fields.values():
-        if not isinstance(value, str):
-            length.add_json(value)
+def dataset_image_source(image: object) -> str:
+    """Returns a path or URL. OpenAI wraps it as {"url": ...}, and Hugging Face as {"path": ...}."""
+    source = image.get("url") or image.get("path") if isinstance(image, Mapping) else image
+    if not isinstance(source, str):
+        raise RequestError("a picture must be given as a path or a URL")
+    return source
 
 
-def _parse_calls(
-    calls: object, name: str, words: Container[str], length: LengthCheck
+def to_openai(
+    conversation: Conversation, urls_of: Callable[[MediaPart], Iterable[object]]
 ) -> list[dict[str, Any]]:
-    """Templates expect each call's arguments as an object, where OpenAI sends JSON text."""
-    if not isinstance(calls, list | tuple):
-        raise _invalid(name, "must be a list")
-    parsed = []
-    for index, call in enumerate(calls):
-        function = call.get("function") if isinstance(call, Mapping) else None
-        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-            raise _invalid(f"{name}[{index}]", "needs a function with a name")
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            length.check_json_text(arguments)
-            with suppress(ValueError, RecursionError):  # a call that was cut short stays text
-                arguments = json.loads(arguments)
-        fields = {key: value for key, value in call.items() if key in _CALL_FIELDS or key in words}
-        parsed.append(fields | {"function": {"name": function["name"], "arguments": arguments}})
-        _count_containers(parsed[-1], length)
-    return parsed
+    """Returns the `messages` of a request body. A media part is repeated for each of its URLs."""
+
+    def parts(part: Part) -> list[dict[str, Any]]:
+        if isinstance(part, TextPart):
+            return [{"type": "text", "text": part.text}]
+        detail = {"detail": part.detail} if part.detail else {}
+        return [
+            {**part.options, "type": "image_url", "image_url": {"url": url, **detail}}
+            for url in urls_of(part)
+        ]
+
+    def call(call: ToolCall) -> dict[str, Any]:
+        arguments = call.arguments
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return {**call.extra, "function": {"name": call.name, "arguments": arguments}}
+
+    def fields(message: Message) -> dict[str, Any]:
+        content: Any = message.content
+        if not isinstance(content, str):
+            content = [one for part in content for one in parts(part)]
+        result = {"role": message.role, "content": content, **message.extra}
+        if message.reasoning is not None:
+            result["reasoning_content"] = message.reasoning
+        if message.tool_calls:
+            result |= {"content": content or None, "tool_calls": [*map(call, message.tool_calls)]}
+        return result
+
+    return [fields(message) for message in conversation.messages]
 
 
-def _parse_part(part: object, name: str, images: list[ImagePart]) -> tuple[str, str]:
-    """The part's type and its text. An image has none, and goes to `images`."""
-    if not isinstance(part, Mapping):
-        raise _invalid(name, "must be an object with a type")
-    kind = part.get("type")
-    if kind in ("image", "image_url"):
-        images.append(_parse_image(part, name))
-        return "image", ""
-    if kind not in ("text", "refusal", "thinking"):
-        raise _invalid(name, f"has the type {excerpt(kind)}; only text and image_url are supported")
-    if not isinstance(part.get(kind), str):
-        raise _invalid(name, f"needs a string in {kind}")
-    return kind, part[kind]
-
-
-def _parse_image(part: Mapping[str, Any], name: str) -> ImagePart:
-    source, detail = part.get(part["type"]), part.get("detail")
-    if isinstance(source, Mapping):
-        detail = source.get("detail", detail)
-        source = source.get("url")
-    if not isinstance(source, Image.Image | bytes | str):
-        raise _invalid(name, f"needs a data URL in {part['type']}")
-    if detail not in (None, "auto", "low", "high", "original"):
-        raise _invalid(name, f"has the detail {excerpt(detail)}, which is not auto, low or high")
-    options = {key: part[key] for key in _IMAGE_OPTIONS if key in part}
-    return ImagePart(name, source, options, detail == "low")
-
-
-def _invalid(name: str, problem: str) -> RequestError:
-    return RequestError(f"{name} {problem}", name)
+def _invalid(param: str, problem: str) -> RequestError:
+    return RequestError(f"{param} {problem}", param)

@@ -1,10 +1,10 @@
-"""The <think> part of the turn that the model is about to write or to continue."""
+"""Handles the <think> block of the message that the model is about to write or continue."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mmserve.inputs.messages import Message, count_images, texts
+from mmserve.inputs.conversation import Message, media_in, texts_in
 from mmserve.inputs.tokenizer import MARK
 from mmserve.request import RequestError, Thinking, excerpt
 
@@ -12,11 +12,11 @@ OPENING, CLOSING = "<think>", "</think>"
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _EMPTY_THOUGHT = re.compile(rf"{MARK}?{OPENING}\s*({MARK}?{CLOSING}\s*)?\Z")
-_TAIL = 64  # characters: more than a template writes around a thought
+_TAIL = 64  # More characters than any template writes around a <think> block.
 
 
 def with_effort(variables: Mapping[str, Any], effort: str | None) -> Mapping[str, Any]:
-    """The template's variables. Those that the request sets itself win."""
+    """Adds the template variables for `effort`. The request's own variables take precedence."""
     if effort is None:
         return variables
     if effort not in _EFFORTS:
@@ -26,23 +26,23 @@ def with_effort(variables: Mapping[str, Any], effort: str | None) -> Mapping[str
 
 
 def thinking_after(ending: str) -> Thinking:
-    """A reasoning model's template may open the <think> part itself, or close it at once."""
+    """Reads the end of a prompt, where the template may have opened or closed the block."""
     if ending.rstrip().endswith(CLOSING):
         return "never"
     return "open" if ending.rstrip().endswith(OPENING) else "optional"
 
 
 def empty_thought(prompt: str) -> str:
-    """What to append to turn thinking off, where the template has no switch for that."""
+    """Returns the text that turns thinking off, for a template without `enable_thinking`."""
     closing = f"\n{CLOSING}\n\n"
     endings = {"never": "", "open": closing, "optional": f"{OPENING}\n{closing}"}
     return endings[thinking_after(prompt[-_TAIL:])]
 
 
 def thinking_within(message: Message) -> Thinking | None:
-    """For a message that is continued. None if it is empty, and the template's ending decides."""
+    """The state at the end of a continued message. If that is empty, the prompt's end decides."""
     turn = _as_written(message).lstrip()
-    if message["role"] == "assistant" and turn.startswith(OPENING) and CLOSING not in turn:
+    if message.role == "assistant" and turn.startswith(OPENING) and CLOSING not in turn:
         return "open"
     return "never" if turn else None
 
@@ -50,22 +50,22 @@ def thinking_within(message: Message) -> Thinking | None:
 def render_continued(
     messages: list[Message], render: Callable[[list[Message]], str], mark: Callable[[str], str]
 ) -> str:
-    """Keeps the final message's thought, which templates close, or drop as they do earlier ones."""
+    """Renders so as to keep the final message's reasoning, which templates close or drop."""
     prompt, final = render(messages), messages[-1]
-    if final["role"] != "assistant" or count_images(final["content"]):
+    if final.role != "assistant" or media_in(final.content):
         return prompt
     turn = _as_written(final)
     if thinking_within(final) != "open":
         thought, closing, _ = turn.partition(CLOSING)
         if not closing or thought.replace(OPENING, "").strip() in prompt[-len(turn) - _TAIL :]:
             return prompt
-    header = render([*messages[:-1], {"role": "assistant", "content": ""}])
+    header = render([*messages[:-1], Message("assistant")])
     header = header[:-_TAIL] + _EMPTY_THOUGHT.sub("", header[-_TAIL:])
     turn = turn if OPENING in turn else f"{OPENING}\n{turn}"
     return header + turn.replace(OPENING, mark(OPENING)).replace(CLOSING, mark(CLOSING))
 
 
 def _as_written(message: Message) -> str:
-    text = "".join(texts(message["content"]))
-    reasoning = message.get("reasoning_content")
+    text = "".join(texts_in(message.content))
+    reasoning = message.reasoning
     return f"{OPENING}\n{reasoning}\n{CLOSING}\n\n{text}" if reasoning else text

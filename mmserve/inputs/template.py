@@ -1,4 +1,4 @@
-"""Choosing the chat template, and rendering it with its own special tokens marked."""
+"""Finds the chat template, probes what it supports, and renders it with special tokens marked."""
 
 import inspect
 import re
@@ -9,42 +9,46 @@ from typing import Any
 
 from mmserve.config import ConfigError, ModelConfig
 from mmserve.inputs import reasoning
-from mmserve.inputs.length import LengthCheck
-from mmserve.inputs.messages import (
-    RESULT_ROLES,
+from mmserve.inputs.conversation import (
+    TOOL_RESULT_ROLES,
     Content,
+    MediaPart,
     Message,
-    check_unicode,
+    TextPart,
+    ToolCall,
+    as_parts,
     concatenate,
     map_texts,
-    text_part,
-    texts,
+    texts_in,
 )
+from mmserve.inputs.length import LengthCheck
+from mmserve.inputs.messages import STANDARD_CALL_FIELDS, STANDARD_MESSAGE_FIELDS
+from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.inputs.tokenizer import Tokenizer, as_text
 from mmserve.inputs.tools import (
     RESULT_TAGS,
     calls_as_text,
-    one_call_a_turn,
-    tool_guide,
-    with_guide,
+    split_parallel_calls,
+    tool_prompt,
+    with_tool_prompt,
 )
 from mmserve.loading.folder import read_chat_template, read_json
 from mmserve.models.family import TextFamily
 from mmserve.models.registry import servable_families
 from mmserve.request import HERMES, LLAMA, CallFormat, RequestError
 
-# A model writes these itself, so they stay tokens in its replayed answers and in instructions.
+# The model generates these tags, so they stay tokens in earlier answers and in instructions.
 _ANSWER_TAGS = {reasoning.OPENING, reasoning.CLOSING, HERMES.opening, HERMES.closing}
 _MAX_ERROR_LENGTH = 400
 _MANY_PARTS = 1024
 
 _PROBE = "probe text"
-_SYSTEM_PROBE = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}]
-_CALL = {"id": "0", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
-CALL_PROBE: list[Message] = [
-    {"role": "user", "content": "?"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": _PROBE, "tool_call_id": "0"},
+_SYSTEM_PROBE = [Message("system", _PROBE), Message("user", "?")]
+_CALL = ToolCall("probe_call", {}, {"id": "0", "type": "function"})
+CALL_PROBE = [
+    Message("user", "?"),
+    Message("assistant", tool_calls=(_CALL,)),
+    Message("tool", _PROBE, extra={"tool_call_id": "0"}),
 ]
 PROBE_TOOL_NAME = "probe_tool"
 PROBE_TOOL = {
@@ -54,7 +58,7 @@ PROBE_TOOL = {
 
 
 class TemplateError(Exception):
-    """The template raised. The text is short, and fit for a response."""
+    """The template raised. The message is short and safe to put in a response."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def find_template(config: ModelConfig, choice: str | None) -> str | None:
         if file.is_file():
             if file.suffix == ".json":
                 return str(read_json(file.parent, file.name)["chat_template"])
-            return file.read_text(encoding="utf-8-sig")  # or a byte-order mark joins each prompt
+            return file.read_text(encoding="utf-8-sig")  # This drops any byte-order mark.
     except (OSError, UnicodeError, KeyError) as error:
         raise ConfigError(f"cannot read a chat template from {choice}: {error!r}") from error
     family_names = [
@@ -103,17 +107,20 @@ class ChatTemplate:
             for name, token in tokenizer.pretrained.special_tokens_map.items()
             if isinstance(token, str)
         }
-        # A client's variables share a namespace with the arguments that steer the rendering.
+        # A client's variables must not override the arguments of apply_chat_template.
         self._reserved = {*inspect.signature(self._apply).parameters, *self._token_variables}
         self._reserved = self._reserved - {"tools", "documents"} | {"messages"}
 
-        as_string = self._probe([{"role": "user", "content": _PROBE}])
-        as_parts = self._probe([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        # A template can read only the fields and variables whose names appear in its source.
+        self.identifiers = set(re.findall(r"\w+", source))
+
+        as_string = self._probe([Message("user", _PROBE)])
+        as_list = self._probe([Message("user", (TextPart(_PROBE),))])
         self._reads_strings = _PROBE in as_string
-        self._reads_parts = _PROBE in as_parts and repr(_PROBE) not in as_parts
+        self._reads_parts = _PROBE in as_list and repr(_PROBE) not in as_list
         if not (self._reads_strings or self._reads_parts):
             raise ConfigError(f"the chat template does not show a user's message: {as_string!r}")
-        rendered = as_string if self._reads_strings else as_parts
+        rendered = as_string if self._reads_strings else as_list
         if pieced := tokenizer.unmarked_special_tokens(rendered):
             raise ConfigError(
                 f"the chat template builds {pieced[0]} from pieces, as a client's text could: "
@@ -121,12 +128,11 @@ class ChatTemplate:
             )
 
         self._protect_role_markers(source, tokenizer)
-        self.words = set(re.findall(r"\w+", source))  # it can read no other field or variable
-        self.knows_thinking = "think>" in source
-        self._shows_system = _PROBE in self._probe(self._fitted(_SYSTEM_PROBE))
+        self.supports_thinking = "think>" in source
+        self._supports_system = _PROBE in self._probe(self._adapted(_SYSTEM_PROBE))
         self._concatenates = self._reads_parts and self._concatenates_parts()
         own_format = self._own_call_format()
-        self._shows_tools = own_format is not None
+        self._supports_tools = own_format is not None
         self.call_format = own_format or family.call_format(source)
 
     def check_variables(self, variables: object, length: LengthCheck) -> Mapping[str, Any]:
@@ -136,54 +142,54 @@ class ChatTemplate:
             raise RequestError(f"{param} must be an object", param)
         if reserved := sorted(name for name in self._reserved if name in variables):
             raise RequestError(f"{param} cannot set {reserved[0]}", param)
-        length.add_json([value for name, value in variables.items() if name in self.words])
-        check_unicode(variables, param, length.work)
+        length.add_json([value for name, value in variables.items() if name in self.identifiers])
+        refuse_surrogates(variables, param, length.check_cancelled)
         return variables
 
     def compact(self, message: Message) -> Message:
-        """The same prompt from fewer parts, as a template spends time and memory on each."""
-        content = message["content"]
-        if self._concatenates and isinstance(content, list) and len(content) > _MANY_PARTS:
-            return message | {"content": concatenate(content)}
+        """Merges text parts if that gives the same prompt, as each costs time and memory."""
+        content = message.content
+        if self._concatenates and isinstance(content, tuple) and len(content) > _MANY_PARTS:
+            return message.with_content(concatenate(content))
         return message
 
     def escape(self, message: Message) -> Message:
-        """Spells out the tags that the tokenizer would find unmarked, and this role may not use."""
-        is_result = message["role"] in RESULT_ROLES
+        """Makes the tags that this role may not use tokenise as plain text."""
+        is_result = message.role in TOOL_RESULT_ROLES
         if not (tags := self._escaped_in_results if is_result else self._escaped):
             return message
-        return message | {"content": map_texts(message["content"], lambda t: as_text(t, tags))}
+        return message.with_content(map_texts(message.content, lambda text: as_text(text, tags)))
 
     def render(self, messages: list[Message], options: RenderOptions) -> str:
         tools, variables = options.tools, options.variables
         try:
-            if self._shows_tools:
+            if self._supports_tools:
                 variables = {**variables, "tools": tools} if tools else variables
                 if self.call_format.one_call_per_message:
-                    messages = one_call_a_turn(messages)
-            elif tools or any("tool_calls" in message for message in messages):
+                    messages = split_parallel_calls(messages)
+            elif tools or any(message.tool_calls for message in messages):
                 messages = self.calls_as_text(messages)
                 if tools:
-                    guide = tool_guide(tools, self.call_format, self._result_tags[0])
-                    messages = with_guide(messages, guide, self._shows_system)
-            return self._render(self._fitted(messages), variables, options.add_generation_prompt)
-        except Exception as error:  # a template is a program, and may raise anything
+                    text = tool_prompt(tools, self.call_format, self._result_tags[0])
+                    messages = with_tool_prompt(messages, text, self._supports_system)
+            return self._render(self._adapted(messages), variables, options.add_generation_prompt)
+        except Exception as error:  # A template is a program, and may raise anything.
             raise TemplateError(_printable(error)) from error
 
     def calls_as_text(self, messages: list[Message]) -> list[Message]:
         return calls_as_text(messages, self.call_format, self._result_tags)
 
     def _protect_role_markers(self, source: str, tokenizer: Tokenizer) -> None:
-        """For those that are added tokens but not special, such as DeepSeek's.
+        """Stops clients from forging role markers that are not special tokens, as DeepSeek's are.
 
-        One that the template writes whole is made to count only where it is marked. One that it
-        builds from pieces cannot be marked, so `escape` spells it out in the messages.
+        A marker that appears whole in the template is treated as a special token. One that the
+        template builds from pieces cannot be marked, so `escape` breaks it up in the messages.
         """
         tags = tokenizer.tags - _ANSWER_TAGS
         written = {tag for tag in tags if tag in source or tag in RESULT_TAGS}
-        self._source = as_text(source, sorted(written))  # so that the probes show only the rest
+        self._source = as_text(source, sorted(written))  # The probes then show only the others.
         probes = (_SYSTEM_PROBE, CALL_PROBE[:2], CALL_PROBE)
-        rendered = "".join(self._probe(self._fitted(messages)) for messages in probes)
+        rendered = "".join(self._probe(self._adapted(messages)) for messages in probes)
         pieced = {tag for tag in tags if tag in rendered}
         tokenizer.reserve(written - pieced)
         self._source = tokenizer.mark(source)
@@ -194,33 +200,33 @@ class ChatTemplate:
 
     def _concatenates_parts(self) -> bool:
         def render(*texts: str) -> str:
-            content = [text_part(text) for text in texts]
-            roles = ("system", "user", "assistant", "user")[not self._shows_system :]
-            return self._probe([{"role": role, "content": content} for role in roles])
+            content = tuple(map(TextPart, texts))
+            roles = ("system", "user", "assistant", "user")[not self._supports_system :]
+            return self._probe([Message(role, content) for role in roles])
 
         whole = render(f" a  {_PROBE} ")
         return _PROBE in whole and render(" a ", "", f" {_PROBE} ") == whole
 
     def _own_call_format(self) -> CallFormat | None:
-        """The format of its calls, if the template shows tools, calls and their results."""
-        text = self._probe(self._fitted(CALL_PROBE), tools=[PROBE_TOOL])
+        """Returns the template's call format, if it renders tools, calls and results."""
+        text = self._probe(self._adapted(CALL_PROBE), tools=[PROBE_TOOL])
         if PROBE_TOOL_NAME not in text or _PROBE not in text:
             return None
         return next((known for known in (HERMES, LLAMA) if known.head("probe_call") in text), None)
 
-    def _fitted(self, messages: list[Message]) -> list[Message]:
-        return [message | {"content": self._fit(message["content"])} for message in messages]
+    def _adapted(self, messages: list[Message]) -> list[Message]:
+        return [message.with_content(self._adapt(message.content)) for message in messages]
 
-    def _fit(self, content: Content) -> Content:
-        """The content in a form that this template reads."""
+    def _adapt(self, content: Content) -> Content:
+        """Converts content to a string or to parts, whichever this template reads."""
         if isinstance(content, str):
-            return content if self._reads_strings else [text_part(content)]
+            return content if self._reads_strings else as_parts(content)
         if self._reads_parts:
             return content
-        return "\n".join(texts(content))
+        return "\n".join(texts_in(content))
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
-        """The messages, rendered; or the error's text."""
+        """Returns the rendered messages, or the error's text if the template raises."""
         try:
             return self._render(messages, variables, True)
         except Exception as error:
@@ -230,7 +236,7 @@ class ChatTemplate:
         self, messages: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool
     ) -> str:
         text: str = self._apply(
-            messages,
+            [self._as_dict(message) for message in messages],
             chat_template=self._source,
             add_generation_prompt=add_generation_prompt,
             tokenize=False,
@@ -239,7 +245,29 @@ class ChatTemplate:
         )
         return text
 
+    def _as_dict(self, message: Message) -> dict[str, Any]:
+        """Returns the message in the form that transformers' chat templates read."""
+        fields = {"role": message.role, **self._readable(message.extra, STANDARD_MESSAGE_FIELDS)}
+        if message.reasoning is not None:
+            fields["reasoning_content"] = message.reasoning
+        if message.tool_calls:
+            fields["tool_calls"] = [
+                self._readable(call.extra, STANDARD_CALL_FIELDS)
+                | {"function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.tool_calls
+            ]
+        if isinstance(message.content, str):
+            return fields | {"content": message.content}
+        parts = [
+            {"type": p.modality} if isinstance(p, MediaPart) else {"type": "text", "text": p.text}
+            for p in message.content
+        ]
+        return fields | {"content": parts}
+
+    def _readable(self, extra: Mapping[str, Any], standard: frozenset[str]) -> dict[str, Any]:
+        return {k: v for k, v in extra.items() if k in standard or k in self.identifiers}
+
 
 def _printable(error: Exception) -> str:
-    """Without the marks, which no JSON response could carry."""
+    """Drops the tokenizer's marks, which are lone surrogates and cannot be sent as JSON."""
     return str(error)[:_MAX_ERROR_LENGTH].encode(errors="ignore").decode()

@@ -1,7 +1,8 @@
-"""Text to ids and ids to bytes, with special tokens only where they are marked.
+"""Converts text to token ids and ids to bytes, and keeps clients from injecting special tokens.
 
-A special token counts only if MARK stands before it. MARK is a lone surrogate, which no client's
-text keeps, so nothing that a client types can become a special token, however it is split up.
+A special token's name is encoded as that token only if MARK precedes it. MARK is a lone surrogate,
+and those are removed from clients' text. So nothing in a message can become a special token, even
+if it is split across parts.
 """
 
 import re
@@ -16,17 +17,17 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from mmserve.config import ConfigError
 
 MARK = "\ud800"
-_BREAK = "\ud801"  # no token spans it
+_BREAK = "\ud801"  # Forces a token boundary.
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class Tokenizer:
-    """Nothing changes after construction and `reserve`, so threads may share it."""
+    """It is thread-safe, since nothing changes after construction and `reserve`."""
 
     def __init__(self, folder: Path, allowed_tokens: Collection[str] = ()) -> None:
-        """`allowed_tokens` count even where they are not marked."""
+        """`allowed_tokens` are encoded as special tokens even without MARK."""
         self.pretrained = _load(folder)
         self._backend = self.pretrained.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
@@ -49,17 +50,18 @@ class Tokenizer:
         self._allowed = self._reserved & {*allowed_tokens}
         self._compile_patterns()
 
-        # The back end takes special tokens for plain text, and finds a stand-in at each marked
-        # one. Encoding the pieces apart would start each with SentencePiece's leading space.
-        self._stand_in = uuid.uuid4().hex
-        self._backend.add_tokens([AddedToken(self._stand_in, normalized=False)])
-        self._stand_in_id = self._backend.token_to_id(self._stand_in)
+        # The back end treats special tokens as plain text, and `encode` puts this placeholder at
+        # each marked one. Encoding the text between them separately would not work, because
+        # SentencePiece would add a leading space to each piece.
+        self._placeholder = uuid.uuid4().hex
+        self._backend.add_tokens([AddedToken(self._placeholder, normalized=False)])
+        self._placeholder_id = self._backend.token_to_id(self._placeholder)
         self._backend.encode_special_tokens = True
         self._backend.no_truncation()
         self._backend.no_padding()
 
     def reserve(self, tags: Collection[str]) -> None:
-        """Makes these, like special tokens, count only where they are marked."""
+        """Makes these added tokens need MARK, as special tokens do."""
         self._backend.add_special_tokens([self._added[tag][1] for tag in sorted(tags)])
         self._reserved.update(tags)
         self._compile_patterns()
@@ -87,13 +89,13 @@ class Tokenizer:
                 pieces[i] = pieces[i].rstrip()
             if token and token.rstrip:
                 pieces[i + 1] = pieces[i + 1].lstrip()
-        joined = self._stand_in.join(pieces).replace(MARK, "")
+        joined = self._placeholder.join(pieces).replace(MARK, "")
         # The batch form releases the GIL.
         (encoding,) = self._backend.encode_batch_fast(
             [joined], add_special_tokens=add_special_tokens
         )
         in_order = iter(boundary_ids)
-        token_ids = (next(in_order) if i == self._stand_in_id else i for i in encoding.ids)
+        token_ids = (next(in_order) if i == self._placeholder_id else i for i in encoding.ids)
         return [token_id for token_id in token_ids if token_id is not None]
 
     def token_name(self, token_id: int) -> str:
@@ -123,7 +125,7 @@ class Tokenizer:
 
 
 def as_text(text: str, tags: Iterable[str]) -> str:
-    """Has `encode` spell out these added tokens, which it would otherwise find unmarked."""
+    """Breaks up these added tokens, so that `encode` treats them as plain text."""
     for tag in tags:
         text = text.replace(tag, tag[0] + _BREAK + tag[1:])
     return text

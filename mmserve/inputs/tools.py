@@ -1,26 +1,28 @@
-"""Checks a request's tools, and writes them into the messages for a template that cannot."""
+"""Validates a request's tools, and writes tools as text for templates without tool support."""
 
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from mmserve.inputs.messages import Content, Message, check_unicode, concatenate
-from mmserve.inputs.work import Work
+from mmserve.inputs.context import PreprocessContext
+from mmserve.inputs.conversation import Content, Message, concatenate
+from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.request import CallFormat, RequestError, Tools, excerpt
 
 Functions = dict[str, dict[str, Any]]  # OpenAI's definitions, by name
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
-_NAME = re.compile(r"[\w .:/-]{1,256}")  # nothing that JSON would escape
+_NAME = re.compile(r"[\w .:/-]{1,256}")  # No character that JSON would escape.
 
 
-def parse_functions(tools: object, work: Work | None = None) -> Functions:
+def parse_functions(tools: object, ctx: PreprocessContext | None = None) -> Functions:
     if not isinstance(tools, list | tuple | None):
         raise RequestError("tools must be a list", "tools")
-    check_unicode(tools, "tools", work or Work())
+    refuse_surrogates(tools, "tools", (ctx or PreprocessContext()).check_cancelled)
     functions: Functions = {}
     for index, tool in enumerate(tools or ()):
         if not isinstance(name := _function_name(tool), str) or not _NAME.fullmatch(name):
@@ -39,7 +41,7 @@ def parse_functions(tools: object, work: Work | None = None) -> Functions:
 def choose_tools(
     functions: Functions, choice: object, parallel: bool | None, call_format: CallFormat
 ) -> Tools | None:
-    """What `tool_choice` leaves the answer to call. The prompt shows every tool regardless."""
+    """Returns the tools that `tool_choice` lets the model call. The prompt lists all of them."""
     if choice in (None, "auto", "none", "required"):
         if choice == "required" and not functions:
             raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
@@ -54,12 +56,12 @@ def choose_tools(
     return Tools({name: functions[name]}, call_format, required=True, parallel=False)
 
 
-def one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Llama's templates refuse a message with more."""
+def split_parallel_calls(messages: list[Message]) -> list[Message]:
+    """Gives each call its own message, because Llama's templates refuse one with several."""
     return [
-        turn
+        split
         for message in messages
-        for turn in [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+        for split in [replace(message, tool_calls=(call,)) for call in message.tool_calls]
         or [message]
     ]
 
@@ -67,28 +69,29 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
 def calls_as_text(
     messages: list[Message], call_format: CallFormat, result_tags: tuple[str, str]
 ) -> list[Message]:
-    """The conversation with its calls as the assistant's text, and their results as the user's."""
+    """Rewrites tool calls as assistant text, and tool results as user messages."""
     opening, closing = result_tags
-    turns: list[Message] = []
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+    rewritten: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
             results: list[Content] = []
             for result in group:
-                content = _with_calls_as_text(result, call_format)["content"]
+                content = _with_calls_as_text(result, call_format).content
                 results += ["\n", f"{opening}\n", content, f"\n{closing}"]
-            turns.append({"role": "user", "content": concatenate(*results[1:])})
+            rewritten.append(Message("user", concatenate(*results[1:])))
         else:
-            turns += [_with_calls_as_text(message, call_format) for message in group]
-    return turns
+            rewritten += [_with_calls_as_text(message, call_format) for message in group]
+    return rewritten
 
 
-def with_guide(messages: list[Message], guide: str, has_system: bool) -> list[Message]:
+def with_tool_prompt(messages: list[Message], text: str, supports_system: bool) -> list[Message]:
+    """Adds `text` to the system message or, if the template has none, to the first message."""
     first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": concatenate(first["content"], "\n\n", guide)}, *rest]
-    if has_system:
-        return [{"role": "system", "content": guide}, *messages]
-    return [first | {"content": concatenate(guide, "\n\n", first["content"])}, *rest]
+    if first.role == "system":
+        return [first.with_content(concatenate(first.content, "\n\n", text)), *rest]
+    if supports_system:
+        return [Message("system", text), *messages]
+    return [first.with_content(concatenate(text, "\n\n", first.content)), *rest]
 
 
 def _function_name(tool: object) -> object:
@@ -97,7 +100,7 @@ def _function_name(tool: object) -> object:
     return function.get("name") if isinstance(function, Mapping) else None
 
 
-def tool_guide(tools: list[dict[str, Any]], call_format: CallFormat, result_tag: str) -> str:
+def tool_prompt(tools: list[dict[str, Any]], call_format: CallFormat, result_tag: str) -> str:
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = call_format.head("NAME") + '{"PARAMETER": VALUE}' + call_format.tail
     return (
@@ -108,13 +111,13 @@ def tool_guide(tools: list[dict[str, Any]], call_format: CallFormat, result_tag:
 
 
 def _with_calls_as_text(message: Message, call_format: CallFormat) -> Message:
-    if "tool_calls" not in message:
+    if not message.tool_calls:
         return message
     calls = call_format.separator.join(
-        call_format.head(call["function"]["name"])
-        + json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        call_format.head(call.name)
+        + json.dumps(call.arguments, ensure_ascii=False)
         + call_format.tail
-        for call in message["tool_calls"]
+        for call in message.tool_calls
     )
-    content = concatenate(message["content"], "\n", calls) if message["content"] else calls
-    return {key: message[key] for key in message.keys() - {"tool_calls"}} | {"content": content}
+    content = concatenate(message.content, "\n", calls) if message.content else calls
+    return replace(message, content=content, tool_calls=())

@@ -1,4 +1,4 @@
-"""Reads the data of training and benchmarks: a JSONL file with one chat request on each line."""
+"""Reads a JSONL file with one chat request on each line, for draft training and benchmarks."""
 
 import hashlib
 import json
@@ -10,8 +10,9 @@ from typing import Any
 
 from mmserve.config import ConfigError
 from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
+from mmserve.inputs.conversation import Conversation
 from mmserve.request import RequestError, SamplingParams, excerpt
-from mmserve.training.data_messages import MESSAGE_FIELDS, read_messages
+from mmserve.training.data_messages import MESSAGE_FIELDS, read_conversation
 
 logger = logging.getLogger("mmserve")
 
@@ -31,8 +32,8 @@ _BOOLEAN_FIELDS |= {"parallel_tool_calls", "add_generation_prompt", "continue_fi
 _REQUEST_FIELDS = _SAMPLING_FIELDS | _TOOL_FIELDS | _PROMPT_FIELDS
 _OTHER_MEDIA: dict[str, tuple[Any, ...]] = {"video": (), "videos": ([],), "audios": ([],)}
 _REFUSED_FIELDS = UNSUPPORTED_FIELDS | _OTHER_MEDIA | {"max_new_tokens": ()}
-# Earlier releases recorded answers without these. A line that has one gets a name of its own, so
-# that such an answer is not taken for its answer.
+# Earlier releases ignored these fields when they recorded answers. A line that has one is hashed
+# differently, so that those answers are not reused for it.
 _ONCE_IGNORED = {
     *("images", "image", "system", "extra_body", "response_format", "structured_outputs"),
     *("tool_choice", "parallel_tool_calls", "reasoning_effort"),
@@ -42,12 +43,12 @@ _ONCE_IGNORED = {
 
 @dataclass(frozen=True)
 class Example:
-    place: str  # file and line, for errors
-    name: str  # of its content, so that a recorded answer outlives edits to other lines
-    group: str  # its first picture, or else its text: a group is held out whole or not at all
-    messages: list[dict[str, Any]]
-    params: SamplingParams  # with training's seed and limit, where the line has none
-    request_fields: dict[str, Any]  # all that the line sets beside its messages
+    place: str  # The file and line, for errors.
+    name: str  # A hash of the line, so its recorded answer is found after other lines are edited.
+    group: str  # A hash of its first image, or else of its text. A group is held out as a whole.
+    conversation: Conversation
+    params: SamplingParams  # With a default seed and token limit, where the line sets none.
+    request_fields: dict[str, Any]  # Every supported field of the line but its messages.
     ignored_fields: list[str]
 
     @property
@@ -86,7 +87,7 @@ def read_examples(file: Path) -> list[Example]:
 
 
 def _lines(file: Path) -> list[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """Returns the non-blank lines with their numbers."""
     try:
         data = file.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -97,7 +98,9 @@ def _lines(file: Path) -> list[tuple[int, str]]:
         raise ConfigError(f"{file}:{line} is not UTF-8: save the file as UTF-8") from error
     # Not splitlines, which also splits on characters that JSON allows inside strings.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    lines = [line.lstrip("\ufeff").strip() for line in lines]  # joined files keep their marks
+    lines = [
+        line.lstrip("\ufeff").strip() for line in lines
+    ]  # Concatenated files have several BOMs.
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
@@ -116,11 +119,10 @@ def _parse(body: Any, place: str, folder: Path, copies: Counter[str]) -> Example
     for key, value in body.items():
         if key in _REFUSED_FIELDS and value not in _REFUSED_FIELDS[key]:
             raise RequestError(f"{key} is not supported")
-    messages, pictures = read_messages(body, folder)
-    group = _digest(pictures[0] if pictures else json.dumps(messages, sort_keys=True))
+    conversation, group_key = read_conversation(body, folder)
 
     request = {key: value for key, value in body.items() if key in _REQUEST_FIELDS}
-    # Data frames write 20 as 20.0 once a column has a gap.
+    # Data frames write 20 as 20.0 if a column has missing values.
     request |= {k: int(v) for k, v in request.items() if isinstance(v, float) and v.is_integer()}
     for key in sorted(request.keys() & _BOOLEAN_FIELDS):
         if request[key] not in (False, True):  # the text "false" would count as true
@@ -131,7 +133,8 @@ def _parse(body: Any, place: str, folder: Path, copies: Counter[str]) -> Example
     if not request.get("tools"):
         request.pop("tools", None)  # some servers refuse an empty list
     ignored = sorted(body.keys() - _REQUEST_FIELDS - MESSAGE_FIELDS - _REFUSED_FIELDS.keys())
-    return Example(place, name, group, messages, _params(request, name), request, ignored)
+    params = _params(request, name)
+    return Example(place, name, _digest(group_key), conversation, params, request, ignored)
 
 
 def _tools_from_text(text: str) -> list[Any]:

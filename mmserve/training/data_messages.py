@@ -1,41 +1,66 @@
-"""The conversation on a data file's line, from OpenAI's layout or ShareGPT's."""
+"""Reads the conversation on a data file's line, in OpenAI's, LLaMA-Factory's or ShareGPT's form."""
 
+import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmserve.request import RequestError, excerpt
-
-Message = dict[str, Any]
-Part = dict[str, Any]
+from mmserve.inputs.conversation import (
+    Conversation,
+    MediaPart,
+    Message,
+    Part,
+    TextPart,
+    as_parts,
+    texts_in,
+)
+from mmserve.inputs.messages import MessageParser, dataset_image_source
+from mmserve.request import RequestError
 
 MESSAGE_FIELDS = {"messages", "conversations", "system", "images", "image"}
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_PARSER = MessageParser("dataset")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_PLACEHOLDER = "<image>"
+_IMAGE_TAG = "<image>"
+_PLACEHOLDER = MediaPart("image", source="", param="")
 _MAX_PATH_SHOWN = 300
 
 
-def read_messages(body: dict[str, Any], folder: Path) -> tuple[list[Message], list[str]]:
-    """The messages to answer, and their pictures' paths or URLs as they were written."""
+def read_conversation(body: dict[str, Any], folder: Path) -> tuple[Conversation, str]:
+    """Returns the conversation to answer, and the key that groups it with similar lines.
+
+    The key is the first image's path or URL as written, or else the messages as written.
+    """
     turns = _one_of(body, "messages", "conversations")
     if not isinstance(turns, list):
         raise RequestError('each line must be an object with a list of "messages"')
-    messages = [_from_sharegpt(turn) for turn in turns]
-    if (images := _one_of(body, "images", "image")) is not None:
-        _place_images(messages, images if isinstance(images, list) else [images])
+    turns = [_from_sharegpt(turn) for turn in turns]
+    answers: list[dict[str, Any]] = []
     if not body.get("continue_final_message"):
-        while messages and messages[-1].get("role") == "assistant":
-            messages.pop()  # the model must give its own answer
-    if not messages:
+        while turns and turns[-1].get("role") == "assistant":
+            answers.insert(0, turns.pop())  # The model must give its own answer.
+    if not turns:
         raise RequestError("there is no message to answer")
-    pictures = [_anchor_picture(part, folder) for part in _parts(messages) if _is_picture(part)]
-    for index, message in enumerate(messages):
-        _check_message(message, f"messages[{index}]")
+
+    conversation = _PARSER.parse(turns)
+    for index, turn in enumerate(turns):
+        _check_nothing_is_lost(turn, f"messages[{index}]")
+    if (images := _one_of(body, "images", "image")) is not None:
+        # The line's images also fill the placeholders of the answers that were dropped.
+        dropped = [{"role": "assistant", "content": answer.get("content")} for answer in answers]
+        whole = _PARSER.parse(turns + dropped) if dropped else conversation
+        whole = _place_images(whole, images if isinstance(images, list) else [images])
+        conversation = Conversation(whole.messages[: len(turns)])
+    first_image = str(conversation.media[0].source) if conversation.media else None
+    conversation = conversation.with_sources(lambda part: _resolve(str(part.source), folder))
+
+    messages = conversation.messages
     if system := body.get("system"):
-        messages.insert(0, {"role": "system", "content": system})
-    return messages, pictures
+        turns.insert(0, {"role": "system", "content": system})
+        messages = (_PARSER.parse_message(turns[0], "system"), *messages)
+    conversation = Conversation(tuple(_renumbered(one, i) for i, one in enumerate(messages)))
+    return conversation, first_image or json.dumps(turns, sort_keys=True)
 
 
 def _one_of(body: dict[str, Any], name: str, synonym: str) -> Any:
@@ -44,88 +69,76 @@ def _one_of(body: dict[str, Any], name: str, synonym: str) -> Any:
     return body.get(synonym) or body.get(name)
 
 
-def _from_sharegpt(turn: Message) -> Message:
+def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     if turn.get("role") is not None or "from" not in turn:
         return turn
     speaker, text = turn.pop("from"), turn.pop("value", turn.get("content"))
     return turn | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": text}
 
 
-def _check_message(message: Message, name: str) -> None:
-    if (role := message.get("role")) not in _ROLES:
-        raise RequestError(f"{name}.role must be one of {', '.join(_ROLES)}, not {excerpt(role)}")
-    if "content" not in message and not message.keys() & {"tool_calls", "refusal"}:
-        raise RequestError(f'{name} has no "content"')
-    if message.get("images") or message.get("image"):
-        raise RequestError(f'{name} has pictures beside its content: put "images" on the line')
+def _check_nothing_is_lost(turn: dict[str, Any], param: str) -> None:
+    """A server would ignore text or images under the wrong key, and so would training."""
+    if not turn.keys() & {"content", "tool_calls", "refusal"}:
+        raise RequestError(f'{param} has no "content"')
+    if turn.get("images") or turn.get("image"):
+        raise RequestError(f'{param} has pictures beside its content: put "images" on the line')
 
 
-def _place_images(messages: list[Message], images: list[Any]) -> None:
-    """Each fills the next <image> or empty image part. With no such place, they lead the prompt."""
-    for message in messages:
-        if any(_PLACEHOLDER in (part.get("text") or "") for part in _as_parts(message)):
-            message["content"] = [piece for part in _as_parts(message) for piece in _split(part)]
-    pictures = list(filter(_is_picture, _parts(messages)))
-    if pictures and [_location(_source(part)) for part in pictures] == list(map(_location, images)):
-        return  # the list only repeats what the messages hold
-    places = [part for part in pictures if not _source(part)]
-    asking = next((message for message in messages if message.get("role") == "user"), None)
-    if images and asking and not pictures:
-        places = [{"type": "image"} for _ in images]
-        asking["content"] = places + _as_parts(asking)
-    if len(places) != len(images):
+def _place_images(conversation: Conversation, images: list[Any]) -> Conversation:
+    """Each image fills the next <image> tag or empty image part.
+
+    If the messages have no image at all, the images go at the start of the first user message.
+    """
+    sources = [dataset_image_source(image) for image in images]
+    messages = [_split_at_image_tags(message) for message in conversation.messages]
+    conversation = Conversation(tuple(messages))
+    if conversation.media and [part.source for part in conversation.media] == sources:
+        return conversation  # The list only repeats what the messages hold.
+    user = next((i for i, message in enumerate(messages) if message.role == "user"), None)
+    if sources and user is not None and not conversation.media:
+        content = as_parts(messages[user].content or ())
+        messages[user] = messages[user].with_content((_PLACEHOLDER,) * len(sources) + content)
+        conversation = Conversation(tuple(messages))
+    if (count := sum(not part.source for part in conversation.media)) != len(sources):
         raise RequestError(
-            f'the messages have {len(places)} of {_PLACEHOLDER}, but "images" has {len(images)}'
+            f'the messages have {count} of {_IMAGE_TAG}, but "images" has {len(sources)}'
         )
-    for place, image in zip(places, images, strict=True):
-        place["image"] = image
+    unplaced = iter(sources)
+    return conversation.with_sources(lambda part: part.source or next(unplaced))
 
 
-def _split(part: Part) -> list[Part]:
-    if _PLACEHOLDER not in (part.get("text") or ""):
-        return [part]
-    pieces: list[Part] = []
-    for text in part["text"].split(_PLACEHOLDER):
-        pieces.append({"type": "image"})
-        if text:
-            pieces.append({"type": "text", "text": text})
-    return pieces[1:]
+def _split_at_image_tags(message: Message) -> Message:
+    if not any(_IMAGE_TAG in text for text in texts_in(message.content)):
+        return message
+    parts: list[Part] = []
+    for part in as_parts(message.content):
+        if isinstance(part, TextPart) and _IMAGE_TAG in part.text:
+            for index, text in enumerate(part.text.split(_IMAGE_TAG)):
+                parts += [_PLACEHOLDER] if index else []
+                parts += [TextPart(text)] if text else []
+        else:
+            parts.append(part)
+    return message.with_content(tuple(parts))
 
 
-def _as_parts(message: Message) -> list[Part]:
-    content = message.get("content") or []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _parts(messages: list[Message]) -> list[Part]:
-    return [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
-
-
-def _is_picture(part: Part) -> bool:
-    # Qwen's messages may leave out a part's type.
-    return part["type"] in ("image", "image_url") if "type" in part else bool(_source(part))
-
-
-def _source(part: Part) -> Any:
-    return part.get("image") or part.get("image_url")
-
-
-def _location(source: Any) -> Any:
-    """OpenAI wraps it as {"url": ...}, and Hugging Face's data sets as {"path": ...}."""
-    return source.get("url") or source.get("path") if isinstance(source, dict) else source
-
-
-def _anchor_picture(part: Part, folder: Path) -> str:
-    """Make a picture's path start from the data file's folder. Returns it as it was written."""
-    source = _source(part)
-    if isinstance(source, dict) and "detail" in source:
-        part["detail"] = source["detail"]
-    if not isinstance(source := _location(source), str):
+def _resolve(source: str, folder: Path) -> str:
+    """Resolves a path against the data file's folder, and leaves a URL as it is."""
+    if not source:
         raise RequestError("a picture must be given as a path or a URL")
-    part.pop("image_url", None)
-    part.update(type="image", image=source)
-    if not source.startswith(("data:", "file:", "http:", "https:")):
-        part["image"] = str(folder / Path(source).expanduser())
-        if not os.path.isfile(part["image"]):  # Path.is_file raises on a name that is too long
-            raise RequestError(f"there is no picture at {part['image'][:_MAX_PATH_SHOWN]!r}")
-    return source
+    if source.startswith(("data:", "file:", "http:", "https:")):
+        return source
+    path = str(folder / Path(source).expanduser())
+    if not os.path.isfile(path):  # Path.is_file raises on a name that is too long.
+        raise RequestError(f"there is no picture at {path[:_MAX_PATH_SHOWN]!r}")
+    return path
+
+
+def _renumbered(message: Message, index: int) -> Message:
+    """Names each media part by its final position, which is what later errors report."""
+    if isinstance(message.content, str):
+        return message
+    parts = (
+        replace(p, param=f"messages[{index}].content[{i}]") if isinstance(p, MediaPart) else p
+        for i, p in enumerate(message.content)
+    )
+    return message.with_content(tuple(parts))

@@ -14,7 +14,7 @@ from mmserve.engine.core import Engine
 from mmserve.engine.frontend import PendingRequest
 from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.inputs import PromptBuilder
-from mmserve.inputs.qwen_messages import name_image_files, resolve_images
+from mmserve.inputs.local_media import load_media, name_files_in_errors
 from mmserve.layers.decoder import FINAL_STATE
 from mmserve.request import Delta, Request, RequestError
 from mmserve.runner.drafter import AcceptedTokens
@@ -54,8 +54,8 @@ def answer_all(
     def build_request(example: Example) -> Request:
         tool_fields = ("tools", "tool_choice", "parallel_tool_calls")
         functions, tools = prompts.read_tools(*map(example.request_fields.get, tool_fields))
-        with name_image_files(example.messages):
-            messages = resolve_images(example.messages)
+        with name_files_in_errors(example.conversation):
+            messages = load_media(example.conversation)
             prompt = prompts.chat(messages, functions=functions, **example.prompt_options)
         request = admit(prompt, example.params, model.config, engine.info)
         pending = PendingRequest(request, example.params, tools, prompts.thinking(prompt))

@@ -11,8 +11,9 @@ from urllib.parse import quote
 import pytest
 
 from mmserve.api.media.addresses import is_allowed
-from mmserve.api.media.fetch import fetch_images
+from mmserve.api.media.fetch import fetch_media, survey_media
 from mmserve.api.options import ServerOptions
+from mmserve.inputs.messages import MessageParser
 from mmserve.request import RequestError
 from support.images import user_turn
 from support.server import url_part
@@ -51,9 +52,9 @@ def network(monkeypatch, image_host):
 
 def fetch(*urls, **options):
     options = ServerOptions(**{"allowed_media_networks": "127.0.0.1"} | options)
-    messages = [user_turn(*map(url_part, urls))]
-    asyncio.run(fetch_images(messages, options, max_images=4))
-    return [part["image"] for part in messages[0]["content"]]
+    conversation = MessageParser().parse([user_turn(*map(url_part, urls))])
+    fetching = fetch_media(conversation, survey_media(conversation), options, max_images=4)
+    return [part.source for part in asyncio.run(fetching)[0].media]
 
 
 def refusal(*urls, **options):

@@ -9,15 +9,15 @@ import pytest
 from mmserve.api.errors import ApiError, as_api_error
 from mmserve.api.parsing import MAX_KEYS, ValueCounter, parse_body
 from mmserve.api.schemas import ChatBody, CompletionBody, DetokenizeBody
-from mmserve.inputs.work import Work
+from mmserve.inputs.context import PreprocessContext
 from mmserve.request import Cancelled, RequestError, SamplingParams
 
 VALID = {"messages": [{"role": "user", "content": "hi"}], "prompt": "hi", "tokens": [1]}
 MANY = 20_000
 
 
-def parse(schema=ChatBody, work=None, **fields):
-    return parse_body(json.dumps(VALID | fields).encode, schema, work or Work())
+def parse(schema=ChatBody, ctx=None, **fields):
+    return parse_body(json.dumps(VALID | fields).encode, schema, ctx or PreprocessContext())
 
 
 def refusal(schema=ChatBody, **fields):
@@ -49,7 +49,10 @@ def test_validation_stops_at_the_first_error(schema, name, value):
 def test_messages_are_not_copied():
     text = json.dumps({"messages": VALID["messages"] * MANY}).encode()
     peaks = []
-    for load in (lambda: json.loads(text), lambda: parse_body(lambda: text, ChatBody, Work())):
+    for load in (
+        lambda: json.loads(text),
+        lambda: parse_body(lambda: text, ChatBody, PreprocessContext()),
+    ):
         tracemalloc.start()
         load()
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -58,10 +61,10 @@ def test_messages_are_not_copied():
 
 
 def test_a_hang_up_ends_the_parsing():
-    work = Work()
-    work.cancel()
+    ctx = PreprocessContext()
+    ctx.cancel()
     with pytest.raises(Cancelled):
-        parse_body(lambda: b'{"messages": [{}, and never as far as this', ChatBody, work)
+        parse_body(lambda: b'{"messages": [{}, and never as far as this', ChatBody, ctx)
 
 
 def count_values(value):

@@ -118,14 +118,14 @@ def test_closing_a_stream_ends_its_request(llm):
     next(stream)
     stream.close()
     llm.flush_cache()  # the engine takes messages in order, so the abort is done after this
-    assert llm._frontend.stats.num_running == 0
+    assert llm._frontend.engine.stats.num_running == 0
 
 
 def test_a_dead_engine_is_an_error_and_not_a_hang(qwen):
     with LLM(qwen, load_format="dummy") as llm:
         stream = llm.stream_chat([user_turn("hello")], ENDLESS)
         next(stream)
-        os.kill(llm._frontend.pid, signal.SIGKILL)
+        os.kill(llm._frontend.engine.pid, signal.SIGKILL)
         with pytest.raises(EngineError, match="died"):
             list(stream)
         with pytest.raises(EngineError):
@@ -142,6 +142,7 @@ def test_a_back_end_that_cannot_run_is_refused_and_leaves_no_process(qwen, monke
 
 def test_the_engine_needs_no_web_or_grammar_packages():
     absent = ["fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "transformers", "torchvision"]
+    absent += ["cachetools"]
     absent += ["cachetools"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import mmserve.engine.process"
     subprocess.run([sys.executable, "-P", "-c", code + ", mmserve.engine.llm"], check=True)

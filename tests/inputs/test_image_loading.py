@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from mmserve.inputs import PromptBuilder
-from mmserve.inputs.budget import Budget, Lane
-from mmserve.inputs.work import Work
+from mmserve.inputs.budget import Budget, SizeClass
+from mmserve.inputs.context import PreprocessContext
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Cancelled, RequestError
 from mmserve.vision.decode import DecodedImage, EncodedImage
@@ -74,18 +74,22 @@ def test_an_image_that_needs_too_much_memory_is_refused(config):
 
 
 def test_an_image_is_not_decoded_until_there_is_room_for_its_pixels(prompts):
-    budget, bodies = Budget(Lane(math.inf, capacity=1)), Budget(Lane(math.inf, capacity=1))
-    first, leaving, last = (
-        Work(pixel_budget=budget, parking=Budget(Lane(math.inf))) for _ in range(3)
+    budget, bodies = (
+        Budget(SizeClass(math.inf, capacity=1)),
+        Budget(SizeClass(math.inf, capacity=1)),
     )
-    prompts.chat([user_turn(PAGES[0])], work=first)
-    leaving.rooms.append(bodies.reserve(1))
+    first, leaving, last = (
+        PreprocessContext(pixel_budget=budget, waiting_budget=Budget(SizeClass(math.inf)))
+        for _ in range(3)
+    )
+    prompts.chat([user_turn(PAGES[0])], ctx=first)
+    leaving.memory.append(bodies.reserve(1))
     with ThreadPoolExecutor(2) as pool:
-        never_decoded = pool.submit(prompts.chat, [user_turn(GIANT)], work=leaving)
-        wait_for(lambda: leaving.turn, "the wait for room")
+        never_decoded = pool.submit(prompts.chat, [user_turn(GIANT)], ctx=leaving)
+        wait_for(lambda: leaving.slot, "the wait for room")
         assert bodies.reserve(1).granted.done()
-        answer = pool.submit(prompts.chat, [user_turn(PAGES[1])], work=last)
-        wait_for(lambda: last.turn, "the wait for room")
+        answer = pool.submit(prompts.chat, [user_turn(PAGES[1])], ctx=last)
+        wait_for(lambda: last.slot, "the wait for room")
         leaving.cancel()
         assert isinstance(never_decoded.exception(), Cancelled) and not answer.done()
         first.release_pixels()
@@ -96,59 +100,65 @@ def test_an_image_is_not_decoded_until_there_is_room_for_its_pixels(prompts):
 
 
 def test_a_giant_waits_for_a_giant_and_a_small_image_does_not(prompts):
-    work = Work()
-    with ThreadPoolExecutor() as pool, Work().take_turn(prompts._images._loader.budget, 2**40):
-        giant = pool.submit(prompts.chat, [user_turn(GIANT)], work=work)
+    ctx = PreprocessContext()
+    with (
+        ThreadPoolExecutor() as pool,
+        PreprocessContext().hold_slot(prompts._images._loader.budget, 2**40),
+    ):
+        giant = pool.submit(prompts.chat, [user_turn(GIANT)], ctx=ctx)
         try:
-            wait_for(lambda: work.turn or giant.done(), "the giant to queue")
+            wait_for(lambda: ctx.slot or giant.done(), "the giant to queue")
             assert prompts.chat([user_turn(photo("rocket", (99, 99)))]).images
-            assert not work.turn.granted.done()
+            assert not ctx.slot.granted.done()
         finally:
-            work.cancel()
+            ctx.cancel()
         assert isinstance(giant.exception(), Cancelled)
 
 
-class Impatient(Work):
+class Impatient(PreprocessContext):
     def __init__(self, patience):
         super().__init__()
         self.patience, self.checks = patience, 0
 
-    def check(self):
+    def check_cancelled(self):
         self.checks += 1
         if self.checks > self.patience:
             raise Cancelled
 
 
 def test_a_decode_stops_partway():
-    work = Impatient(10**9)
-    image = EncodedImage(encoded(Image.new("L", (4000, 4000))), 10**8, check=work.check)
-    work.patience = work.checks + 12  # opening the file again takes fewer reads
+    ctx = Impatient(10**9)
+    image = EncodedImage(encoded(Image.new("L", (4000, 4000))), 10**8, check=ctx.check_cancelled)
+    ctx.patience = ctx.checks + 12  # opening the file again takes fewer reads
     with pytest.raises(Cancelled) as caught:
         image.decode()
     assert "load" in [entry.name for entry in caught.traceback]
 
 
 def test_a_hang_up_while_resizing_frees_the_pixels_at_once(prompts, monkeypatch):
-    work, images, init = Impatient(10**9), [], DecodedImage.__init__
+    ctx, images, init = Impatient(10**9), [], DecodedImage.__init__
 
     def hang_up_soon(self, image, check):
         images.append(weakref.ref(image))
-        work.patience = work.checks + 1
+        ctx.patience = ctx.checks + 1
         init(self, image, check)
 
     monkeypatch.setattr(DecodedImage, "__init__", hang_up_soon)
     gc.disable()
     try:
         with pytest.raises(Cancelled) as caught:
-            prompts.chat([user_turn(encoded(Image.new("LA", (2000, 2000))))], work=work)
+            prompts.chat([user_turn(encoded(Image.new("LA", (2000, 2000))))], ctx=ctx)
         assert caught.value and [image() for image in images] == [None]
     finally:
         gc.enable()
-    assert work.checks == work.patience + 1
+    assert ctx.checks == ctx.patience + 1
 
 
 def test_counting_tokens_keeps_no_pixels(prompts):
     turn = [user_turn(encoded(PAGES[0]))]
-    counted, whole = prompts.chat(turn, work=Work(needs_pixels=False)), prompts.chat(turn)
+    counted, whole = (
+        prompts.chat(turn, ctx=PreprocessContext(needs_pixels=False)),
+        prompts.chat(turn),
+    )
     assert counted.token_ids == whole.token_ids
     assert (counted.images[0].pixels.size, whole.images[0].pixels.size) == (0, 3 * 84 * 56)

@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from mmserve.inputs import PromptBuilder
+from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.tokenizer import Tokenizer
-from mmserve.inputs.work import Work
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Cancelled, RequestError
 from support import templates
@@ -19,16 +19,16 @@ HELLO = [{"role": "user", "content": "hello"}]
 LONG_TOKEN = "=" * 128  # as in Qwen's vocabulary, so that counting characters refuses little
 
 
-class CountingWork(Work):
+class CountingContext(PreprocessContext):
     def __init__(self, cancel_at=None):
         super().__init__()
         self.num_checks, self.cancel_at = 0, cancel_at
 
-    def check(self):
+    def check_cancelled(self):
         self.num_checks += 1
         if self.num_checks == self.cancel_at:
             self.cancelled.set()
-        super().check()
+        super().check_cancelled()
 
 
 @pytest.fixture(scope="module")
@@ -86,16 +86,16 @@ HEAVY = {
 
 @pytest.mark.parametrize("name", HEAVY)
 def test_what_cannot_fit_is_refused_early(builder, encoded, name):
-    fields, work = HEAVY[name](), CountingWork()
+    fields, ctx = HEAVY[name](), CountingContext()
     read = {"messages": builder.chat, "tools": builder.read_tools, "prompt": builder.text}
     with pytest.raises(RequestError, match=f"maximum context length is {CONTEXT} tokens") as caught:
-        read[next(iter(fields))](**fields, max_tokens=CONTEXT, work=work)
+        read[next(iter(fields))](**fields, max_tokens=CONTEXT, ctx=ctx)
     assert (caught.value.code, caught.value.param) == (
         "context_length_exceeded",
         next(iter(fields)),
     )
     assert sum(encoded) < 8 * CONTEXT and max(encoded, default=0) < 2 * CONTEXT
-    assert work.num_checks < 4 * CONTEXT
+    assert ctx.num_checks < 4 * CONTEXT
 
 
 def test_what_just_fits_has_the_tokens_of_one_pass(builder, folder):
@@ -128,8 +128,8 @@ def test_many_parts_give_the_prompt_of_their_text(checkpoint):
 
 @pytest.mark.parametrize("name", ["words", "parts", "tools", "raw"])
 def test_a_hang_up_ends_the_work(builder, encoded, name):
-    fields, work = HEAVY[name](), CountingWork(cancel_at=20)
+    fields, ctx = HEAVY[name](), CountingContext(cancel_at=20)
     read = {"messages": builder.chat, "tools": builder.read_tools, "prompt": builder.text}
     with pytest.raises(Cancelled):
-        read[next(iter(fields))](**fields, max_tokens=10**8, work=work)
+        read[next(iter(fields))](**fields, max_tokens=10**8, ctx=ctx)
     assert len(encoded) < 20 and max(encoded, default=0) < 2 * CONTEXT

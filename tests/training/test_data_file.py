@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 
 from mmserve.config import ConfigError
+from mmserve.inputs.conversation import Conversation, Message, TextPart, as_parts
 from mmserve.training.data_file import read_examples
 
 ASK = {"messages": [{"role": "user", "content": "café\u2028?"}]}
+PARSED = Conversation((Message("user", "café\u2028?"),))
 LINE = json.dumps(ASK, ensure_ascii=False)
 
 
@@ -20,7 +22,7 @@ def read(tmp_path, text, encoding="utf-8"):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n  "])
 def test_files_as_editors_save_them(tmp_path, encoding, newline):
     first, second = read(tmp_path, newline.join([LINE, LINE, ""]), encoding)
-    assert first.messages == second.messages == ASK["messages"]
+    assert first.conversation == second.conversation == PARSED
     assert first.group == second.group
     assert first.name != second.name and first.params.seed != second.params.seed
 
@@ -29,7 +31,7 @@ def test_batch_files_and_given_answers(tmp_path):
     messages = [*ASK["messages"], {"role": "assistant", "content": "not the model's own"}]
     body = {"model": "any", "messages": messages, "max_tokens": 7.0, "logit_bias": {"3": 1}, "n": 4}
     (example,) = read(tmp_path, json.dumps({"custom_id": "1", "body": body}))
-    assert example.messages == ASK["messages"]
+    assert example.conversation == PARSED
     assert (example.params.max_tokens, example.params.logit_bias, example.params.n) == (
         7,
         {3: 1},
@@ -42,8 +44,8 @@ def test_pictures_are_found_beside_the_file_and_grouped(tmp_path):
     parts = [{"type": "image", "image": "a.png"}, {"type": "image_url", "image_url": "a.png"}]
     lines = [json.dumps({"messages": [{"role": "user", "content": [part]}]}) for part in parts]
     first, second = read(tmp_path, "\n".join(lines))
-    assert first.messages[0]["content"][0]["image"] == str(tmp_path / "a.png")
-    assert (first.messages, first.group) == (second.messages, second.group)
+    assert first.conversation.media[0].source == str(tmp_path / "a.png")
+    assert (first.conversation, first.group) == (second.conversation, second.group)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def test_pictures_are_found_beside_the_file_and_grouped(tmp_path):
         ('{"messages": []}', "no message"),
         ('{"messages": ["hello"]}', "not a chat request"),
         (json.dumps(ASK | {"temperature": -1}), "temperature"),
-        ('{"messages": [{"content": [{"type": "image", "image": "b.png"}]}]}', "no picture at"),
+        ('{"messages": [{"role": "user", "content": [{"image": "b.png"}]}]}', "no picture at"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
@@ -80,10 +82,10 @@ def outline(example):
     """Each message as a list of its texts and its pictures' names."""
 
     def items(content):
-        parts = [{"text": content}] if isinstance(content, str) else content
-        return [part.get("text") or Path(part["image"]).name for part in parts]
+        parts = as_parts(content)
+        return [p.text if isinstance(p, TextPart) else Path(p.source).name for p in parts]
 
-    return [(message["role"], *items(message["content"])) for message in example.messages]
+    return [(message.role, *items(message.content)) for message in example.conversation.messages]
 
 
 @pytest.fixture
@@ -188,6 +190,16 @@ def test_fields_are_kept_or_named_once(tmp_path, caplog):
     assert example.request_fields == kept | {"top_k": 3, "tools": tools}
     assert example.params.response_format == kept["response_format"]
     assert caplog.messages == [f"{tmp_path / 'data.jsonl'}: ignoring the fields 'id', 'body'"]
+
+
+def test_the_held_out_split_follows_the_line_as_written(folder):
+    """A resumed run must hold out the same lines, so a group's hash must never change."""
+    asked = [{"role": "system", "content": "Be brief"}, {"role": "developer", "content": "Hi"}]
+    lines = line_of(("developer", "Hi"), ("assistant", {"label": 3}), system="Be brief")
+    lines += "\n" + line_of(("user", "<image><image>"), images=["b.png", "a.png"])
+    keys = json.dumps(asked, sort_keys=True), "b.png"
+    expected = [hashlib.sha256(key.encode()).hexdigest()[:32] for key in keys]
+    assert [example.group for example in read(folder, lines)] == expected
 
 
 def test_recorded_answers_are_reused_unless_they_lacked_a_field(folder):

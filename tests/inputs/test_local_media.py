@@ -5,13 +5,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mmserve.inputs import PromptBuilder, qwen_messages
-from mmserve.inputs.qwen_messages import resolve_images
+from mmserve.inputs import PromptBuilder, local_media
+from mmserve.inputs.messages import MessageParser
 from mmserve.models.model_config import load_model_config
 from mmserve.request import RequestError
 from support.images import data_url, encoded, photo, summary, user_turn
 
 CAT = photo("cat", (200, 130))
+
+
+def resolve_images(messages):
+    return local_media.load_media(MessageParser("qwen").parse(messages))
 
 
 def three_pages():
@@ -86,8 +90,8 @@ def test_a_tiff_reaches_the_prompt_builder_with_all_its_pages(image_host, tmp_pa
     file = tmp_path / "scan.tiff"
     file.write_bytes(three_pages())
     for source in (file, file.as_uri(), f"{image_host}/pages"):
-        (message,) = resolve_images([user_turn({"type": "image", "image": source})])
-        assert message["content"] == [{"type": "image", "image": three_pages()}]
+        (part,) = resolve_images([user_turn({"type": "image", "image": source})]).media
+        assert part.source == three_pages()
 
 
 def test_detail_is_kept(builder):
@@ -101,9 +105,9 @@ def test_detail_is_kept(builder):
     [("/absent", "404"), ("/stall", "timed out"), ("/drip", "took over"), ("/cat", "1,000 bytes")],
 )
 def test_failed_downloads(image_host, monkeypatch, path, cause):
-    monkeypatch.setattr(qwen_messages, "MAX_BYTES", 1000)
+    monkeypatch.setattr(local_media, "MAX_BYTES", 1000)
     if path in ("/stall", "/drip"):
-        monkeypatch.setattr(qwen_messages, "TIMEOUT_SECONDS", 1.0)
+        monkeypatch.setattr(local_media, "TIMEOUT_SECONDS", 1.0)
     with pytest.raises(RequestError, match=cause) as caught:
         resolve_images([user_turn("what is", {"type": "image", "image": image_host + path})])
     assert caught.value.param == "messages[0].content[1]"
