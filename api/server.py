@@ -70,15 +70,15 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._status_task = asyncio.create_task(log_status(self._frontend.engine))
-        frontend, info = self._frontend, self._frontend.info
+        engine, info = self._frontend.engine, self._frontend.info
         logger.info(
-            f"Engine pid {frontend.engine.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
+            f"Engine pid {engine.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
             f"{info.products} products, context of {info.max_model_len} tokens, "
             f"KV pool of {info.max_total_tokens} tokens"
         )
         logger.info(f"An idle connection is kept for {self.config.timeout_keep_alive} s")
         for listener in sockets or ():
-            logger.info(f"Ready: serving {frontend.model_name} at {_url(listener)}")
+            logger.info(f"Ready: serving {self._frontend.model_name} at {_url(listener)}")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # A second SIGTERM changes nothing: a wrapper may pass on one that also came directly.

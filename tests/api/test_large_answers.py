@@ -27,7 +27,7 @@ def test_other_tasks_run_while_a_large_answer_is_built(answer_format, stream):
     frontend = SimpleNamespace(
         model_name="m",
         token_bytes=lambda token_id: spelled.append(1) or b"%d" % token_id,
-        stats=EngineStats(),
+        engine=SimpleNamespace(stats=EngineStats()),
         info=SimpleNamespace(device="", kernels="", dtype="", products=""),
     )
 
