@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mmserve.config import ConfigError, RopeConfig
+from mmserve.kernels import portable_math
 
 _SCALED_TYPES = ("linear", "llama3", "yarn")
 
@@ -34,11 +36,24 @@ def rope_config(
     return RopeConfig(tuple(frequencies.tolist()), axes, float(amplitude))
 
 
+class _PortablePowers(TorchFunctionMode):
+    """Takes over `base ** tensor`, the one step of the formulas whose bits follow the processor."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not Tensor.__rpow__:
+            return function(*args, **kwargs or {})
+        exponents, base = args
+        return torch.from_numpy(portable_math.powers(base, exponents.tolist())).to(exponents.dtype)
+
+
 def _frequencies(parameters: Mapping[str, Any], head_dim: int) -> tuple[Tensor, float]:
     rope_type = parameters["rope_type"]
     if rope_type in ("default", "mrope"):
         exponents = torch.arange(0, head_dim, 2).float() / head_dim
-        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        with _PortablePowers():
+            return 1.0 / parameters["rope_theta"] ** exponents, 1.0
     if rope_type not in _SCALED_TYPES:
         known = ", ".join(("default", *_SCALED_TYPES))
         raise ConfigError(f"rope type {rope_type!r} is not supported; these are: {known}")
@@ -46,7 +61,8 @@ def _frequencies(parameters: Mapping[str, Any], head_dim: int) -> tuple[Tensor, 
 
     config = LlamaConfig(head_dim=head_dim)  # any config class can carry the parameters
     config.rope_parameters = dict(parameters)
-    return ROPE_INIT_FUNCTIONS[rope_type](config)
+    with _PortablePowers():
+        return ROPE_INIT_FUNCTIONS[rope_type](config)
 
 
 def _axes(sections: Sequence[int] | None, pairs: int, interleaved: bool) -> tuple[int, ...]:

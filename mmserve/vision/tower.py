@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmserve.config import VisionConfig
+from mmserve.kernels import portable_math
 from mmserve.kernels.interface import Kernels, Matrix
 from mmserve.kernels.transfer import upload
 from mmserve.request import MediaSpan
@@ -127,8 +128,7 @@ class Tower:
     def _rotation(self, coordinates: NDArray[np.int64]) -> Tensor:
         """[2, patches, head_dim / 2], cosines and sines: half turn by row and half by column."""
         per_axis = self._config.hidden_size // self._config.num_heads // 4
-        frequencies = self._config.rope_theta ** (-np.arange(per_axis) / per_axis)
-        # In NumPy, since the bits of torch's cosine may follow how threads share the elements.
+        frequencies = portable_math.powers(self._config.rope_theta, -np.arange(per_axis) / per_axis)
         angles = np.outer(np.arange(coordinates.max() + 1), frequencies)
-        table = self._upload(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
+        table = self._upload(np.stack(portable_math.cos_sin(angles)).astype(np.float32))
         return table[:, self._upload(coordinates.T)].flatten(2)
