@@ -106,9 +106,9 @@ class EngineOptions:
         check_fields(self)
         if self.max_total_tokens is not None and self.max_total_tokens < PAGE_SIZE:
             raise ConfigError(f"max_total_tokens must be at least one page of {PAGE_SIZE} tokens")
-        for name, most in _DRAFT_LIMITS.items():
-            if (getattr(self, name) or 0) > most:
-                raise ConfigError(f"{name} must be at most {most}")
+        for name, limit in _DRAFT_LIMITS.items():
+            if (getattr(self, name) or 0) > limit:
+                raise ConfigError(f"{name} must be at most {limit}")
             if getattr(self, name) and self.draft == "none":
                 raise ConfigError(f"{name} has no use with draft none")
         if not 0 < self.gpu_memory_utilization <= 1:

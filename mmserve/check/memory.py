@@ -35,20 +35,24 @@ def check_memory(report: Report, subject: Subject, with_head: bool) -> str:
     context = min(info.max_model_len, info.max_total_tokens)
     largest = largest_step(model, options, budget, context)
     planned = sum(size for name, size in plan.parts.items() if name not in ("reserve", "unused"))
-    most, rng = options.max_num_seqs - 1, np.random.default_rng(0)
-    loads = sorted({min(load, most) for load in (1, 8, largest.decode_batches[0][0], most)})
+    max_load, rng = options.max_num_seqs - 1, np.random.default_rng(0)
+    loads = sorted({min(load, max_load) for load in (1, 8, largest.decode_batches[0][0], max_load)})
     with _held_to(planned) as peak, _compilations() as compiled:
         for load in loads:
-            streams = [_needy(Prompt([i]), rng, largest, _ANSWER_TOKENS) for i in range(load)]
-            prompts = [_needy(_largest_prompt(model, largest, rng), rng, largest, 2) for _ in "ab"]
-            _run(report, engine, streams, prompts)
+            decodes = [
+                _costly_request(Prompt([i]), rng, largest, _ANSWER_TOKENS) for i in range(load)
+            ]
+            prompts = [
+                _costly_request(_largest_prompt(model, largest, rng), rng, largest, 2) for _ in "ab"
+            ]
+            _run(report, engine, decodes, prompts)
     verdict = f"peak {peak.bytes / GIB:.2f} GiB (plan {planned / GIB:.2f})"
     if peak.bytes > planned:
         raise Mismatch(verdict)
     if compiled:
         raise Mismatch(f"compiled after start-up: {', '.join(sorted(set(compiled)))}")
     return (
-        f"{verdict} with up to {most} streams and a {largest.image_tokens}-token image; "
+        f"{verdict} with up to {max_load} decoding requests and a {largest.image_tokens}-token image; "
         f"{info.max_total_tokens} tokens of KV; nothing compiled after start-up"
     )
 
@@ -67,7 +71,9 @@ class _LargestTree:
         pass
 
 
-def _needy(prompt: Prompt, rng: np.random.Generator, largest: LargestStep, tokens: int) -> Request:
+def _costly_request(
+    prompt: Prompt, rng: np.random.Generator, largest: LargestStep, tokens: int
+) -> Request:
     needs = {"presence_penalty": 0.5, "logprobs": True, "top_logprobs": largest.top_logprobs}
     return request(rng.bytes(8).hex(), prompt, tokens, temperature=1.0, top_p=0.9, **needs)
 
@@ -85,16 +91,16 @@ def _largest_prompt(model: Model, largest: LargestStep, rng: np.random.Generator
     return image_prompt(config, text, image, [])
 
 
-def _run(report: Report, engine: Engine, streams: list[Request], prompts: list[Request]) -> None:
-    """The prompts arrive once the streams decode."""
-    for requests, steps in ((streams, 3), (prompts, math.inf)):
+def _run(report: Report, engine: Engine, decodes: list[Request], prompts: list[Request]) -> None:
+    """The prompts arrive once the other requests are decoding."""
+    for requests, steps in ((decodes, 3), (prompts, math.inf)):
         for each in requests:
             engine.add(each)
         while steps and not engine.is_idle:
             report.need_time()
             steps -= 1
             if problems := [delta.problem for delta in engine.step() if delta.problem]:
-                raise Mismatch(f"with {len(streams)} streams, {problems[0]}")
+                raise Mismatch(f"with {len(decodes)} decoding requests, {problems[0]}")
 
 
 @dataclass
@@ -104,7 +110,7 @@ class _Peak:
 
 @contextmanager
 def _held_to(planned: int) -> Iterator[_Peak]:
-    """torch keeps freed memory for as long as the card has more, so it is told the plan's limit."""
+    """torch keeps freed memory for as long as the GPU has more, so it is told the plan's limit."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     peak, outside_torch = _Peak(), _bytes_outside_torch()

@@ -1,7 +1,7 @@
 """transformers' model in float32, fed from a Prompt, with no tokenizer.
 
 It always runs on the host. So it shares no library with the GPU under test, never uses TF32, and
-needs none of the card's memory.
+needs none of the GPU's memory.
 """
 
 from collections.abc import Sequence

@@ -1,8 +1,9 @@
 """The processes that share one model, and what passes between them during a step.
 
-Weights are split by output columns and the results are gathered, so each sum stays on one rank.
-The exception is a sum that one rank would also take in fixed parts. Either way its bits are the
-same for any number of ranks. On meta tensors, the results are allocated and nothing is sent.
+Weights are sharded by output columns and the results are all-gathered, so each sum stays on one
+rank. There is no all-reduce, whose order would follow the number of ranks. The exception is a
+matmul that one rank would also split into fixed parts along K: ranks may own those parts. On meta
+tensors, the results are allocated and nothing is sent.
 """
 
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ class Ranks:
         return gathered
 
     def scatter_parts(self, parts: Tensor) -> Tensor:
-        """From this rank's parts of all rows to all parts of its share of the rows, padded."""
+        """An all-to-all: sends this rank's partial sums, and gets all parts of some rows."""
         if padding := -parts.shape[1] % self.size:
             parts = F.pad(parts, (0, 0, 0, padding))
         sent = parts.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()
@@ -77,7 +78,7 @@ class Ranks:
         return received.flatten(0, 1)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        """One rank's values. Every decision passes through here, so no two ranks can disagree."""
+        """Every draft and sampled token is broadcast, so no two ranks can disagree."""
         if self.size > 1:
             tensor = tensor.contiguous()
             if not tensor.is_meta:

@@ -8,7 +8,7 @@ from mmserve.request import RequestError, SamplingParams
 logger = logging.getLogger("mmserve")
 
 _APPLIED = ("temperature", "top_p", "top_k", "repetition_penalty")
-# Other settings that would change an answer, each with the value at which it does not.
+# Other settings that would change an answer, each with its neutral value.
 _NOT_APPLIED: dict[str, Any] = {
     "do_sample": True,
     "num_beams": 1,

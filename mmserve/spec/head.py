@@ -38,28 +38,29 @@ class DraftHead(ABC):
         )
 
     def embed(self, token_ids: Tensor, target_inputs: Tensor | None = None) -> Tensor:
-        own = self._embed(token_ids)
+        embeddings = self._embed(token_ids)
         if target_inputs is None or self.config.image_token_id is None:
-            return own
-        return target_inputs.where((token_ids == self.config.image_token_id)[:, None], own)
+            return embeddings
+        return target_inputs.where((token_ids == self.config.image_token_id)[:, None], embeddings)
 
     def store(
         self, states: Tensor, embeddings: Tensor, cache: KVCache, cos_sin: Tensor, slots: Tensor
     ) -> None:
+        """Writes the keys and values of accepted tokens, without drafting from them."""
         self._attention.store(self._combine(states, embeddings)[0], cache, 0, cos_sin, slots)
 
     def step(
-        self, states: Tensor, embeddings: Tensor, cache: KVCache, at: AttentionMetadata
+        self, states: Tensor, embeddings: Tensor, cache: KVCache, metadata: AttentionMetadata
     ) -> tuple[Tensor, Tensor]:
-        """The rows' next states, and their logits. May overwrite `states`."""
+        """One draft step: each token's next hidden state, and its logits. May overwrite `states`."""
         x, residual = self._combine(states, embeddings)
-        x = self._attention(x, cache, 0, at)
+        x = self._attention(x, cache, 0, metadata)
         x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
         return self._read_out(residual.add_(x))
 
     @abstractmethod
     def project(self, features: Tensor) -> Tensor:
-        """The target's features as the head's states."""
+        """Projects the target's hidden states, side by side, to the head's hidden size."""
 
     @abstractmethod
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,13 +104,13 @@ class Eagle3Head(DraftHead):
         self, config: HeadConfig, weights: StoredWeights, target: Decoder, loader: Loader
     ) -> None:
         super().__init__(config, weights, target, loader)
-        hidden, tap_width = config.layer.hidden_size, target.config.hidden_size
-        width = len(config.aux_hidden_layers) * tap_width
+        hidden, target_width = config.layer.hidden_size, target.config.hidden_size
+        width = len(config.aux_hidden_layers) * target_width
         self._input_norm = None
         if config.norm_before_fc:
             self._input_norm = loader.norm("input_norm", width)
-        self._tap_norms = [
-            loader.norm(f"fc_norm.{i}", tap_width)
+        self._fc_norms = [
+            loader.norm(f"fc_norm.{i}", target_width)
             for i in range(len(config.aux_hidden_layers) if config.fc_norm else 0)
         ]
         self._fc = Linear(loader, "fc", hidden, width, "fc.bias" in weights)
@@ -122,14 +123,9 @@ class Eagle3Head(DraftHead):
         kernels = self.kernels
         if self._input_norm is not None:
             features = kernels.rms_norm(features, self._input_norm, self._eps)
-        if self._tap_norms:
-            aux_hidden_layers = zip(
-                features.chunk(len(self._tap_norms), dim=1), self._tap_norms, strict=True
-            )
-            normed = [
-                kernels.rms_norm(tap.contiguous(), norm, self._eps)
-                for tap, norm in aux_hidden_layers
-            ]
+        if self._fc_norms:
+            pairs = zip(features.chunk(len(self._fc_norms), dim=1), self._fc_norms, strict=True)
+            normed = [kernels.rms_norm(x.contiguous(), norm, self._eps) for x, norm in pairs]
             features = torch.cat(normed, dim=1)
         return self._fc(features)
 

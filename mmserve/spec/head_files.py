@@ -31,7 +31,7 @@ class HeadConfig:
     is_eagle3: bool
     layer: DecoderConfig  # its vocab_size is the head's own
     aux_hidden_layers: tuple[int, ...]
-    flat_positions: bool
+    flat_positions: bool  # it uses token indexes as positions, and not M-RoPE's
     image_token_id: int | None  # set if the head reads the target's input at these tokens
     norm_before_residual: bool
     norm_before_fc: bool
@@ -54,7 +54,7 @@ def target_token_ids(
 
 
 def describe_target(target: ModelConfig) -> dict[str, Any]:
-    """What a head that mmserve trains remembers of its target."""
+    """Saved with a head that mmserve trains, so that it is refused for another model."""
     sizes = ("vocab_size", "hidden_size", "num_layers")
     return {"family": target.family} | {name: getattr(target.decoder, name) for name in sizes}
 
@@ -126,9 +126,9 @@ def _head_config(
         _require_equal("hidden_size", hidden, target.decoder.hidden_size)
     aux_hidden_layers: tuple[int, ...] = (FINAL_STATE,)
     if is_eagle3:
-        aux_hidden_layers = _taps(config, target.decoder.num_layers)
-        tap_width = weights.shape("fc.weight")[1] // len(aux_hidden_layers)
-        _require_equal("target's hidden_size", tap_width, target.decoder.hidden_size)
+        aux_hidden_layers = _aux_hidden_layers(config, target.decoder.num_layers)
+        target_width = weights.shape("fc.weight")[1] // len(aux_hidden_layers)
+        _require_equal("target's hidden_size", target_width, target.decoder.hidden_size)
 
     head_dim = settings.get("head_dim", hidden // settings["num_attention_heads"])
     attention = "layers.0.self_attn"
@@ -189,7 +189,7 @@ def _warn_of_unapplied(settings: dict[str, Any], target: ModelConfig) -> None:
         )
 
 
-def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
+def _aux_hidden_layers(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
     """The layers whose inputs the head reads. Some settings count outputs, one layer earlier."""
     nested = config.get("eagle_config") or {}
     stated = [
@@ -202,7 +202,7 @@ def _taps(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
         if ids
     ]
     aux_hidden_layers = stated[0] if stated else default_aux_hidden_layers(num_layers)
-    if not all(tap in range(num_layers + 1) for tap in aux_hidden_layers):
+    if not all(i in range(num_layers + 1) for i in aux_hidden_layers):
         raise ConfigError(
             f"it reads layers {list(aux_hidden_layers)}, but the model has {num_layers}"
         )

@@ -20,7 +20,7 @@ from mmserve.vision.image_file import (
 
 __all__ = ["FORMATS", "DecodedImage", "EncodedImage", "decode_image"]
 
-# Pillow's table of rows and the resizer's weights grow with a side, whatever the other side is.
+# A very thin image has few pixels, but Pillow's row table and the resizer's weights still grow.
 MAX_SIDE = 2**20
 STRIP_PIXELS = 2**20
 
@@ -33,7 +33,7 @@ _EXIF_CORRECTIONS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# The orientations whose top is stored as a side, and those whose top is stored last.
+# The EXIF orientations that swap rows and columns, and those that store the top last.
 _SIDEWAYS, _TOP_LAST = (5, 6, 7, 8), (3, 4, 7, 8)
 # Pillow takes 4 bytes for a pixel. These decoders keep whole frames of their own beside that.
 _BYTES_PER_PIXEL = {"WEBP": 16, "AVIF": 16, "HEIF": 12}
@@ -83,7 +83,7 @@ class EncodedImage:
     def decode(self) -> "DecodedImage":
         image = self._open()
         if isinstance(self._source, bytes) and isinstance(image, ImageFile.ImageFile):
-            # Each read is a chance to stop, and one of the usual 64 KiB may hold 80 megapixels.
+            # Cancellation is checked at each read, and the usual 64 KiB may hold 80 megapixels.
             strips = image.width * image.height // STRIP_PIXELS + 1
             image.decodermaxblock = min(max(len(self._source) // strips, 256), MIB)
         image.load()
@@ -135,7 +135,7 @@ class DecodedImage:
         return whole
 
     def close(self) -> None:
-        """Not the image's own `close`: a caller's Pillow image must stay usable."""
+        """Drops the pixels without Pillow's `close`, since a caller's image must stay usable."""
         del self._image
 
     def _upright_strips(self, num_rows: int) -> Iterator[tuple[int, Image.Image]]:
@@ -164,7 +164,7 @@ class DecodedImage:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Not ImageOps.exif_transpose, which rewrites every tag and can fail on an unrelated one."""
+    """ImageOps.exif_transpose would rewrite every tag, and could fail on an unrelated one."""
     try:
         orientation = image.getexif()[ExifTags.Base.Orientation]
         return int(orientation) if orientation in _EXIF_CORRECTIONS else 1

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedIm
 from mmserve.config import MIB
 from mmserve.request import Cancelled, RequestError
 
-# Not all that Pillow reads: its rarer decoders are little tested, and one runs Ghostscript.
+# Pillow's other decoders are left out: they are little tested, and one runs Ghostscript.
 FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP")
 
 with suppress(ImportError):
@@ -82,7 +82,7 @@ def is_tiff(source: bytes | str) -> bool:
 
 
 def _read_data_url(url: str) -> Iterator[bytes]:
-    """In pieces, as one call would hold the GIL. Clients often get the media type wrong."""
+    """Decodes in pieces, to release the GIL. The media type is ignored, as it is often wrong."""
     if not (header := _DATA_URL.match(url, 0, _URL_HEADER_LENGTH)):
         if url[:_URL_HEADER_LENGTH].lstrip().lower().startswith(("http:", "https:", "file:")):
             raise RequestError("image URLs are not fetched: send the image as a base64 data URL")
@@ -118,7 +118,7 @@ def _decode_base64(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 
 class _CheckedFile(io.BytesIO):
-    """Pillow reads as it decodes, so a read is where a long decode can be ended."""
+    """Pillow reads as it decodes, so each read checks for cancellation."""
 
     def __init__(self, data: bytes, check: Check) -> None:
         super().__init__(data)

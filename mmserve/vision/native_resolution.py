@@ -44,7 +44,7 @@ class NativeResolutionPreprocessor:
         size = self._processor.size
         self._max_pixels = options.get("max_pixels", size["longest_edge"])
         self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self._max_pixels)
-        # Rounding can pass the cap: a side has at least one token, and enlarging rounds both up.
+        # Rounding can exceed max_pixels: a side has at least one token, and enlarging rounds up.
         token_pixels = self._token_side**2
         min_tokens, max_tokens = self._min_pixels / token_pixels, self._max_pixels / token_pixels
         enlarged = min_tokens + math.sqrt(min_tokens) * (math.sqrt(_MAX_ASPECT_RATIO) + 1) + 1
@@ -77,7 +77,7 @@ class NativeResolutionPreprocessor:
                 f"the model takes aspect ratios up to {_MAX_ASPECT_RATIO}, not {width}x{height}"
             )
         rows, columns = self._smart_resize(height, width, side, min_pixels, max_pixels)
-        # Enlarging rounds up, and so can pass a cap.
+        # Enlarging rounds up, and so can exceed max_pixels.
         while rows * columns > self._max_pixels and min_pixels > self._min_pixels:
             min_pixels = max(min_pixels * 9 // 10, self._min_pixels)
             rows, columns = self._smart_resize(height, width, side, min_pixels, max_pixels)

@@ -9,7 +9,7 @@ from mmserve.request import MediaSpan
 
 
 def mrope_positions(length: int, spans: Sequence[MediaSpan], merge_size: int) -> NDArray[np.int32]:
-    """[3, length]. Text counts on all axes, and an image takes as many steps as its longer side."""
+    """[3, length]. Text advances all three axes by one, and an image by its longer side."""
     positions = np.tile(np.arange(length, dtype=np.int32), (3, 1))
     for span in spans:
         rows, columns = span.grid[1] // merge_size, span.grid[2] // merge_size

@@ -1,6 +1,8 @@
 """Runs a tower a piece at a time, so that the engine can step between the pieces.
 
-Every operation treats its rows one by one, so where the pieces are cut changes no bit.
+On a CPU a large image takes seconds, during which no other request would get a token. The tower is
+a generator that yields after each piece: some rows of one operation. A slice is the pieces that
+run in one step. Rows are independent, so where the pieces are cut changes no bit.
 """
 
 import math
@@ -43,12 +45,14 @@ class Slicer:
 
 
 class SlicedJob:
+    """One image's encoding, which can be run up to a fraction of its FLOPs and resumed."""
+
     def __init__(self, pieces: Pieces[Tensor], flops: float = math.inf) -> None:
         self._pieces, self._flops, self._flops_done = pieces, flops, 0.0
         self._result: Tensor | None = None
 
-    def run_until(self, share: float) -> None:
-        while self._result is None and self._flops_done < share * self._flops:
+    def run_until(self, fraction: float) -> None:
+        while self._result is None and self._flops_done < fraction * self._flops:
             try:
                 self._flops_done += next(self._pieces)
             except StopIteration as end:

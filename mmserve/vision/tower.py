@@ -27,7 +27,7 @@ from mmserve.vision.patches import Windows, patch_coordinates, window_order
 from mmserve.vision.position_embedding import PositionEmbedding
 from mmserve.vision.slicing import Pieces, SlicedJob, Slicer
 
-_PIECES_PER_SLICE = 2  # a slice exceeds its share of the FLOPs by at most one piece
+_PIECES_PER_SLICE = 2  # a slice exceeds its FLOPs by at most one piece
 
 
 class Tower:
