@@ -6,7 +6,7 @@ QUICK_START := HuggingFaceTB/SmolVLM-256M-Instruct
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard mmserve/kernels/csrc/*)
 
-# SmolVLM cuts a picture into up to 17 tiles, which takes half a minute on a small CPU.
+# SmolVLM splits a picture into up to 17 tiles, which takes half a minute on a small CPU.
 ifeq ($(MODEL),$(QUICK_START))
 ONE_TILE := --mm-processor-kwargs '{"do_image_splitting": false}'
 endif
@@ -17,8 +17,8 @@ serve: install
 	$(if $(ONE_TILE),@echo 'Using one tile for each picture. For full detail: make serve ONE_TILE=')
 	$(BIN)/mmserve serve $(MODEL) $(ONE_TILE) $(ARGS)
 
-# The tests start many processes, which should share their bytecode. Left to reorder the files,
-# xdist would run those with a few long tests last, on one core.
+# The tests start many processes, so bytecode caching is turned on. Reordering is off because
+# xdist would run the files with a few long tests last, on one core.
 test: install
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
 		--dist loadfile --no-loadscope-reorder $(ARGS)

@@ -1,6 +1,6 @@
-"""Legal or ordinary requests that each cost a careless server gigabytes or seconds.
+"""Requests that can each cost a server gigabytes of memory or seconds of blocking work.
 
-Each function gives the requests of one kind, as pairs of a path and a body, to be sent at once.
+Each function returns one kind of request, as (path, body) pairs to send concurrently.
 """
 
 import functools
@@ -13,7 +13,7 @@ from support.server import CHAT, url_part
 
 COMPLETIONS = "/v1/completions"
 LONG = {"max_tokens": 400, "ignore_eos": True, "seed": 1}
-_new_numbers = itertools.count()  # keep prompts and pictures out of the caches
+_cache_busters = itertools.count()  # Fresh numbers keep requests from hitting the caches.
 
 
 def _prompts(count, **fields):
@@ -50,7 +50,7 @@ def a_thousand_choices():
 
 
 def eight_long_prompts():
-    salt = str(next(_new_numbers))
+    salt = str(next(_cache_busters))
     bodies = ({"prompt": [5 + number] * 4000, "cache_salt": salt, **LONG} for number in range(8))
     return [(COMPLETIONS, body) for body in bodies]
 
@@ -71,7 +71,7 @@ def _png_of_80_megapixels(mode):
 
 def images_of_80_megapixels():
     files = map(_png_of_80_megapixels, ("RGBA", "1", "L", "RGB", "RGBA"))
-    return [_chat(url_part(file), cache_salt=str(next(_new_numbers))) for file in files]
+    return [_chat(url_part(file), cache_salt=str(next(_cache_busters))) for file in files]
 
 
 def two_long_queues():
@@ -80,7 +80,7 @@ def two_long_queues():
 
 def image_of_3_megapixels():
     picture = url_part(encoded(photo("cat", (2000, 1500)), "JPEG"))
-    return [_chat(picture, max_tokens=4, logprobs=True, cache_salt=str(next(_new_numbers)))]
+    return [_chat(picture, max_tokens=4, logprobs=True, cache_salt=str(next(_cache_busters)))]
 
 
 KINDS = [
@@ -97,5 +97,6 @@ KINDS = [
     two_long_queues,
     image_of_3_megapixels,
 ]
-# These run to their end, so that their answers can be compared. The others' clients hang up.
+# These kinds run to completion, so that their answers can be compared. The others' clients
+# disconnect.
 FINISHING = {huge_salt, large_answer, held_back_text, image_of_3_megapixels}

@@ -1,7 +1,8 @@
 """Shows how a server's CPU time and memory grow at ten times the prompt, images and queue.
 
-It serves the tests' small Qwen2-VL, whose arithmetic is too little to hide the cost of the code
-around it. It needs Linux and the dev extra. CPU time on one thread holds on a busy machine.
+It serves the tests' small Qwen2-VL, whose arithmetic is too cheap to hide the overhead around it.
+It needs Linux and the dev extra. It measures CPU time on one thread, so the figures hold on a busy
+machine too.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ from support.server import Server, running_server
 
 CONTEXT = 16384
 PICTURE = Picture(BUNDLED / "photos" / "rocket.jpg", "rocket.jpg", long_side=336)
-WORDS = ("cat", "dog", "red", "blue", "one", "two", "story", "world")  # one token each
+WORDS = ("cat", "dog", "red", "blue", "one", "two", "story", "world")  # One token each.
 OPTIONS = BenchOptions(max_tokens=16, ignore_eos=True)
 
 
@@ -39,7 +40,7 @@ def sample(words: int, images: int) -> Sample:
     return {"messages": [{"role": "user", "content": parts}]}
 
 
-# Each has its usual size, and makes the requests for a size.
+# Each case has a base size, a function that makes the requests for a size, and a load.
 CASES: dict[str, tuple[int, Callable[[int], list[Sample]], Load]] = {
     "prompt length": (1000, lambda n: [sample(n, 0) for _ in range(5)], Load(max_concurrency=1)),
     "image count": (4, lambda n: [sample(20, n) for _ in range(5)], Load(max_concurrency=1)),
@@ -78,17 +79,18 @@ def mebibytes(pid: int, field: str) -> float:
 
 
 def costs(model: Path, config: dict[str, int], case: str) -> list[dict[str, float]]:
-    """At the usual size and at ten times that. Memory is the peak above the warm, idle server."""
-    usual, make, load = CASES[case]
+    """Measures the base size and ten times that. Memory is the peak above the idle server's."""
+    base, make, load = CASES[case]
     flags = ("--device", "cpu", "--max-total-tokens", 4 * CONTEXT)
     with running_server(model, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
         pids = {"front end": server.process.pid, "engine": server.engine_pid}
         send(server, [sample(20, 1)], load)
         idle = {part: mebibytes(pid, "VmRSS") for part, pid in pids.items()}
         results = []
-        for size in (usual, 10 * usual):
+        for size in (base, 10 * base):
             for pid in pids.values():
-                Path(f"/proc/{pid}/clear_refs").write_text("5")  # restarts the peak
+                # Resets the peak resident size.
+                Path(f"/proc/{pid}/clear_refs").write_text("5")
             before = {part: cpu_seconds(pid) for part, pid in pids.items()}
             run = send(server, make(size), load)
             cost = {case: size, "decoder work, 1e9": decoder_work(config, run) / 1e9}
@@ -106,9 +108,9 @@ def main() -> None:
         config["text_config"]["max_position_embeddings"] = CONTEXT
         (model / "config.json").write_text(json.dumps(config))
         for case in CASES:
-            usual, large = costs(model, config["text_config"], case)
-            table = [["", "usual", "ten times", "growth"]]
-            for name, cost in usual.items():
+            base, large = costs(model, config["text_config"], case)
+            table = [["", "base", "ten times", "growth"]]
+            for name, cost in base.items():
                 growth = f"{large[name] / cost:.1f}x" if cost > 0 else "-"
                 table.append([name, number(cost), number(large[name]), growth])
             print(aligned(table), end="\n\n", flush=True)

@@ -38,7 +38,7 @@ def chat(page: Page) -> None:
 
 
 def grow_to_fit(page: Page) -> None:
-    """The figures lie under the answer, however long it is."""
+    """Makes the window tall enough to show the statistics under the answer."""
     hidden = page.locator("#scroller").evaluate("node => node.scrollHeight - node.clientHeight")
     page.set_viewport_size({"width": WIDTH, "height": HEIGHT + hidden})
 

@@ -1,8 +1,8 @@
-"""Soaks a server of its own, on loopback, with mixed requests and a tight KV pool.
+"""Starts a server on loopback with a small KV pool, and sends it thousands of mixed requests.
 
-Fails unless each request ends exactly once and within its limit, every page comes back, memory
-levels off, and a sample of the requests gives the same answers again when alone. Each stage's
-slowest request is shown, so that a stall can be told from a slow machine.
+It fails unless each request ends exactly once and within its token limit, every KV page is freed,
+memory levels off, and a sample of the requests gives the same answers when sent alone. It prints
+each stage's slowest request, to tell a stall from a slow machine.
 """
 
 import argparse
@@ -25,8 +25,16 @@ from support.server import CHAT, error_of, image_part, running_server, stream_ev
 
 POOL_TOKENS = 1024
 NUM_STAGES = 10
-MAX_GROWTH = 0.02  # of resident memory, over the second half
-KINDS = {"text": 25, "image": 25, "grammar": 15, "tool": 5, "bad": 15, "hang-up": 12, "cut-off": 3}
+MAX_GROWTH = 0.02  # The allowed growth of resident memory over the second half.
+KINDS = {
+    "text": 25,
+    "image": 25,
+    "grammar": 15,
+    "tool": 5,
+    "bad": 15,
+    "disconnect": 12,
+    "truncated": 3,
+}
 BAD_FIELDS = [
     {"structured_outputs": {"json": {"type": "float"}}},
     {"structured_outputs": {"regex": "("}},
@@ -53,10 +61,10 @@ def make_request(seed):
         "seed": rng.getrandbits(32),
         "stop": rng.choice([None, None, " the"]),
         "logprobs": True,
-        "stream": kind == "hang-up" or rng.random() < 0.5,
+        "stream": kind == "disconnect" or rng.random() < 0.5,
     }
     schema = {"type": "object", "properties": {f"a{rng.randrange(50)}": {"type": "boolean"}}}
-    if kind == "grammar" or (kind == "hang-up" and rng.random() < 0.3):
+    if kind == "grammar" or (kind == "disconnect" and rng.random() < 0.3):
         regex = f"[a-z]{{{rng.randint(1, 30)}}}"
         formats = [{"json": schema}, {"json_object": True}, {"regex": regex}]
         body |= {"structured_outputs": rng.choice(formats), "stop": None}
@@ -69,16 +77,16 @@ def make_request(seed):
 
 
 def send(server, seed):
-    """Returns the request's kind, how many choices it gave the engine, and its answer's hash."""
+    """Returns the request's kind, how many choices reached the engine, and its answer's hash."""
     kind, body = make_request(seed)
-    if kind == "cut-off":
+    if kind == "truncated":
         server.send_without_waiting(CHAT, b'{"messages": [', {"Content-Length": 1000}).close()
         return kind, 0, None
-    if kind == "hang-up":
+    if kind == "disconnect":
         with contextlib.closing(server.send_without_waiting(CHAT, body)) as connection:
             response = connection.getresponse()
             assert response.status == 200, (seed, response.read())
-            response.read(body["seed"] % 3 * 1000)  # while queued, or after some tokens
+            response.read(body["seed"] % 3 * 1000)  # Disconnect while queued, or mid-answer.
         return kind, body["n"], None
     response = server.http.post(CHAT, json=body)
     if kind == "bad":
@@ -91,9 +99,9 @@ def send(server, seed):
     for index in range(body["n"]):
         pieces = [c for event in events for c in event["choices"] if c["index"] == index]
         has_ended = [piece["finish_reason"] is not None for piece in pieces]
-        assert has_ended == [False] * (len(pieces) - 1) + [True], f"{seed} did not end just once"
+        assert has_ended == [False] * (len(pieces) - 1) + [True], f"{seed} did not end exactly once"
         answer.append([entry for piece in pieces for entry in piece["logprobs"]["content"]])
-        assert 0 < len(answer[-1]) <= body["max_tokens"], f"{seed} passed its limit"
+        assert 0 < len(answer[-1]) <= body["max_tokens"], f"{seed} exceeded its limit"
     return kind, body["n"], hash(json.dumps(answer))
 
 
@@ -129,7 +137,7 @@ def soak(server, seeds, concurrency):
     preemptions = server.metric("num_preemptions_total")
     print(f"{admitted} choices admitted, ended as {ended}; {preemptions:.0f} preemptions")
     assert sum(ended.values()) == admitted
-    assert preemptions, "the pool was never tight: raise --concurrency"
+    assert preemptions, "nothing was preempted: raise --concurrency"
 
     whole_pool = {"prompt": [5] * (POOL_TOKENS - 8), "max_tokens": 8, "ignore_eos": True}
     assert server.http.post("/v1/completions", json=whole_pool).status_code == 200

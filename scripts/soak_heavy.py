@@ -1,8 +1,8 @@
-"""Sends heavy requests to a server of its own, on loopback: each kind alone, then random mixes.
+"""Starts a server on loopback, and sends it heavy requests: each kind alone, then random mixes.
 
-Meanwhile a second client keeps asking for one token about a small new image. It fails unless that
-client is always answered in time, the server's memory stays bounded, a hang-up ends the work, and
-every answer is the same bits as alone.
+Meanwhile a second client keeps asking for one token about a small new image. The run fails unless
+that client is always answered in time, the server's memory stays bounded, a disconnect aborts the
+work, and every answer has the same bits as when it is sent alone.
 """
 
 import argparse
@@ -27,8 +27,9 @@ from soak import resident_mib
 from support.server import image_part, running_server
 
 MAX_GROWTH_MIB, MAX_WAIT_SECONDS = 1024, 3
-CONTEXT, MAX_PIXELS = 32_768, 12_845_056  # as Qwen2-VL has them
-POOL_TOKENS = 131_072  # the prefix cache fills any pool in time, and that counts as growth
+CONTEXT, MAX_PIXELS = 32_768, 12_845_056  # Qwen2-VL's own limits.
+# The prefix cache eventually fills any pool, which would count as growth.
+POOL_TOKENS = 131_072
 
 
 class HeavyClient:
@@ -45,14 +46,15 @@ class HeavyClient:
             self._connection = self._server.send_without_waiting(self._path, self._body)
         finally:
             self._is_sent.set()
-        with contextlib.suppress(OSError, http.client.HTTPException):  # after `hang_up`
+        # Raised after `disconnect`.
+        with contextlib.suppress(OSError, http.client.HTTPException):
             response = self._connection.getresponse()
             data, self.status = response.read(), response.status
             choices = memoryview(data)[data.find(b'"choices"') : data.rfind(b'"usage"')]
             self.digest = hashlib.sha256(choices).digest()
         self._connection.close()
 
-    def hang_up(self):
+    def disconnect(self):
         self._is_sent.wait()
         if connection := self._connection.sock:
             with contextlib.suppress(OSError):
@@ -69,7 +71,7 @@ class Soak:
         self._idle_mib = resident_mib(server)
 
     def round(self, kinds):
-        server, peak, waits = self._server, [0], []
+        server, peak, latencies = self._server, [0], []
         clients = {
             (kind, number): HeavyClient(server, *request)
             for kind in kinds
@@ -87,28 +89,28 @@ class Soak:
                 runs = [pool.submit(client.run) for client in clients.values()]
                 deadline = time.monotonic() + self._seconds
                 while not all(run.done() for run in runs):
-                    waits.append(self._ask_small())
+                    latencies.append(self._ask_small())
                     time.sleep(0.1)
                     for (kind, _), client in clients.items():
                         if kind not in FINISHING and time.monotonic() > deadline:
-                            client.hang_up()
-                left = time.monotonic()
-                waits.append(self._ask_small())
+                            client.disconnect()
+                ended = time.monotonic()
+                latencies.append(self._ask_small())
                 server.wait_until_idle()
-                idle_after = time.monotonic() - left
+                idle_after = time.monotonic() - ended
             finally:
                 is_over.set()
             for job in (watcher, *runs):
                 job.result()
 
         name, growth = " + ".join(kind.__name__ for kind in kinds), peak[0] - self._idle_mib
-        statuses = sorted({str(client.status or "hung up") for client in clients.values()})
+        statuses = sorted({str(client.status or "disconnected") for client in clients.values()})
         print(
-            f"{growth:5.0f} MiB; longest of {len(waits):3} waits {max(waits):5.2f} s; "
+            f"{growth:5.0f} MiB; slowest of {len(latencies):3} probes {max(latencies):5.2f} s; "
             f"idle after {idle_after:4.2f} s; {', '.join(statuses)}: {name}",
             flush=True,
         )
-        if growth >= MAX_GROWTH_MIB or max(*waits, idle_after) >= MAX_WAIT_SECONDS:
+        if growth >= MAX_GROWTH_MIB or max(*latencies, idle_after) >= MAX_WAIT_SECONDS:
             self.failures.append(f"too slow or too large: {name}")
         for key, client in clients.items():
             if client.status not in (None, 200, 400):
@@ -140,7 +142,7 @@ def main():
     parser.add_argument("--vocab-size", type=int, default=32_768, help="of the seeded model")
     parser.add_argument("--kinds", nargs="+", choices=[kind.__name__ for kind in KINDS])
     parser.add_argument("--mixes", type=int, default=8, help="of two to five kinds")
-    parser.add_argument("--seconds", type=float, default=10, help="until the longest hang up")
+    parser.add_argument("--seconds", type=float, default=10, help="until long requests disconnect")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
     kinds = [kind for kind in KINDS if not args.kinds or kind.__name__ in args.kinds]

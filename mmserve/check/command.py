@@ -1,4 +1,4 @@
-"""The table of sections, and the command that runs them."""
+"""`mmserve check`: its sections, and the command that runs them."""
 
 import tempfile
 from collections.abc import Callable
@@ -17,10 +17,10 @@ from mmserve.runner.loading import kernels_for
 @dataclass(frozen=True)
 class Section:
     run: Callable[[Report, Context], None]
-    seconds: float  # no line starts later; one that is under way may run over
+    seconds: float  # No check starts after this time, but a running one may overrun.
 
 
-# They run in this order. Each limit leaves room to start up and to end within ten minutes.
+# Sections run in this order. Each limit leaves time to start and finish within ten minutes.
 SECTIONS = {
     "kernels": Section(sections.check_kernels, 480),
     "engine": Section(sections.check_engine, 480),
@@ -31,7 +31,7 @@ SECTIONS = {
 
 
 def run_check(options: EngineOptions, json_file: Path | None, chosen: str | None = None) -> Report:
-    """An empty `options.model` stands for random weights. `chosen` is the value of --sections."""
+    """An empty `options.model` means random weights. `chosen` is the value of --sections."""
     names = _section_names(chosen)
     report = Report(ResultsFile(json_file) if json_file else None, names)
     kernels = kernels_for(options)

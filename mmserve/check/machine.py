@@ -18,9 +18,9 @@ _PACKAGES = ("mmserve", "torch", "triton", "transformers", "flashinfer-python")
 def machine_facts(kernels: Kernels, quantization: str) -> dict[str, Any]:
     facts: dict[str, Any] = {"processor": _processor(), "threads": torch.get_num_threads()}
     if kernels.device.type == "cuda":
-        card = torch.cuda.get_device_properties(kernels.device)
-        size = f"{card.total_memory / 2**30:.0f} GiB"
-        facts["gpu"] = f"{card.name}, sm_{card.major}{card.minor}, {size}"
+        gpu = torch.cuda.get_device_properties(kernels.device)
+        size = f"{gpu.total_memory / 2**30:.0f} GiB"
+        facts["gpu"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}"
         facts["cuda"] = torch.version.cuda
     facts |= {"device": kernels.device.type, "kernels": kernels.name}
     facts["dtype"] = str(kernels.cache_dtype).removeprefix("torch.")
@@ -34,7 +34,7 @@ def machine_facts(kernels: Kernels, quantization: str) -> dict[str, Any]:
 
 
 def free_host_memory() -> int:
-    """In bytes, within a container's limit. Linux needs no psutil, which a GPU machine may lack."""
+    """Returns bytes, respecting a container's limit. It avoids psutil, which may be missing."""
     if sys.platform != "linux":
         import psutil
 

@@ -1,4 +1,4 @@
-"""Runs each check and timing within its section's time limit, and records what came of it."""
+"""Runs each check and timing within its section's time limit, and records the outcome."""
 
 import gc
 import math
@@ -26,11 +26,11 @@ from mmserve.config import ConfigError
 
 
 class Mismatch(Exception):
-    """The result is wrong."""
+    """A check found a wrong result."""
 
 
 class Skip(Exception):
-    """This does not apply here."""
+    """A check does not apply to this machine or model."""
 
 
 class OutOfTime(Skip):
@@ -38,7 +38,7 @@ class OutOfTime(Skip):
 
 
 class Report:
-    """Prints each line as it comes, and saves all lines so far to `file`."""
+    """Prints each result as it arrives, and saves all results so far to `file`."""
 
     def __init__(self, file: ResultsFile | None = None, sections: Sequence[str] = ()) -> None:
         self.setup: dict[str, Any] = {}
@@ -56,6 +56,7 @@ class Report:
         return "incomplete" if "not run" in statuses else "passed"
 
     def need_time(self, seconds: float = 0) -> None:
+        """Raises OutOfTime unless the section has this many seconds left."""
         if time.monotonic() + seconds >= self._deadline:
             raise OutOfTime("out of time")
 
@@ -64,7 +65,7 @@ class Report:
 
     @contextmanager
     def labelled(self, label: str) -> Iterator[None]:
-        """Adds `label` to the checks' names, to tell apart the same check on several models."""
+        """Appends `label` to the checks' names, to tell one check on several models apart."""
         self._label = label and f" [{label}]"
         try:
             yield
@@ -73,10 +74,10 @@ class Report:
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:
-        """For work between checks, such as loading a model. It gets a line only if it raises."""
+        """Wraps work between checks, such as loading a model. It is reported only if it raises."""
         try:
             yield
-        except ConfigError:  # the user can correct it, so it ends the command
+        except ConfigError:  # The user can correct this, so it ends the command.
             raise
         except Exception as error:
             self._add(name, *_outcome(error))
@@ -88,13 +89,13 @@ class Report:
         self._save()
 
     def check(self, name: str, test: Callable[..., str], *arguments: Any) -> None:
-        """`test` returns what it saw, or raises."""
+        """Runs one check. `test` returns a detail to print, or raises."""
         outcome: tuple[Status, str]
         try:
             self.need_time()
             torch.manual_seed(0)
             outcome = "passed", test(*arguments)
-        except Exception as error:  # one kernel that crashes must not hide the others
+        except Exception as error:  # One crashing kernel must not hide the others.
             outcome = _outcome(error)
         self._add(name, *outcome)
 
@@ -106,7 +107,7 @@ class Report:
         measure: Callable[..., float],
         *arguments: Any,
     ) -> None:
-        """`measure` returns seconds. A crash in our own code counts as a failed check."""
+        """Runs one timing. `measure` returns seconds, and a crash in mmserve fails the run."""
         seconds, note = None, ""
         try:
             self.need_time()
@@ -137,13 +138,13 @@ class Report:
 
     def _save(self) -> None:
         if self._file:
-            # Nothing has passed until the last line, since the run may be killed before it.
+            # A partial file never says "passed", since the run may be killed before it ends.
             result: Result = "failed" if self.result == "failed" else "incomplete"
             self._file.write(replace(self._results(), result=result), is_final=False)
 
 
 def release_memory() -> None:
-    """Free what the last engine or model held, cycles included, before the next is made."""
+    """Frees the previous engine or model, including reference cycles, before the next loads."""
     gc.collect()
     torch.cuda.empty_cache()
 

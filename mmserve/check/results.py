@@ -1,9 +1,9 @@
-"""What a run of `mmserve check` found, as plain data and as text. It needs no torch."""
+"""The results of `mmserve check`, as plain data and as text. This module needs no torch."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-OURS = "mmserve"
+OURS = "mmserve"  # The implementation that the others are compared with.
 
 Status = Literal["passed", "failed", "skipped", "not run"]
 Result = Literal["passed", "failed", "incomplete"]
@@ -23,7 +23,7 @@ class Timing:
     requests: int
     implementation: str
     seconds: float | None
-    note: str = ""  # why there are no seconds
+    note: str = ""  # Why `seconds` is missing.
     section: str = ""
 
 
@@ -34,7 +34,7 @@ class Results:
     setup: dict[str, Any]
     checks: list[Check]
     timings: list[Timing]
-    sections: list[str] = field(default_factory=list)  # those that were asked for
+    sections: list[str] = field(default_factory=list)  # The sections that were requested.
 
 
 def fact_line(name: str, value: Any) -> str:
@@ -42,7 +42,7 @@ def fact_line(name: str, value: Any) -> str:
 
 
 def check_line(check: Check, previous: Check | None) -> str:
-    """The first line of each section comes under a heading."""
+    """Formats a check, under a heading if it is the first of its section."""
     heading = ""
     if not previous or previous.section != check.section:
         heading = f"\n[{check.section}]\n" if check.section else "\n"
@@ -56,7 +56,7 @@ def timing_table(timings: list[Timing]) -> str:
     lines = [f"{'':{width}}{'requests':>9}{OURS:>12}{'other':>12}{'ratio':>8}"]
     for key, mine in ours.items():
         others = [t for t in timings if (t.name, t.requests) == key and t is not mine]
-        # A run that was killed may have timed only our side.
+        # A run that was killed may have timed only mmserve.
         for other in others or [Timing(*key, "", None)]:
             ratio = mine.seconds and other.seconds and f"{mine.seconds / other.seconds:.2f}"
             notes = "; ".join(dict.fromkeys(filter(None, [mine.note, other.note])))
@@ -75,7 +75,7 @@ def summary(results: Results) -> str:
 
 
 def as_text(results: Results) -> str:
-    """All that the run printed."""
+    """Reproduces everything that the run printed."""
     facts = [fact_line(name, value) for name, value in results.setup.items()]
     checks = map(check_line, results.checks, [None, *results.checks])
     return "\n".join([*facts, *checks, summary(results)])

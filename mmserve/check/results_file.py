@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 
 class ResultsFile:
     def __init__(self, path: Path) -> None:
-        # A pipe or a device, such as /dev/stdout, must not be replaced. It is written once.
+        # A pipe or a device, such as /dev/stdout, cannot be replaced, so it is written once at the
+        # end.
         self._is_stream = os.path.exists(path) and not os.path.isfile(path)
         self._path = path if self._is_stream else Path(os.path.realpath(path))
         folder = self._path.parent
@@ -36,7 +37,7 @@ class ResultsFile:
             raise ConfigError(f"cannot write {self._path}: {error.strerror}") from error
 
     def _replace(self, text: str) -> None:
-        """A rename is atomic, so a crash at any moment leaves a whole file."""
+        """The rename is atomic, so a crash at any moment leaves a complete file."""
         temporary = self._path.with_name(f".mmserve-check-{os.getpid()}.tmp")
         try:
             with temporary.open("w") as file:
@@ -70,24 +71,24 @@ def read_results(path: Path) -> Results:
     return results
 
 
-def _parse(value: Any, kind: Any, where: str) -> Any:
+def _parse(value: Any, kind: Any, path: str) -> Any:
     """Checks a JSON value against a field's annotation, and builds the dataclasses in it."""
     origin, members = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _parse(value, members[0], where)
+        return None if value is None else _parse(value, members[0], path)
     if origin is list and isinstance(value, list):
-        return [_parse(item, members[0], f"{where}[{i}]") for i, item in enumerate(value)]
+        return [_parse(item, members[0], f"{path}[{i}]") for i, item in enumerate(value)]
     if hasattr(kind, "__dataclass_fields__") and isinstance(value, dict):
         parsed = {}
         for item in fields(kind):
-            place = f"{where}.{item.name}".lstrip(".")
+            field_path = f"{path}.{item.name}".lstrip(".")
             if item.name in value:
-                parsed[item.name] = _parse(value[item.name], item.type, place)
+                parsed[item.name] = _parse(value[item.name], item.type, field_path)
             elif item.default is MISSING and item.default_factory is MISSING:
-                raise ValueError(f"{place} is missing")
+                raise ValueError(f"{field_path} is missing")
         return kind(**parsed)
     if origin is Literal and value in members:
         return value
     if type(value) is (origin or kind) or (kind is float and type(value) is int):
         return value
-    raise ValueError(f"{where} cannot be {json.dumps(value)[:40]}")
+    raise ValueError(f"{path} cannot be {json.dumps(value)[:40]}")

@@ -1,4 +1,4 @@
-"""Replays and times device work, with no launch cost on a GPU."""
+"""Times work on a device. On a GPU it replays a CUDA graph, to leave out launch overhead."""
 
 import statistics
 import time
@@ -14,8 +14,8 @@ Data = TypeVar("Data")
 
 
 def replayable(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
-    """On a GPU, `work` as a CUDA graph, whose every replay fills the same result."""
-    work()  # compiles, which a capture cannot
+    """On a GPU, captures `work` in a CUDA graph. Every replay writes to the same result."""
+    work()  # Kernels cannot compile during capture, so this warms them up.
     if device.type != "cuda":
         return work
     graph = torch.cuda.CUDAGraph()
@@ -33,11 +33,11 @@ def median_seconds(device: torch.device, work: Callable[[], object]) -> float:
     replay = replayable(device, work)
 
     def timed(repeats: int) -> float:
-        _wait_for(device)
+        _synchronize(device)
         started = time.perf_counter()
         for _ in range(repeats):
             replay()
-        _wait_for(device)
+        _synchronize(device)
         return (time.perf_counter() - started) / repeats
 
     rounds, once = 3, timed(1)
@@ -48,9 +48,12 @@ def median_seconds(device: torch.device, work: Callable[[], object]) -> float:
 
 
 def num_copies(device: torch.device, size: int) -> int:
-    """A step reads each weight and key once, so a timing takes turns among copies of them."""
+    """How many copies of `size` bytes a timing must cycle through to miss the device's caches.
+
+    A real step reads each weight and key only once, so a cached copy would flatter the kernel.
+    """
     scale = SCALES[device.type]
-    return min(scale.most_copies, -(-scale.uncached_bytes // size))
+    return min(scale.max_copies, -(-scale.uncached_bytes // size))
 
 
 def seconds_each(
@@ -64,11 +67,11 @@ def seconds_each(
 
 
 def memory_bandwidth(device: torch.device) -> float:
-    """Bytes a second, in a plain read."""
+    """Returns the bytes a second of a plain read."""
     values = torch.ones(SCALES[device.type].uncached_bytes // 4, device=device)
     return values.nbytes / median_seconds(device, values.sum)
 
 
-def _wait_for(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()

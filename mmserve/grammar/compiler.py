@@ -1,4 +1,4 @@
-"""Compiles grammars in other processes: xgrammar cannot be interrupted, and it can crash."""
+"""Compiles grammars in subprocesses, because xgrammar cannot be interrupted and can crash."""
 
 import contextlib
 import hashlib
@@ -25,7 +25,8 @@ PID_BYTES = 8
 _CACHE_BYTES = 256 * 2**20
 _CACHE_ENTRIES = 1024
 _SLOTS = 4
-_QUICK_SLOTS, _QUICK_SECONDS = 2, 2.0  # for when slow grammars hold all the others
+# Extra slots with a short timeout let a small grammar through when slow ones fill the others.
+_QUICK_SLOTS, _QUICK_SECONDS = 2, 2.0
 _POLL_SECONDS = 0.05
 _FROZEN_SECONDS = 10.0
 
@@ -33,13 +34,13 @@ logger = logging.getLogger("mmserve")
 
 
 def grammar_vocabulary(token_bytes: list[bytes], eos_token_ids: Collection[int]) -> list[bytes]:
-    """An end token is never text, even if its tokenizer does not call it special."""
+    """Blanks the EOS tokens, which are never text even if the tokenizer treats them as such."""
     return [b"" if i in eos_token_ids else data for i, data in enumerate(token_bytes)]
 
 
 @dataclass
 class _Job:
-    """One compilation. It ends early once no request waits for it."""
+    """One compilation. It is cancelled once no request waits for it."""
 
     key: bytes
     source: str
@@ -48,11 +49,11 @@ class _Job:
 
 
 class _CompilerLost(Exception):
-    """The process froze or died, which says nothing about the grammar."""
+    """The compiler process froze or died, so the grammar itself may be fine."""
 
 
 class GrammarCompiler:
-    """Starts its process when first needed. Threads may share one."""
+    """The client of the compiler process, which it starts on first use. It is thread-safe."""
 
     def __init__(self, vocabulary: list[bytes], timeout: float) -> None:
         self._vocabulary, self._timeout = vocabulary, timeout
@@ -67,7 +68,7 @@ class GrammarCompiler:
         self._closed = False
 
     def compile(self, source: str, param: str, cancelled: threading.Event | None = None) -> Grammar:
-        """Requests that bring the same source at the same time share one compilation."""
+        """Concurrent requests with the same source share one compilation. Errors name `param`."""
         key = hashlib.sha256(source.encode()).digest()
         with self._cache_lock:
             if cached := self._cache.get(key):
@@ -106,7 +107,10 @@ class GrammarCompiler:
             job.result.set_result(grammar)
 
     def _schedule(self, job: _Job) -> bytes:
-        """Size does not tell how slow a grammar is, so one that would wait gets a short try."""
+        """Compiles in a normal slot, or first tries a quick slot if all normal ones are busy.
+
+        A grammar's size does not predict its compile time, so only an attempt can tell.
+        """
         with self._slot(job, self._slots, self._quick_slots) as slots:
             is_quick = slots is self._quick_slots and self._timeout > _QUICK_SECONDS
             reply = self._run(job, _QUICK_SECONDS if is_quick else self._timeout)
@@ -123,9 +127,9 @@ class GrammarCompiler:
 
     @contextlib.contextmanager
     def _slot(self, job: _Job, *kinds: threading.Semaphore) -> Iterator[threading.Semaphore]:
-        """One of the first kind that has any free."""
+        """Acquires the first of `kinds` that has a free slot, or else waits for the last."""
         while not (slots := next((s for s in kinds if s.acquire(blocking=False)), None)):
-            self._check(job)
+            self._raise_if_cancelled(job)
             if (slots := kinds[-1]).acquire(timeout=_POLL_SECONDS):
                 break
         try:
@@ -133,25 +137,25 @@ class GrammarCompiler:
         finally:
             slots.release()
 
-    def _check(self, job: _Job) -> None:
+    def _raise_if_cancelled(self, job: _Job) -> None:
         if self._closed:
             raise EngineError("the engine has stopped")
         if not job.num_waiting:
             raise Cancelled
 
     def _run(self, job: _Job, seconds: float) -> bytes | str | None:
-        """The grammar, or what is wrong with it. None if it ran out of time or crashed its fork."""
+        """Returns the grammar, an error message, or None if the fork timed out or crashed."""
         for _ in range(2):
             ours, theirs = socket.socketpair()
             with ours:
                 with theirs, self._process_lock:
-                    self._check(job)
-                    process = self._hand_over(theirs)
+                    self._raise_if_cancelled(job)
+                    process = self._send_connection(theirs)
                 try:
                     return self._exchange(job, seconds, ours, process)
                 except _CompilerLost as error:
                     with self._process_lock:
-                        self._check(job)
+                        self._raise_if_cancelled(job)
                         if process is self._process:
                             logger.warning("Replacing the grammar compiler, which %s", error)
                             self._stop()
@@ -160,13 +164,16 @@ class GrammarCompiler:
     def _exchange(
         self, job: _Job, seconds: float, connection: socket.socket, process: subprocess.Popen[bytes]
     ) -> bytes | str | None:
-        """The fork sends its id, is sent the job, and answers. No call here blocks for long."""
+        """Receives the fork's pid, sends it the job, and receives its reply.
+
+        Every socket call has a short timeout, so that cancellation and freezes are noticed.
+        """
         outgoing, received = memoryview(pickle.dumps((job.source, seconds))), bytearray()
         watchdog, fork = _Watchdog(process.pid), None
         connection.settimeout(_POLL_SECONDS)
         try:
             while True:
-                self._check(job)
+                self._raise_if_cancelled(job)
                 try:
                     if fork and outgoing:
                         outgoing = outgoing[connection.send(outgoing) :]
@@ -191,9 +198,9 @@ class GrammarCompiler:
                 raise _CompilerLost("has died")
         return None
 
-    def _hand_over(self, connection: socket.socket) -> subprocess.Popen[bytes]:
+    def _send_connection(self, connection: socket.socket) -> subprocess.Popen[bytes]:
         if self._process:
-            with contextlib.suppress(OSError):  # it has died, or has long stopped reading
+            with contextlib.suppress(OSError):  # It has died, or has stopped reading.
                 socket.send_fds(self._control, [b"j"], [connection.fileno()])
                 return self._process
         self._stop()
@@ -214,7 +221,7 @@ class GrammarCompiler:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 process_group=0,
-                # It forks, which is safe only without threads.
+                # The process forks, which is safe only without threads.
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
             )
         threading.Thread(target=self._send_vocabulary, args=[process.stdin], daemon=True).start()
@@ -227,26 +234,31 @@ class GrammarCompiler:
     def _stop(self) -> None:
         if self._process:
             if self._process.poll() is None:
-                os.killpg(self._process.pid, signal.SIGKILL)  # which also ends a frozen one
+                # SIGKILL also ends a frozen process.
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._control.close()
             self._process = None
 
 
 class _Watchdog:
-    """A process with work to do is frozen if it gets no processor time. A slow one gets some."""
+    """Detects a frozen process by its CPU time, which keeps rising in a merely slow one."""
 
     def __init__(self, pid: int) -> None:
-        self._process, self._used, self._idle_seconds = None, -1.0, 0.0
+        self._process, self._cpu_seconds, self._idle_seconds = None, -1.0, 0.0
         with contextlib.suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(pid)
 
     def poll(self) -> None:
-        # Polls are counted, not the clock, or a pause of the whole server would look like a freeze.
+        # Counting polls, not wall time, keeps a pause of the whole server from looking like a
+        # freeze.
         self._idle_seconds += _POLL_SECONDS
         with contextlib.suppress(psutil.NoSuchProcess):
-            if self._process and (used := sum(self._process.cpu_times()[:2])) != self._used:
-                self._used, self._idle_seconds = used, 0.0
+            if (
+                self._process
+                and (cpu_seconds := sum(self._process.cpu_times()[:2])) != self._cpu_seconds
+            ):
+                self._cpu_seconds, self._idle_seconds = cpu_seconds, 0.0
         if self._idle_seconds > _FROZEN_SECONDS:
             raise _CompilerLost(f"has been frozen for {_FROZEN_SECONDS:g} s")
 

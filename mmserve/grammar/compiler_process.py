@@ -1,7 +1,7 @@
 """The grammar compiler's process: `python -m mmserve.grammar.compiler_process SOCKET_FD`.
 
-It imports xgrammar once and forks for each grammar, so a crash or a timeout costs no other
-request anything, and all the memory comes back.
+It imports xgrammar once and forks for each grammar. A crash or a timeout therefore affects no other
+request, and all memory is freed when the fork exits.
 """
 
 import contextlib
@@ -27,17 +27,17 @@ from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.request import RequestError
 
 _MEMORY_BYTES = 4 * 2**30
-_LARGEST_RESULT_BYTES = 256 * 2**20
-_LARGEST_SERIALISED_BYTES = 32 * 2**20
-_TRIAL_TOKENS = 64
+_MAX_RESULT_BYTES = 256 * 2**20
+_MAX_SERIALISED_BYTES = 32 * 2**20
+_SMOKE_TEST_TOKENS = 64
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     vocabulary = Vocabulary(pickle.load(sys.stdin.buffer))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that children need no reaping
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front end may still have answers to end
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Forks then need no reaping.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The front end may still be draining.
     with contextlib.suppress(OSError):
         while jobs := socket.recv_fds(control, 1, 1)[1]:
             if not os.fork():
@@ -47,7 +47,7 @@ def main() -> None:
                 finally:
                     os._exit(0)
             os.close(jobs[0])
-    os.killpg(os.getpid(), signal.SIGKILL)  # the front end is gone
+    os.killpg(os.getpid(), signal.SIGKILL)  # The front end has exited.
 
 
 def compile_source(source: str, vocabulary: Vocabulary) -> xgrammar.CompiledGrammar:
@@ -55,17 +55,18 @@ def compile_source(source: str, vocabulary: Vocabulary) -> xgrammar.CompiledGram
 
 
 def pack(source: str, vocabulary: Vocabulary) -> bytes:
-    """Compile a grammar, try it out, and return what `Vocabulary.load` takes."""
+    """Compiles and smoke-tests a grammar, and returns the bytes that `Vocabulary.load` takes."""
     tag = _structural_tag(source)
     grammar = vocabulary.compile(tag)
-    if grammar.memory_size_bytes > _LARGEST_RESULT_BYTES:
+    if grammar.memory_size_bytes > _MAX_RESULT_BYTES:
         raise RequestError("it is too complex")
-    _try_out(Matcher(vocabulary, grammar))
-    # xgrammar serialises the whole automaton once for each rule: 500 MB for 128 tools that take
-    # under a second to compile. The engine compiles such a grammar again, now that it is safe.
+    _smoke_test(Matcher(vocabulary, grammar))
+    # xgrammar serialises the whole automaton once for each rule, which takes 500 MB for 128 tools
+    # that compile in under a second. Such a grammar is sent as source, and the engine compiles it
+    # again. That is safe, since it has just compiled here.
     rules = str(grammar.grammar)
     size = 2 * (rules.count("\n") * len(rules) + grammar.memory_size_bytes)
-    text = tag if size > _LARGEST_SERIALISED_BYTES else grammar.serialize_json()
+    text = tag if size > _MAX_SERIALISED_BYTES else grammar.serialize_json()
     return zlib.compress(text.encode(), 1)
 
 
@@ -73,28 +74,30 @@ def _serve(job: socket.socket, vocabulary: Vocabulary) -> None:
     job.sendall(os.getpid().to_bytes(PID_BYTES))
     source, timeout = pickle.load(job.makefile("rb"))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, timeout)  # of processor time; the kernel then kills it
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # xgrammar's warnings quote the request
+    # The kernel kills the fork after this much CPU time.
+    signal.setitimer(signal.ITIMER_PROF, timeout)
+    # xgrammar's warnings would put the request's text in the log.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # a lower limit may be in force already
+    with contextlib.suppress(ValueError, OSError):  # A lower limit may be in force already.
         limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     reply: bytes | str
     try:
         reply = pack(source, vocabulary)
-    except Exception as error:  # xgrammar raises several types
+    except Exception as error:  # xgrammar raises several types.
         reply = f"cannot be compiled: {_LOG_PREFIX.sub('', str(error)).strip()[:500]}"
     signal.setitimer(signal.ITIMER_PROF, 0)
     job.sendall(pickle.dumps(reply))
 
 
-def _try_out(matcher: Matcher) -> None:
-    """Do what the engine will do, here where a crash is harmless and a fault can be refused."""
-    state, chance = matcher.look_ahead(), random.Random(0)
+def _smoke_test(matcher: Matcher) -> None:
+    """Samples some tokens as the engine will, while a crash is harmless and a 400 is possible."""
+    state, rng = matcher.look_ahead(), random.Random(0)
     if state != "open":
         raise RequestError("it matches no text")
-    for _ in range(_TRIAL_TOKENS):
-        token_id = int(chance.choice(np.flatnonzero(matcher.allowed((), ()))))
+    for _ in range(_SMOKE_TEST_TOKENS):
+        token_id = int(rng.choice(np.flatnonzero(matcher.allowed((), ()))))
         if matcher.rules_out(token_id):
             continue
         state = matcher.advance(token_id)

@@ -1,4 +1,4 @@
-"""From a request's format and tools to one grammar, in xgrammar's language of structural tags."""
+"""Combines a request's output format and tools into one xgrammar structural tag."""
 
 import json
 from collections.abc import Mapping
@@ -22,17 +22,18 @@ from mmserve.request import (
 Tag = dict[str, Any]
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
-_ANY_OBJECT = {"type": "object"}  # xgrammar's own JSON grammar allows arrays and endless spaces
+# xgrammar's own JSON grammar allows arrays and unbounded whitespace.
+_ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What an answer is held to. Making one checks the request and compiles nothing."""
+    """A request's validated constraint on its answer, not yet compiled."""
 
     answer: Tag | None
     tools: Tools | None
-    call: Tag | None  # of any of the functions; None if the model is left to write them
-    param: str  # to blame if it does not compile
+    call: Tag | None  # Matches a call to any tool. None leaves calls unconstrained.
+    param: str  # The request field that a compile error names.
 
     def reply_format(self, thinking: Thinking) -> ReplyFormat:
         if not self.tools:
@@ -47,7 +48,7 @@ class Constraint:
         )
 
     def source(self, thinking: Thinking) -> str | None:
-        """A reasoning model thinks freely first, and is held to the grammar from then on."""
+        """Returns the structural tag as JSON. A reasoning model is unconstrained until </think>."""
         if (tag := self._calls_or_answer()) is None:
             return None
         if thinking != "never":
@@ -62,11 +63,15 @@ class Constraint:
     def _calls_or_answer(self) -> Tag | None:
         if not (self.tools and self.call):
             return self.answer
-        form, required = self.tools.format, self.tools.required
+        call_format, required = self.tools.format, self.tools.required
         calls = {"tags": [self.call], "stop_after_first": not self.tools.parallel}
-        if form.opening and not (self.answer or required):
-            return calls | {"type": "triggered_tags", "triggers": [form.opening]}
-        calls |= {"type": "tags_with_separator", "separator": form.separator, "at_least_one": True}
+        if call_format.opening and not (self.answer or required):
+            return calls | {"type": "triggered_tags", "triggers": [call_format.opening]}
+        calls |= {
+            "type": "tags_with_separator",
+            "separator": call_format.separator,
+            "at_least_one": True,
+        }
         if required:
             return calls
         prose = {"type": "regex", "pattern": whole_text_regex(r"[^{\s][\s\S]*")}
@@ -74,9 +79,9 @@ class Constraint:
 
 
 def needs_grammar(params: SamplingParams, tools: Tools | None) -> bool:
-    """Quick, where `constrain` takes as long as the schemas are large."""
+    """A cheap test, whereas the cost of `constrain` grows with the schemas."""
     has_format = params.response_format not in (None, {"type": "text"})
-    return has_format or params.structured_outputs is not None or _holds_calls(tools)
+    return has_format or params.structured_outputs is not None or _constrains_calls(tools)
 
 
 def constrain(
@@ -88,18 +93,20 @@ def constrain(
     answer, param = None, "tools"
     for name, read in (("response_format", _openai_format), ("structured_outputs", _vllm_format)):
         with error_context(name, name):
-            if (asked := getattr(params, name)) is not None and (found := read(asked)):
+            if (spec := getattr(params, name)) is not None and (found := read(spec)):
                 if answer:
                     raise RequestError("cannot be used together with response_format")
                 answer, param = _answer_tag(*found, options, cancelled), name
     call = (
-        _call_tag(tools, options, cancelled) if tools and (answer or _holds_calls(tools)) else None
+        _call_tag(tools, options, cancelled)
+        if tools and (answer or _constrains_calls(tools))
+        else None
     )
     return Constraint(answer, tools, call, "tools" if tools and tools.required else param)
 
 
 def _call_tag(tools: Tools, options: EngineOptions, cancelled: Event | None) -> Tag:
-    """One tag for all the functions, so that their schemas share rules."""
+    """Builds one tag for all the tools, so that their schemas share rules."""
     schemas = SchemaSet(options.max_schema_depth, cancelled)
     for name, function in tools.functions.items():
         head = tools.format.head(name).removeprefix(tools.format.opening)
@@ -108,7 +115,8 @@ def _call_tag(tools: Tools, options: EngineOptions, cancelled: Event | None) -> 
                 schemas.add(_ANY_OBJECT, head)
                 continue
             parameters = _as_json(dict(function.get("parameters") or {"properties": {}}), options)
-            schema = _ANY_OBJECT | parameters | {"nullable": False}  # arguments are an object
+            # Arguments are always an object.
+            schema = _ANY_OBJECT | parameters | {"nullable": False}
             if schema["type"] != "object":
                 raise RequestError('must have the "type" object')
             if function.get("strict"):
@@ -119,7 +127,7 @@ def _call_tag(tools: Tools, options: EngineOptions, cancelled: Event | None) -> 
     return _between(tools.format.opening, schemas.tag(), tools.format.tail)
 
 
-def _holds_calls(tools: Tools | None) -> bool:
+def _constrains_calls(tools: Tools | None) -> bool:
     return tools is not None and (
         tools.required
         or not tools.parallel
@@ -127,23 +135,23 @@ def _holds_calls(tools: Tools | None) -> bool:
     )
 
 
-def _openai_format(asked: object) -> tuple[str, Any] | None:
-    if not isinstance(asked, Mapping):
+def _openai_format(spec: object) -> tuple[str, Any] | None:
+    if not isinstance(spec, Mapping):
         raise RequestError("must be an object")
-    if (kind := asked.get("type")) == "text":
+    if (kind := spec.get("type")) == "text":
         return None
-    if kind == "json_object":  # llama.cpp's clients send a schema with it
-        return "json", _ANY_OBJECT if asked.get("schema") in (None, {}) else asked["schema"]
+    if kind == "json_object":  # llama.cpp's clients send a schema with this type.
+        return "json", _ANY_OBJECT if spec.get("schema") in (None, {}) else spec["schema"]
     if kind != "json_schema":
         raise RequestError("must have the type text, json_object or json_schema")
-    details = asked.get("json_schema")
+    details = spec.get("json_schema")
     if not isinstance(details, Mapping) or details.get("schema") is None:
         raise RequestError("needs a schema in json_schema.schema")
     return "json", details["schema"]
 
 
-def _vllm_format(asked: object) -> tuple[str, Any]:
-    items = asked.items() if isinstance(asked, Mapping) else ()
+def _vllm_format(spec: object) -> tuple[str, Any]:
+    items = spec.items() if isinstance(spec, Mapping) else ()
     given = {kind: value for kind, value in items if value is not None and value is not False}
     if unknown := [kind for kind in given if kind not in _KINDS]:
         raise RequestError(f"has {excerpt(unknown[0])}, which is not supported")
@@ -154,14 +162,14 @@ def _vllm_format(asked: object) -> tuple[str, Any]:
 
 
 def _as_json(value: Any, options: EngineOptions, is_text: bool = False) -> Any:
-    """A copy in JSON's own types, whatever a Python caller passed."""
+    """Copies a value into plain JSON types, since a Python caller may pass others."""
     try:
         value = json.loads(value) if is_text else value
         encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError) as error:
         raise RequestError(f"is not valid JSON: {error}") from error
-    if len(encoded) > (most := options.max_schema_bytes):
-        raise RequestError(f"has {len(encoded)} bytes, more than {most} (max_schema_bytes)")
+    if len(encoded) > (limit := options.max_schema_bytes):
+        raise RequestError(f"has {len(encoded)} bytes, more than {limit} (max_schema_bytes)")
     return json.loads(encoded)
 
 

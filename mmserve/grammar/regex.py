@@ -1,6 +1,6 @@
-"""Reads a regular expression into the few constructs that xgrammar enforces exactly.
+"""Parses a regular expression into the few constructs that xgrammar enforces exactly.
 
-Left to itself it skips anchors in the middle, and lets `.` match a newline.
+Given the raw pattern, xgrammar would skip inner anchors and let `.` match a newline.
 """
 
 import functools
@@ -14,17 +14,19 @@ from typing import Any
 
 from mmserve.request import RequestError
 
-_parser = importlib.import_module("re._parser")  # the standard library has no public one
-# The parser warns of what [[ or -- may one day mean. `catch_warnings` is not thread-safe.
+_parser = importlib.import_module("re._parser")  # The standard library has no public parser.
+# The parser warns that [[ and -- may change meaning. The filter is global because `catch_warnings`
+# is not thread-safe.
 warnings.filterwarnings("ignore", "Possible (nested set|set [a-z ]+) at position", FutureWarning)
 
-Ranges = tuple[tuple[int, int], ...]  # of code points, both ends included
+Ranges = tuple[tuple[int, int], ...]  # Inclusive ranges of code points.
 
 CHARACTERS = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 _LINE_ENDS = ((0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029))
 _SPACES = " \xa0\u1680\u202f\u205f\u3000"
-_DISPUTED_SPACES = ((0x1C, 0x1F), (0x85, 0x85), (0xFEFF, 0xFEFF))  # Python and ECMAScript differ
-_CATEGORIES = {  # as in ECMAScript, which JSON Schema follows
+# Python and ECMAScript disagree on whether these are whitespace.
+_DISPUTED_SPACES = ((0x1C, 0x1F), (0x85, 0x85), (0xFEFF, 0xFEFF))
+_CATEGORIES = {  # As in ECMAScript, which JSON Schema follows.
     "DIGIT": ((0x30, 0x39),),
     "WORD": ((0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)),
     "SPACE": ((0x09, 0x0D), (0x2000, 0x200A), *_LINE_ENDS, *((ord(c), ord(c)) for c in _SPACES)),
@@ -36,7 +38,7 @@ _UNSUPPORTED = (
 
 
 @dataclass(frozen=True)
-class Chars:
+class CharClass:
     ranges: Ranges
     width = (1, 1)
 
@@ -48,7 +50,7 @@ class Anchor:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Alternation:
     options: "tuple[Regex, ...]"
 
     @functools.cached_property
@@ -66,12 +68,12 @@ class Repeat:
     @functools.cached_property
     def width(self) -> tuple[float, float]:
         low, high = width(self.body)
-        most = math.inf if self.high is None else self.high
-        return min(low * self.low, 2**32), float(high) * most if high and most else 0
+        max_repeats = math.inf if self.high is None else self.high
+        return min(low * self.low, 2**32), float(high) * max_repeats if high and max_repeats else 0
 
 
-Item = Chars | Anchor | Choice | Repeat
-Regex = tuple[Item, ...]  # one item after another
+Item = CharClass | Anchor | Alternation | Repeat
+Regex = tuple[Item, ...]  # A concatenation.
 
 
 def whole_text_regex(pattern: str) -> str:
@@ -79,7 +81,7 @@ def whole_text_regex(pattern: str) -> str:
 
 
 def parse(pattern: str, portable: bool = False) -> Regex:
-    r"""With `portable`, \D and \W leave out what Unicode's \d and \w may match."""
+    r"""With `portable`, \D and \W exclude anything that a Unicode-aware \d or \w might match."""
     try:
         items = _parser.parse(re.sub(r"(?<![\\[])\(\?<(?=\w+>)", "(?P<", pattern))
     except (re.error, OverflowError, ValueError) as error:
@@ -91,22 +93,22 @@ def parse(pattern: str, portable: bool = False) -> Regex:
 
 
 def width(regex: Regex) -> tuple[float, float]:
-    """The lengths of its shortest and longest match."""
+    """Returns the lengths of the shortest and the longest match."""
     return sum(item.width[0] for item in regex), sum(item.width[1] for item in regex)
 
 
 def without_anchors(regex: Regex, at_start: bool = True, at_end: bool = True) -> Regex:
-    """For a match of the whole text, where an anchor at either end says nothing."""
+    """Drops the outer anchors, which a full match makes redundant, and refuses inner ones."""
     result: list[Item] = []
     for i, item in enumerate(regex):
         is_first, is_last = at_start and i == 0, at_end and i == len(regex) - 1
-        if isinstance(item, Choice):
+        if isinstance(item, Alternation):
             result.append(
-                Choice(tuple(without_anchors(o, is_first, is_last) for o in item.options))
+                Alternation(tuple(without_anchors(o, is_first, is_last) for o in item.options))
             )
         elif isinstance(item, Repeat):
             result.append(Repeat(without_anchors(item.body, False, False), item.low, item.high))
-        elif isinstance(item, Chars):
+        elif isinstance(item, CharClass):
             result.append(item)
         elif not (is_first if item.is_start else is_last):
             raise RequestError(_UNSUPPORTED)
@@ -127,8 +129,10 @@ def intersect(a: Ranges, b: Ranges) -> Ranges:
 
 
 def spans(ranges: Ranges) -> str:
-    """The inside of a character class, in a regex or in EBNF."""
-    return "".join(_point(low) + f"-{_point(high)}" * (high > low) for low, high in ranges)
+    """Formats ranges as the inside of a character class, for a regex or EBNF."""
+    return "".join(
+        _code_point(low) + f"-{_code_point(high)}" * (high > low) for low, high in ranges
+    )
 
 
 def _convert(items: Any, portable: bool) -> Regex:
@@ -139,9 +143,9 @@ def _convert(items: Any, portable: bool) -> Regex:
             ranges = _ranges(kind, value, False)
             if portable and kind == "IN":
                 ranges = intersect(ranges, _ranges(kind, value, True))
-            regex.append(Chars(ranges))
+            regex.append(CharClass(ranges))
         elif kind == "BRANCH":
-            regex.append(Choice(tuple(_convert(option, portable) for option in value[1])))
+            regex.append(Alternation(tuple(_convert(option, portable) for option in value[1])))
         elif kind == "SUBPATTERN" and not (value[1] or value[2]):
             regex += _convert(value[3], portable)
         elif kind in ("MAX_REPEAT", "MIN_REPEAT"):
@@ -174,7 +178,7 @@ def _ranges(kind: str, value: Any, as_unicode: bool) -> Ranges:
 
 @functools.cache
 def _beyond_ascii(category: str) -> Ranges:
-    """What Unicode may add to a category. Its letters have too many ranges to list."""
+    """What Unicode adds to a category. Letters have too many ranges, so they get a superset."""
     if category == "DIGIT":
         return complement(complement((c, c) for c in range(0x80, 0x20000) if chr(c).isdecimal()))
     return ((0xAA, 0x10FFFF),) if category == "WORD" else ()
@@ -185,21 +189,21 @@ def _write(regex: Regex) -> str:
 
 
 def _write_item(item: Item) -> str:
-    if isinstance(item, Choice):
+    if isinstance(item, Alternation):
         return f"(?:{'|'.join(map(_write, item.options))})"
     if isinstance(item, Repeat):
         low, high, body = item.low, item.high, _write(item.body)
-        if len(item.body) != 1 or not isinstance(item.body[0], Chars):
+        if len(item.body) != 1 or not isinstance(item.body[0], CharClass):
             return f"(?:({body})){{{low},{'' if high is None else high}}}"
         if (high is None and low <= 1) or (low, high) == (0, 1):
             return f"({body})" + ("?" if high else "*+"[low])
-        # It follows braces quickly only after a bare class.
+        # xgrammar handles {m,n} quickly only after a bare character class.
         return f"{body}{{{low}}}({body})*" if high is None else f"{body}{{{low},{high}}}"
-    assert isinstance(item, Chars)
+    assert isinstance(item, CharClass)
     if not (ranges := intersect(item.ranges, CHARACTERS)):
         raise RequestError("needs a character that cannot be written")
     return f"[{spans(ranges)}]"
 
 
-def _point(code: int) -> str:
+def _code_point(code: int) -> str:
     return chr(code) if chr(code).isalnum() or code > 0xFFFF else f"\\u{code:04x}"

@@ -1,6 +1,6 @@
-"""Rewrites JSON schemas in the few keywords that xgrammar really enforces, or refuses them.
+"""Rewrites JSON schemas into the few keywords that xgrammar enforces correctly, or refuses them.
 
-The result may allow fewer values than the original, but never one more.
+The rewritten schema may allow fewer values than the original, but never an invalid one.
 """
 
 import hashlib
@@ -28,8 +28,8 @@ from mmserve.grammar.schema_keywords import (
     TooComplex,
     Unsatisfiable,
     count_range,
-    having,
-    present,
+    nodes_with,
+    without_none,
 )
 from mmserve.grammar.schema_references import References
 from mmserve.grammar.schema_resolver import Resolver
@@ -42,14 +42,14 @@ from mmserve.request import RequestError, excerpt
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "definitions", "nullable"}
 _ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}
-_DEEPEST_RECURSION = 24
-_LONGEST_INLINED = 120
+_MAX_RECURSION = 24
+_MAX_INLINED_LENGTH = 120
 
-_Key = tuple[tuple[int, bool], ...]  # the identities of schemas, and whether each is negated
+_Key = tuple[tuple[int, bool], ...]  # Each subschema's id(), and whether it is negated.
 
 
 class SchemaSet:
-    """The schemas of one grammar. They share their rules, and one budget for the rewriting."""
+    """The schemas of one grammar. They share their rules, and one budget for rewriting."""
 
     def __init__(self, max_depth: int, cancelled: threading.Event | None = None) -> None:
         self.max_depth, self.budget = max_depth, Budget(cancelled)
@@ -58,7 +58,7 @@ class SchemaSet:
         self._options: list[tuple[str, Schema]] = []
 
     def add(self, schema: object, prefix: str = "") -> None:
-        """Allow the prefix, followed by a value that is valid for the schema."""
+        """Allows `prefix`, followed by a value that is valid for the schema."""
         if not isinstance(schema, dict) and schema is not True:
             raise RequestError("needs a schema object or true at #")
         root = schema if isinstance(schema, dict) else {}
@@ -70,7 +70,7 @@ class SchemaSet:
         self._options.append((prefix, _Rewriter(root, self, f"d{len(self._options)}_").rewrite()))
 
     def add_best_effort(self, schema: Schema, prefix: str) -> None:
-        """For an object. The keywords that cannot be enforced are deleted from `schema`."""
+        """Like `add` for an object, but deletes from `schema` what cannot be enforced."""
         self.budget.allow_for(schema)
         with suppress(TooComplex):
             while True:
@@ -85,23 +85,25 @@ class SchemaSet:
     def _delete(self, error: KeywordError, root: Schema) -> bool:
         owner, keyword, before = error.schema, error.keyword, json.dumps(root)
         self.budget.spend(len(before) // 16)
-        if keyword in owner and not Node(owner).is_false:  # `false` is one object, used by all
+        # Every `false` schema is one shared object.
+        if keyword in owner and not Node(owner).is_false:
             value = owner.pop(keyword)
             if keyword == "oneOf":
                 owner.setdefault("anyOf", value)
         return "type" in root and json.dumps(root) != before
 
     def tag(self) -> dict[str, Any]:
-        """What `json_rules` turns into a grammar, in the compiler's process."""
+        """Returns the tag that `json_rules` turns into EBNF in the compiler process."""
         roots = {f"root{i}": schema for i, (_, schema) in enumerate(self._options)}
         prefixes = [prefix for prefix, _ in self._options]
-        options = [{"$ref": f"#/$defs/{name}"} for name in roots]  # a reference keeps its own rule
+        # A $ref makes xgrammar emit a separate rule for each root.
+        options = [{"$ref": f"#/$defs/{name}"} for name in roots]
         schema = {"anyOf": options, "$defs": roots | self.definitions}
         return {"type": "json", "prefixes": prefixes, "schema": schema, "terminals": self.terminals}
 
 
 def check_has_keywords(schema: Schema) -> None:
-    """An example of the answer, sent in place of a schema, would allow any JSON at all."""
+    """Refuses an example answer sent in place of a schema, which would allow any JSON."""
     words = [word for word in schema if word not in _ANNOTATIONS and not re.match(r"\$|x-", word)]
     if words and "$schema" not in schema and not Node(schema).constraints:
         raise RequestError(
@@ -111,7 +113,7 @@ def check_has_keywords(schema: Schema) -> None:
 
 
 class _Rewriter:
-    """Each combination of subschemas is rewritten once, as a definition."""
+    """Rewrites one schema. Each combination of subschemas is rewritten once, as a definition."""
 
     def __init__(self, root: Schema, output: SchemaSet, name_prefix: str) -> None:
         self._root, self._output, self._name_prefix = Node(root), output, name_prefix
@@ -121,23 +123,23 @@ class _Rewriter:
         self._unsatisfiable: dict[_Key, Unsatisfiable] = {}
 
     def rewrite(self) -> Schema:
-        # A definition can turn out to allow no value after others have referred to it. Then they
-        # are all written again, with that knowledge.
+        # A definition can turn out to be unsatisfiable after others have referred to it. The
+        # rewrite then starts again with that knowledge.
         while True:
             self._uses: dict[_Key, Schema] = {}
             self._reused: set[_Key] = set()
             self._definitions: dict[str, Schema] = {}
             self._deferred: list[tuple[_Key, list[Node]]] = []
             result = self._value([self._root], 0)
-            for key, nodes in self._deferred:  # which grows meanwhile
+            for key, nodes in self._deferred:  # The list grows during the loop.
                 self._define(key, nodes, 0)
             if self._reused.isdisjoint(self._unsatisfiable):
                 self._output.definitions |= self._definitions
                 return result
 
     def _value(self, nodes: Iterable[Node], level: int) -> Schema:
-        """For the values that match all the nodes. Raises Unsatisfiable if there are none."""
-        unique = {(id(n.schema), bool(n.negated_by)): n for n in map(self._followed, nodes)}
+        """Returns a schema for the values that match all the nodes, or raises Unsatisfiable."""
+        unique = {(id(n.schema), bool(n.negated_by)): n for n in map(self._dereferenced, nodes)}
         unique = {key: node for key, node in unique.items() if node.constraints or node.negated_by}
         self._budget.spend(1 + len(unique))
         if not (key := tuple(unique)):
@@ -146,16 +148,16 @@ class _Rewriter:
             self._reused.add(key)
         elif key not in self._unsatisfiable:
             self._uses[key] = {"$ref": f"#/$defs/{self._name_prefix}{len(self._uses)}"}
-            if level < _DEEPEST_RECURSION:
+            if level < _MAX_RECURSION:
                 self._define(key, [*unique.values()], level)
-            else:  # a long chain of references must not overflow the stack
+            else:  # A long chain of references must not overflow the stack.
                 self._deferred.append((key, [*unique.values()]))
                 self._reused.add(key)
         if key in self._unsatisfiable:
             raise self._unsatisfiable[key].with_traceback(None)
         return self._uses[key]
 
-    def _followed(self, node: Node) -> Node:
+    def _dereferenced(self, node: Node) -> Node:
         if node.depth > self._output.max_depth:
             raise RequestError(f"is nested over {self._output.max_depth} deep (max_schema_depth)")
         if node.constraints != ["$ref"] or node.is_nullable:
@@ -170,8 +172,8 @@ class _Rewriter:
             return
         text = json.dumps(schema)
         self._budget.spend(len(text) // 16)
-        if len(text) <= _LONGEST_INLINED and key not in self._reused:
-            self._uses[key] = schema  # xgrammar makes one rule of equal schemas
+        if len(text) <= _MAX_INLINED_LENGTH and key not in self._reused:
+            self._uses[key] = schema  # xgrammar merges equal schemas into one rule.
         else:
             self._definitions[self._uses[key]["$ref"].rpartition("/")[2]] = schema
 
@@ -205,52 +207,60 @@ class _Rewriter:
         return [self._placeholder(number) if isinstance(number, str) else number]
 
     def _placeholder(self, terminal: Terminal) -> Schema:
-        """xgrammar gets patterns and lengths wrong, so it sees only the name of a rule of ours."""
+        """xgrammar gets patterns and lengths wrong, so it sees only a placeholder for our rule."""
         self._budget.spend(len(terminal) // 16)
         name = f"terminal_{hashlib.sha256(str(terminal).encode()).hexdigest()[:32]}"
         self._output.terminals[name] = terminal
         return {"type": "string", "pattern": name}
 
     def _object(self, branch: Branch, level: int) -> Schema:
-        name_rules = [node.child("propertyNames") for node in having(branch.nodes, "propertyNames")]
+        name_rules = [
+            node.child("propertyNames") for node in nodes_with(branch.nodes, "propertyNames")
+        ]
         properties = {}
         for name in branch.declared:
-            nodes, asker = self._resolver.member(branch, name), branch.required.get(name)
+            nodes, required_by = self._resolver.member(branch, name), branch.required.get(name)
             if (
                 name in branch.forbidden
                 or any(node.is_false for node in nodes)
                 or not self._resolver.allows(name_rules, name)
             ):
-                if asker:
+                if required_by:
                     problem = f"names {excerpt(name)}, which is not allowed"
-                    raise asker.unsatisfiable("required", problem)
+                    raise required_by.unsatisfiable("required", problem)
                 continue
             try:
                 properties[name] = self._value(nodes, level)
             except Unsatisfiable:
-                if asker:
+                if required_by:
                     raise
         result: Schema = {"type": "object", "additionalProperties": False}
         if properties:
             result |= {"properties": properties, "required": [*branch.required]}
-        fewest, most = count_range(branch.nodes, "Properties")
-        if most is not None and most < len(branch.required):
-            raise having(branch.nodes, "maxProperties")[0].unsatisfiable("maxProperties")
-        fewest = fewest if fewest > len(branch.required) else 0
-        # Names that are not declared may repeat, so they cannot be counted on past one.
-        is_closed = fewest > 1 or most == 0 or (branch.is_closed and len(properties) >= fewest)
-        extras = {} if is_closed else self._extras(branch, name_rules, level)
-        if fewest > len(properties) and not extras:
+        min_count, max_count = count_range(branch.nodes, "Properties")
+        if max_count is not None and max_count < len(branch.required):
+            raise nodes_with(branch.nodes, "maxProperties")[0].unsatisfiable("maxProperties")
+        min_count = min_count if min_count > len(branch.required) else 0
+        # Undeclared property names may repeat, so they cannot satisfy a minProperties above 1.
+        is_closed = (
+            min_count > 1 or max_count == 0 or (branch.is_closed and len(properties) >= min_count)
+        )
+        additional = {} if is_closed else self._additional_properties(branch, name_rules, level)
+        if min_count > len(properties) and not additional:
             problem = "is enforced only up to 1, or the number of declared names"
-            raise having(branch.nodes, "minProperties")[-1].error("minProperties", problem)
-        if most == 0:
+            raise nodes_with(branch.nodes, "minProperties")[-1].error("minProperties", problem)
+        if max_count == 0:
             return {"type": "object", "additionalProperties": False}
-        if most is not None and most >= len(properties) and not extras:
-            most = None
-        return result | extras | present(minProperties=fewest or None, maxProperties=most)
+        if max_count is not None and max_count >= len(properties) and not additional:
+            max_count = None
+        return (
+            result
+            | additional
+            | without_none(minProperties=min_count or None, maxProperties=max_count)
+        )
 
-    def _extras(self, branch: Branch, name_rules: list[Node], level: int) -> Schema:
-        """The names that are not declared, with the schemas of their values."""
+    def _additional_properties(self, branch: Branch, name_rules: list[Node], level: int) -> Schema:
+        """Returns the keywords that allow undeclared properties and constrain their values."""
         taken = {*branch.declared, *branch.forbidden}
         patterns = [
             (node, pattern)
@@ -261,22 +271,22 @@ class _Rewriter:
             if branch.declared:
                 return {}
             problem = "is enforced only where nothing else governs the other names"
-            raise having(branch.nodes, "propertyNames")[0].error("propertyNames", problem)
+            raise nodes_with(branch.nodes, "propertyNames")[0].error("propertyNames", problem)
         members = {}
         for owner, pattern in patterns or [(None, "")]:
             nodes = [
                 node.child("additionalProperties")
-                for node in having(branch.nodes, "additionalProperties")
+                for node in nodes_with(branch.nodes, "additionalProperties")
                 if pattern not in node.schema.get("patternProperties", ())
             ]
             with (owner or self._root).reading("patternProperties"):
                 for node, other in patterns:
                     if other == pattern or may_overlap(pattern, other, self._budget):
                         nodes.append(node.child("patternProperties", other))
-                names = self._names(pattern, taken)
+                names = self._names_matching(pattern, taken)
             try:
                 if name_rules:
-                    names = self._names_of(name_rules)
+                    names = self._names_allowed_by(name_rules)
                 value = self._value(nodes, level) if names else {}
             except Unsatisfiable:
                 continue
@@ -286,15 +296,18 @@ class _Rewriter:
                 members[self._placeholder(terminal)["pattern"]] = value
         return {"patternProperties": members} if members else {}
 
-    def _names(self, pattern: str, taken: set[str]) -> list[Terminal | None]:
-        """None stands for any name. A second use of a declared one would escape its schema."""
+    def _names_matching(self, pattern: str, taken: set[str]) -> list[Terminal | None]:
+        """Returns rules for undeclared property names, where None allows any name.
+
+        Declared names are excluded, since a duplicate key would bypass that property's schema.
+        """
         if matches_anything(pattern):
             return [other_than_rule(taken, self._budget) if taken else None]
         if any(search(pattern, name, self._budget) for name in taken):
             return []
         return [pattern_rule(pattern, 0, None, self._budget)]
 
-    def _names_of(self, rules: list[Node]) -> list[Terminal | None]:
+    def _names_allowed_by(self, rules: list[Node]) -> list[Terminal | None]:
         return [
             string_terminal(branch.nodes, branch.forbidden, self._budget)
             if branch.values is None
@@ -303,32 +316,35 @@ class _Rewriter:
         ]
 
     def _array(self, nodes: tuple[Node, ...], level: int) -> list[Schema]:
-        fewest, most = count_range(nodes, "Items")
-        wanted = [node.child("contains") for node in having(nodes, "contains")]  # they come first
+        min_count, max_count = count_range(nodes, "Items")
+        # Matching items go first.
+        contained = [node.child("contains") for node in nodes_with(nodes, "contains")]
         tuples = [n.schema.get(key) for n in nodes for key in ("items", "prefixItems")]
-        size = max([len(wanted), *(len(items) for items in tuples if isinstance(items, list))])
-        fewest = max(fewest, len(wanted))
-        if most is not None and most < fewest:
-            raise having(nodes, "contains")[0].error("contains")
+        size = max([len(contained), *(len(items) for items in tuples if isinstance(items, list))])
+        min_count = max(min_count, len(contained))
+        if max_count is not None and max_count < min_count:
+            raise nodes_with(nodes, "contains")[0].error("contains")
         items = []
-        for index in range(size + 1 if most is None else min(size + 1, most)):
+        for index in range(size + 1 if max_count is None else min(size + 1, max_count)):
             self._budget.spend(len(nodes))
             own = [item for n in nodes for item in item_schemas(n, index if index < size else None)]
             try:
-                items.append(self._value(own + wanted[index : index + 1], level))
+                items.append(self._value(own + contained[index : index + 1], level))
             except Unsatisfiable:
-                if index < fewest:
+                if index < min_count:
                     raise
-                most = index
+                max_count = index
                 break
-        for node in having(nodes, "uniqueItems"):
-            if node.schema["uniqueItems"] is not False and (most is None or most > 1):
+        for node in nodes_with(nodes, "uniqueItems"):
+            if node.schema["uniqueItems"] is not False and (max_count is None or max_count > 1):
                 raise node.error("uniqueItems")
         empty = {"type": "array", "items": False}
-        result = empty | present(minItems=fewest or None, maxItems=most)
+        result = empty | without_none(minItems=min_count or None, maxItems=max_count)
         if len(items) > size:
             result["items"] = items.pop()
         if not items:
-            return [empty if most == 0 else result]
+            return [empty if max_count == 0 else result]
         # xgrammar would allow twice the whitespace in an empty tuple.
-        return [empty] * (not fewest) + [result | {"prefixItems": items, "minItems": fewest or 1}]
+        return [empty] * (not min_count) + [
+            result | {"prefixItems": items, "minItems": min_count or 1}
+        ]

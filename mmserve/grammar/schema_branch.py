@@ -1,4 +1,4 @@
-"""A conjunction of subschemas in which no choice is left."""
+"""One alternative of a schema, after anyOf, oneOf, if and dependencies have been expanded."""
 
 from collections.abc import Sized
 from dataclasses import dataclass, field, replace
@@ -7,27 +7,34 @@ from typing import Any
 from mmserve.grammar.schema_keywords import (
     KEYWORDS_BY_TYPE,
     Node,
-    having,
+    nodes_with,
 )
 
 
 @dataclass(frozen=True)
 class Branch:
-    """The values that meet the plain keywords of all its nodes. A finished one has one type."""
+    """The values that satisfy the plain keywords of all of `nodes`.
+
+    Plain keywords are those that do not combine schemas. After `Resolver.finish`, a branch has a
+    single type.
+    """
 
     nodes: tuple[Node, ...] = ()
     types: frozenset[str] = frozenset(KEYWORDS_BY_TYPE)
-    values: dict[str, Any] | None = None  # those of an enum, by their canonical JSON
-    required: dict[str, Node] = field(default_factory=dict)  # with the node that asks for each
-    forbidden: frozenset[str] = frozenset()  # an object's names, or a string's values
-    negated: tuple[Node, ...] = ()  # still to be kept out
-    negated_members: tuple[tuple[str, Node], ...] = ()  # to be kept out of a name's value
-    tags: tuple[str, ...] = ()  # the discriminators of the unions that it is in
-    narrowings: int = 0  # how often it gave up values to keep a schema out
+    values: dict[str, Any] | None = None  # The values of an enum, keyed by canonical JSON.
+    # Each name, with the node that requires it.
+    required: dict[str, Node] = field(default_factory=dict)
+    # Property names of an object, or values of a string.
+    forbidden: frozenset[str] = frozenset()
+    negated: tuple[Node, ...] = ()  # Schemas that must not match, and are not yet excluded.
+    # Schemas that a property's value must not match.
+    negated_members: tuple[tuple[str, Node], ...] = ()
+    discriminators: tuple[str, ...] = ()  # The discriminator properties of the enclosing oneOfs.
+    num_narrowings: int = 0  # How often it dropped values to exclude a negated schema.
 
     @property
     def type(self) -> str:
-        return max(self.types)  # of "integer" and "number", the latter
+        return max(self.types)  # "number" wins over "integer".
 
     @property
     def declared(self) -> dict[str, None]:
@@ -36,26 +43,32 @@ class Branch:
 
     @property
     def is_closed(self) -> bool:
-        """Whoever lists properties and says no more wants just those."""
-        if having(self.nodes, "patternProperties"):
+        """A schema that lists properties and is silent on others is taken to allow no others."""
+        if nodes_with(self.nodes, "patternProperties"):
             return False
         extras = [
-            n.child("additionalProperties") for n in having(self.nodes, "additionalProperties")
+            n.child("additionalProperties") for n in nodes_with(self.nodes, "additionalProperties")
         ]
-        return any(n.is_false for n in extras) if extras else bool(having(self.nodes, "properties"))
+        return (
+            any(n.is_false for n in extras)
+            if extras
+            else bool(nodes_with(self.nodes, "properties"))
+        )
 
     def narrowed(self, *nodes: Node, **changes: Any) -> "Branch":
-        return replace(self, nodes=self.nodes + nodes, narrowings=self.narrowings + 1, **changes)
+        return replace(
+            self, nodes=self.nodes + nodes, num_narrowings=self.num_narrowings + 1, **changes
+        )
 
     def cost(self, node: Node) -> int:
-        """The steps that it takes to go through both, and to make a new branch."""
+        """The budget steps for combining this branch with `node`."""
         parts: list[object] = [self.nodes, self.values, self.required, self.forbidden, self.negated]
         parts += [self.negated_members, *map(node.schema.get, ("properties", "required", "type"))]
         return 8 + sum(len(part) for part in parts if isinstance(part, Sized)) // 8
 
 
 def item_schemas(node: Node, index: int | None) -> list[Node]:
-    """What an array's node applies to an item, or with None to all those after its tuple."""
+    """Returns the subschemas for the item at `index`. None means the items after the tuple."""
     is_draft_7 = isinstance(node.schema.get("items"), list)
     first, rest = ("items", "additionalItems") if is_draft_7 else ("prefixItems", "items")
     if is_draft_7 and "prefixItems" in node.schema:

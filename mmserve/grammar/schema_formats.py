@@ -1,8 +1,8 @@
-"""A pattern for each string format, in its everyday spelling."""
+"""A regex for each string format, covering its common spelling."""
 
 from mmserve.request import RequestError
 
-# xgrammar's own formats allow such things as the 31st of February, and ignore a maxLength.
+# xgrammar's own formats allow values such as February 31, and ignore maxLength.
 _YEAR = "[12][0-9]{3}"
 _LEAP_YEAR = "([12][0-9](0[48]|[2468][048]|[13579][26])|(1[26]|2[048])00)"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -13,16 +13,16 @@ _TIME = f"{_LOCAL_TIME}(Z|[+-]{_CLOCK})"
 _SPAN = "T(nH(nM(nS)?)?|nM(nS)?|nS)"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
-# The counts keep an email address within its 254 characters.
+# The repeat counts keep an email address within its limit of 254 characters.
 _HOST = r"(w{1,24}(-w{1,12}){0,2}\.){1,3}(w{1,12}\.){0,2}[A-Za-z]{2,12}".replace("w", "[A-Za-z0-9]")
 _PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4})"
 _IN_URI = "[A-Za-z0-9._~/?&=+,:@()!$'*;-]"
 _ORIGIN = f"https?://({_HOST}|localhost|{_IPV4})(:{_PORT})?"
-# It could be shorter, but xgrammar counts a run quickly only where one literal follows it.
+# This is verbose because xgrammar counts a run quickly only if one literal follows it.
 _URI_TAIL = "([/?](c{0,100}|c{0,100}#c{0,40}|c{0,100}%h{2}(c{0,40}%h{2}){0,ESCAPES}REST)|#c{0,40}|)"
 _URI_TAIL = _URI_TAIL.replace("REST", "(c{0,40}|c{0,40}#c{0,40})")
 _URI = _ORIGIN + _URI_TAIL.replace("c", _IN_URI).replace("h", "[0-9A-Fa-f]")
-_URI_LENGTH, _LENGTH_PER_ESCAPE, _MOST_ESCAPES = 390, 43, 29
+_URI_LENGTH, _LENGTH_PER_ESCAPE, _MAX_ESCAPES = 390, 43, 29
 _SEGMENT = "/[A-Za-z0-9._~-]*"
 _PATH = f"/?([A-Za-z0-9._~-]+({_SEGMENT})*)?([?]{_IN_URI}*)?(#{_IN_URI}*)?"
 _POINTER = "(/[^~]*(~[01][^~]*)*)?"
@@ -55,8 +55,8 @@ _SYNONYMS = {"iri": "uri", "iri-reference": "uri-reference", "idn-email": "email
 _SYNONYMS |= {"idn-hostname": "hostname", "host-name": "hostname", "ip-address": "ipv4"}
 FORMATS |= {name: FORMATS[other] for name, other in _SYNONYMS.items()}
 
-# Two patterns cannot be followed at once. These are what zod 4 sends beside a format, each with a
-# spelling of that format which always matches it.
+# Two patterns cannot be enforced on one string, but zod 4 sends a pattern with each format.
+# `WITH_PATTERN` maps these known pairs to one regex that satisfies both.
 _ZOD_DATE = (
     r"(?:(?:\d\d[2468][048]|\d\d[13579][26]|\d\d0[48]|[02468][048]00|[13579][26]00)-02-29"
     r"|\d{4}-(?:(?:0[13578]|1[02])-(?:0[1-9]|[12]\d|3[01])|(?:0[469]|11)-(?:0[1-9]|[12]\d|30)"
@@ -88,10 +88,12 @@ WITH_PATTERN = {
 }
 
 
-def format_pattern(name: str, pattern: str | None, longest: int | None) -> str:
-    """For strings that have the format, and match the schema's own pattern if it has one."""
+def format_pattern(name: str, pattern: str | None, max_length: int | None) -> str:
+    """Returns a regex for strings that have the format and also match `pattern`, if given."""
     if pattern and (name, pattern) not in WITH_PATTERN:
         raise RequestError('cannot be enforced beside this "pattern"')
-    room = _MOST_ESCAPES if longest is None else (longest - _URI_LENGTH) // _LENGTH_PER_ESCAPE
+    num_escapes = (
+        _MAX_ESCAPES if max_length is None else (max_length - _URI_LENGTH) // _LENGTH_PER_ESCAPE
+    )
     spelling = WITH_PATTERN[name, pattern] if pattern else FORMATS[name]
-    return f"^({spelling.replace('ESCAPES', str(min(max(room, 0), _MOST_ESCAPES)))})$"
+    return f"^({spelling.replace('ESCAPES', str(min(max(num_escapes, 0), _MAX_ESCAPES)))})$"

@@ -1,4 +1,4 @@
-"""The keywords of JSON Schema, and reading them with errors that name them."""
+"""JSON Schema's keywords, and accessors whose errors name the keyword and its location."""
 
 import json
 import threading
@@ -32,7 +32,7 @@ UNSUPPORTED = (
     *("$dynamicRef", "$recursiveRef"),
 )
 DRAFT_3_ONLY = ("extends", "disallow", "divisibleBy")
-# Every other word in a schema is an annotation, as the standard says.
+# Any other key in a schema is an annotation, as the standard says.
 CONSTRAINTS = (
     *("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if"),
     *DEPENDENCIES,
@@ -45,8 +45,8 @@ TYPE_NAMES |= {int: "integer", type(None): "null"}
 
 _NOTHING: Schema = {"not": {}}
 _ANYTHING: Schema = {}
-_LONGEST_POINTER = 300
-_FIRST_STEPS, _STEPS_PER_BYTE, _MAX_STEPS = 250_000, 4, 2_000_000
+_MAX_POINTER_LENGTH = 300
+_BASE_STEPS, _STEPS_PER_BYTE, _MAX_STEPS = 250_000, 4, 2_000_000
 
 
 class KeywordError(RequestError):
@@ -58,7 +58,7 @@ class KeywordError(RequestError):
 
 
 class Unsatisfiable(KeywordError):
-    """No value is valid here. That is an error only where a value must be written."""
+    """No value is valid here. That is an error only where a value is required."""
 
 
 class TooComplex(RequestError):
@@ -66,11 +66,11 @@ class TooComplex(RequestError):
 
 
 class Budget:
-    """Bounds the work of rewriting. It counts steps, so a busy machine changes no result."""
+    """Bounds the work of rewriting. It counts steps, not time, so load cannot change a result."""
 
     def __init__(self, cancelled: threading.Event | None = None) -> None:
         self._cancelled = cancelled
-        self._spent, self._limit = 0, min(_FIRST_STEPS, _MAX_STEPS)
+        self._spent, self._limit = 0, min(_BASE_STEPS, _MAX_STEPS)
 
     def allow_for(self, schema: Schema) -> None:
         self._limit = min(self._limit + _STEPS_PER_BYTE * len(json.dumps(schema)), _MAX_STEPS)
@@ -87,16 +87,17 @@ class Budget:
 
 
 class Node(NamedTuple):
-    """A subschema and its place in the document."""
+    """A subschema, and its JSON pointer in the document."""
 
     schema: Schema
     pointer: str = "#"
-    depth: int = 1  # since the last $ref
-    negated_by: "tuple[Node, str] | None" = None  # the keyword that says it must not match
+    depth: int = 1  # The nesting depth since the last $ref.
+    # Set if it must not match: the node and keyword that negate it.
+    negated_by: "tuple[Node, str] | None" = None
 
     def child(self, keyword: str, key: str | int | None = None) -> "Node":
         value = self.schema[keyword] if key is None else self.schema[keyword][key]
-        if isinstance(value, Node):  # in a schema made by `derive`
+        if isinstance(value, Node):  # `derive` puts nodes inside schemas.
             return value
         pointer = f"{self.pointer}/{keyword}" + ("" if key is None else f"/{str(key)[:64]}")
         return self.node_for(value, keyword, pointer, self.depth + 1)
@@ -109,12 +110,12 @@ class Node(NamedTuple):
             value = _ANYTHING if value else _NOTHING
         if not isinstance(value, dict):
             raise self.error(keyword, f"needs a schema in place of {excerpt(value)}")
-        if len(pointer) > _LONGEST_POINTER:
-            pointer = f"#...{pointer[-_LONGEST_POINTER:]}"
+        if len(pointer) > _MAX_POINTER_LENGTH:
+            pointer = f"#...{pointer[-_MAX_POINTER_LENGTH:]}"
         return Node(value, pointer, depth)
 
     def derive(self, **keywords: Any) -> "Node":
-        """Constraints that follow from this schema's, and are blamed on its place."""
+        """Makes a node of constraints that this one implies. Its errors point at this one."""
         return Node(keywords, self.pointer, self.depth)
 
     @property
@@ -132,10 +133,10 @@ class Node(NamedTuple):
 
     @property
     def types(self) -> frozenset[str]:
-        """The types that it allows. Where numbers are, so are integers."""
+        """The allowed types. "number" implies "integer"."""
         declared = self.schema.get("type", "any")
         types = declared if isinstance(declared, list) else [declared]
-        if "any" in types:  # draft 3's
+        if "any" in types:  # "any" is from draft 3.
             return frozenset(KEYWORDS_BY_TYPE)
         for kind in types:
             if not (isinstance(kind, str) and kind in KEYWORDS_BY_TYPE):
@@ -145,7 +146,7 @@ class Node(NamedTuple):
 
     @property
     def required(self) -> list[str]:
-        """Draft 3's boolean is not about this object's names, but about its parent's."""
+        """The required names. Draft 3's boolean form concerns the parent, so it is skipped here."""
         if isinstance(self.schema.get("required"), bool):
             return []
         names: list[str] = self.read("required", list, [])
@@ -188,7 +189,7 @@ class Node(NamedTuple):
 
     @contextmanager
     def reading(self, keyword: str) -> Iterator[None]:
-        """For code that reads a keyword's value and knows nothing of schemas."""
+        """Adds the keyword and its location to errors from code that sees only its value."""
         try:
             yield
         except (KeywordError, TooComplex):
@@ -198,7 +199,7 @@ class Node(NamedTuple):
 
 
 def count_range(nodes: tuple[Node, ...], suffix: str) -> tuple[int, int | None]:
-    """The tightest of the nodes' minLength and maxLength, or of another such pair."""
+    """Returns the nodes' tightest minLength and maxLength, or the same for another suffix."""
     lows = [node.read_count(f"min{suffix}") or 0 for node in nodes]
     highs = [high for node in nodes if (high := node.read_count(f"max{suffix}")) is not None]
     low, high = max(lows, default=0), min(highs, default=None)
@@ -207,9 +208,9 @@ def count_range(nodes: tuple[Node, ...], suffix: str) -> tuple[int, int | None]:
     return low, high
 
 
-def having(nodes: tuple[Node, ...], keyword: str) -> list[Node]:
+def nodes_with(nodes: tuple[Node, ...], keyword: str) -> list[Node]:
     return [node for node in nodes if keyword in node.schema]
 
 
-def present(**keywords: Any) -> Schema:
+def without_none(**keywords: Any) -> Schema:
     return {keyword: value for keyword, value in keywords.items() if value is not None}

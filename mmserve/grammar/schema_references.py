@@ -1,4 +1,4 @@
-"""Finds the target of a `$ref` in its own document. Nothing is ever fetched."""
+"""Resolves a `$ref` within its own document. Nothing is ever fetched."""
 
 import re
 from contextlib import suppress
@@ -8,7 +8,7 @@ from urllib.parse import unquote, urljoin
 from mmserve.grammar.schema_keywords import Budget, Node, Schema
 from mmserve.request import excerpt
 
-_ROOT_URI = "file:///"  # urljoin resolves relative ids only under a scheme that it knows
+_ROOT_URI = "file:///"  # urljoin resolves relative ids only under a known scheme.
 
 
 class References:
@@ -17,7 +17,7 @@ class References:
         draft = re.search(r"draft-0(\d)", str(root.get("$schema")))
         self.draft = int(draft[1]) if draft else 2020
         self._by_uri: dict[str, Schema] = {_ROOT_URI: root}
-        self._base_uris: dict[int, str] = {}  # of each schema with a $ref, by its identity
+        self._base_uris: dict[int, str] = {}  # For each schema with a $ref, keyed by its id().
         self._index(root, _ROOT_URI)
 
     def target(self, node: Node) -> Node:
@@ -26,7 +26,7 @@ class References:
         if fragment and not fragment.startswith("/"):
             documents, steps = [self._by_uri.get(f"{uri}#{fragment}")], []
         else:
-            # Many schemas give ids to their parts, and still mean # to be the whole document.
+            # Many schemas give ids to subschemas, yet still use # for the whole document.
             documents = [self._by_uri.get(uri), self._root if reference[:1] == "#" else None]
             steps = unquote(fragment).split("/")[1:]
         for document in documents:
@@ -58,7 +58,7 @@ class References:
     def _join(self, base: str, reference: str) -> tuple[str, str]:
         self._budget.spend(1 + (len(base) + len(reference)) // 32)
         uri, _, fragment = reference.partition("#")
-        with suppress(ValueError):  # what is no URI can still be matched to the letter
+        with suppress(ValueError):  # An invalid URI can still match literally.
             uri = urljoin(base, uri)
         return uri, fragment
 

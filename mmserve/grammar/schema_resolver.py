@@ -1,6 +1,6 @@
-"""Resolves the keywords that combine schemas into a union of branches, each free of them.
+"""Expands $ref, allOf, anyOf, oneOf, not, if and dependencies into a union of plain branches.
 
-The union may allow fewer values than the schemas, but never one more.
+The union may allow fewer values than the schemas, but never an invalid one.
 """
 
 import json
@@ -24,13 +24,15 @@ from mmserve.grammar.schema_keywords import (
 )
 from mmserve.grammar.schema_negation import Negator
 from mmserve.grammar.schema_references import References
-from mmserve.grammar.schema_scalars import broken_keyword, known_format
+from mmserve.grammar.schema_scalars import known_format, violated_keyword
 from mmserve.request import RequestError
 
-_Marks = dict[str | None, dict[str, Any]]  # listed values, by name. None is the whole value.
+# The enum or const values of each property. The key None is the value itself.
+_Literals = dict[str | None, dict[str, Any]]
 
-_MOST_DEPENDENT_BRANCHES = 256
-_DECIMAL_AS_TEXT = "^(?!^[-+.]*$)[+-]?0*"  # how pydantic 2.12's patterns for a Decimal begin
+_MAX_DEPENDENT_BRANCHES = 256
+# pydantic 2.12's patterns for a Decimal start with this.
+_DECIMAL_AS_TEXT = "^(?!^[-+.]*$)[+-]?0*"
 _ALL_VALUES: dict[str, dict[str, Any]] = {
     "boolean": {"true": True, "false": False},
     "null": {"null": None},
@@ -40,13 +42,13 @@ _ALL_VALUES: dict[str, dict[str, Any]] = {
 class Resolver:
     def __init__(self, references: References, budget: Budget, max_depth: int) -> None:
         self.references, self._budget, self._max_depth = references, budget, max_depth
-        self._active: set[int] = set()  # the schemas that are being added, to find cycles
+        self._active: set[int] = set()  # The ids of the schemas being added, to detect cycles.
         self._enums: dict[tuple[int, str], dict[str, Any]] = {}
         self._negator = Negator(self, budget)
         self._why_dropped: KeywordError | None = None
 
     def branches(self, nodes: Iterable[Node]) -> list[Branch]:
-        """For the values that match all the nodes. Where there are none, it raises the reason."""
+        """Returns branches for the values that match all the nodes, or raises why none does."""
         outer, self._why_dropped = self._why_dropped, None
         try:
             finished = [b for added in self._add_all([Branch()], nodes) for b in self.finish(added)]
@@ -57,7 +59,7 @@ class Resolver:
             self._why_dropped = outer
 
     def member(self, branch: Branch, name: str) -> list[Node]:
-        """The schemas of the value under one of an object's names."""
+        """Returns the schemas that apply to one property's value."""
         negated = [node for other, node in branch.negated_members if other == name]
         return self.member_of(branch.nodes, name) + negated
 
@@ -108,7 +110,7 @@ class Resolver:
         try:
             branches = self._add_all([branch], self.conjuncts(node))
             branches = [added for one in branches for added in self._add_plain(one, node)]
-            for options in self._choices(node):
+            for options in self._disjunctions(node):
                 branches = [b for option in options for b in self._add_all(branches, option)]
             branches = self._add_dependencies(branches, node)
             if not branches and self.ignores_siblings(node):
@@ -118,11 +120,11 @@ class Resolver:
         return branches + (self.add(branch, node.derive(type="null")) if node.is_nullable else [])
 
     def ignores_siblings(self, node: Node) -> bool:
-        """Up to draft 7, the keywords beside a $ref do not count. They are kept if they can be."""
+        """Up to draft 7, keywords beside a $ref are ignored. We enforce them where possible."""
         return "$ref" in node.schema and self.references.draft <= 7
 
     def conjuncts(self, node: Node) -> list[Node]:
-        """The other schemas that must hold wherever it does."""
+        """Returns the schemas that must also hold: those of $ref, allOf and draft 3's extends."""
         nodes = [self.references.target(node)] if "$ref" in node.schema else []
         if self.references.draft == 3 and "extends" in node.schema:
             is_list = isinstance(node.schema["extends"], list)
@@ -137,14 +139,14 @@ class Resolver:
         values = branch.values
         for keyword in ("enum", "const"):
             if keyword in node.schema:
-                listed = self.listed(node, keyword)
+                listed = self.enum_values(node, keyword)
                 values = listed if values is None else {k: values[k] for k in values if k in listed}
                 if not values:
                     return self._drop(node, keyword)
         required = node.required + [
             name
             for name, item in node.read("properties", dict, {}).items()
-            if isinstance(item, dict) and item.get("required") is True  # as in draft 3
+            if isinstance(item, dict) and item.get("required") is True  # Draft 3 allows this.
         ]
         return [
             replace(
@@ -153,13 +155,14 @@ class Resolver:
                 types=types,
                 values=values,
                 required=branch.required | dict.fromkeys(required, node),
-                tags=branch.tags + _discriminators(node),
+                discriminators=branch.discriminators + _discriminators(node),
             )
         ]
 
-    def listed(self, node: Node, keyword: str) -> dict[str, Any]:
+    def enum_values(self, node: Node, keyword: str) -> dict[str, Any]:
         values = [node.schema[keyword]] if keyword == "const" else node.read(keyword, list)
-        if len(values) == 1 and isinstance(values[0], str):  # a derived node's id is no key
+        # A derived node is short-lived, so its id() cannot be a cache key.
+        if len(values) == 1 and isinstance(values[0], str):
             self._budget.spend(len(values[0]) // 256)
             return {json.dumps(values[0]): values[0]}
         if (key := (id(node.schema), keyword)) not in self._enums:
@@ -167,8 +170,8 @@ class Resolver:
             self._enums[key] = {_canonical(value): value for value in values}
         return self._enums[key]
 
-    def _choices(self, node: Node) -> Iterator[Iterable[list[Node]]]:
-        """Each is a choice among options, and each option is a list of schemas that must hold."""
+    def _disjunctions(self, node: Node) -> Iterator[Iterable[list[Node]]]:
+        """Yields the node's disjunctions. Each option is a list of schemas that must hold."""
 
         def negate(other: Node, keyword: str) -> Node:
             return other._replace(negated_by=(node, keyword))
@@ -181,11 +184,11 @@ class Resolver:
             has_number = any(option.schema.get("type") == "number" for option in any_of)
             yield ([o] for o in any_of if not (has_number and _is_decimal_as_text(o)))
         if one_of := node.children("oneOf"):
-            marks = [self._marks(option, _discriminators(node)) for option in one_of]
+            literals = [self._literals(option, _discriminators(node)) for option in one_of]
             others = [negate(option, "oneOf") for option in one_of]
             yield (
-                [option, *(others[i] for i in rivals)]
-                for option, rivals in zip(one_of, self._rivals(marks), strict=True)
+                [option, *(others[i] for i in overlapping)]
+                for option, overlapping in zip(one_of, self._overlapping(literals), strict=True)
             )
         if "not" in node.schema:
             yield [[negate(node.child("not"), "not")]]
@@ -193,55 +196,57 @@ class Resolver:
         if "if" in node.schema and (then or otherwise):
             yield [[node.child("if"), *then], [negate(node.child("if"), "if"), *otherwise]]
 
-    def _rivals(self, marks: list[tuple[_Marks, _Marks]]) -> Iterator[list[int]]:
-        """For each option of a oneOf, the others that its marks do not rule out."""
-        everyone = set(range(len(marks)))
-        asking: dict[tuple[str | None, str], set[int]] = defaultdict(set)
-        unmarked: dict[str | None, set[int]] = {}
-        for i, (_, asked) in enumerate(marks):
-            for name, values in asked.items():
-                self._budget.spend(len(values) + (0 if name in unmarked else len(marks) // 16))
-                if name not in unmarked:
-                    unmarked[name] = set(everyone)
-                unmarked[name].discard(i)
+    def _overlapping(self, literals: list[tuple[_Literals, _Literals]]) -> Iterator[list[int]]:
+        """Yields, for each option of a oneOf, the other options that may also match its values."""
+        all_options = set(range(len(literals)))
+        allowing: dict[tuple[str | None, str], set[int]] = defaultdict(set)
+        unconstrained: dict[str | None, set[int]] = {}
+        for i, (_, allowed) in enumerate(literals):
+            for name, values in allowed.items():
+                self._budget.spend(
+                    len(values) + (0 if name in unconstrained else len(literals) // 16)
+                )
+                if name not in unconstrained:
+                    unconstrained[name] = set(all_options)
+                unconstrained[name].discard(i)
                 for value in values:
-                    asking[name, value].add(i)
-        for i, (sure, _) in enumerate(marks):
-            rivals = everyone
-            for name, values in sure.items():
-                groups = [unmarked[name], *(asking[name, value] for value in values)]
+                    allowing[name, value].add(i)
+        for i, (always_present, _) in enumerate(literals):
+            overlapping = all_options
+            for name, values in always_present.items():
+                groups = [unconstrained[name], *(allowing[name, value] for value in values)]
                 self._budget.spend(sum(map(len, groups)) // 16)
-                rivals = rivals & set().union(*groups)
-            self._budget.spend(len(rivals) // 4)
-            yield sorted(rivals - {i})
+                overlapping = overlapping & set().union(*groups)
+            self._budget.spend(len(overlapping) // 4)
+            yield sorted(overlapping - {i})
 
-    def _marks(self, node: Node, tags: tuple[str, ...]) -> tuple[_Marks, _Marks]:
-        """The listed values that it always has, and those that it asks for.
+    def _literals(self, node: Node, discriminators: tuple[str, ...]) -> tuple[_Literals, _Literals]:
+        """Returns an option's enum and const values: those always present, and all of them.
 
-        They tell most options of a oneOf apart, far more quickly than keeping each out does.
+        They prove most options of a oneOf disjoint, far more cheaply than negating each one.
         """
 
-        def followed(node: Node) -> Node:
+        def dereferenced(node: Node) -> Node:
             is_reference = "$ref" in node.schema and not node.is_nullable
             return self.references.target(node) if is_reference else node
 
-        node, marks = followed(node), {}
+        node, literals = dereferenced(node), {}
         members = {
             name: node.child("properties", name) for name in node.read("properties", dict, {})
         }
         self._budget.spend(1 + len(members))
         for name, member in [(None, node), *members.items()]:
-            member = followed(member) if name is not None else member
+            member = dereferenced(member) if name is not None else member
             if not any(n.is_nullable or "$ref" in n.schema for n in (node, member)):
                 for keyword in sorted({"enum", "const"} & member.schema.keys()):
-                    marks[name] = self.listed(member, keyword)
-        always = {None, *node.required, *tags} if node.types == {"object"} else {None}
-        return {name: values for name, values in marks.items() if name in always}, marks
+                    literals[name] = self.enum_values(member, keyword)
+        always = {None, *node.required, *discriminators} if node.types == {"object"} else {None}
+        return {name: values for name, values in literals.items() if name in always}, literals
 
     def _add_dependencies(self, branches: list[Branch], node: Node) -> list[Branch]:
         for keyword in DEPENDENCIES:
             for name, needs in node.read(keyword, dict, {}).items():
-                needs = [needs] if isinstance(needs, str) else needs  # as in draft 3
+                needs = [needs] if isinstance(needs, str) else needs  # Draft 3 allows this.
                 if isinstance(needs, list):
                     nodes = [node.derive(required=[name, *needs])]
                 else:
@@ -250,34 +255,37 @@ class Resolver:
                 branches = [replace(b, forbidden=b.forbidden | {name}) for b in branches]
                 branches += self._add_all(objects, nodes)
                 branches = [b for b in branches if b.forbidden.isdisjoint(b.required)]
-                self._drop(node, keyword)  # the reason, should none be left
-                if len(branches) > _MOST_DEPENDENT_BRANCHES:
+                self._drop(node, keyword)  # Records the reason, in case no branch is left.
+                if len(branches) > _MAX_DEPENDENT_BRANCHES:
                     raise node.error(keyword, "has too many combinations to be enforced")
         return branches
 
     def finish(self, branch: Branch) -> list[Branch]:
-        """One branch for each type, with its values checked and its negated schemas kept out."""
+        """Splits a branch by type, filters its enum values, and excludes its negated schemas."""
         finished = []
         for typed in self._by_type(branch):
             if typed.values is not None and not (typed := self._valid_values(typed)).values:
                 continue
             if typed.type == "object":
-                # pydantic does not require a tag that has a default, yet cannot do without it.
-                tags = {tag: typed.nodes[0] for tag in typed.tags if tag in typed.declared}
-                typed = replace(typed, required=tags | typed.required)
-            ways = [replace(typed, negated=())]
+                # pydantic does not list a discriminator with a default as required, but needs it to
+                # parse the union.
+                discriminators = {
+                    tag: typed.nodes[0] for tag in typed.discriminators if tag in typed.declared
+                }
+                typed = replace(typed, required=discriminators | typed.required)
+            variants = [replace(typed, negated=())]
             for node in typed.negated:
-                if not (ways := self._negator.exclude(ways, node)):
-                    self._explain(typed, node)
+                if not (variants := self._negator.exclude(variants, node)):
+                    self._record_drop_reason(typed, node)
                     break
-            finished += ways
+            finished += variants
         return finished
 
     def _by_type(self, branch: Branch) -> Iterator[Branch]:
         types = [kind for kind in KEYWORDS_BY_TYPE if kind in branch.types]
         if len(types) == len(KEYWORDS_BY_TYPE) and branch.values is None:
-            # A schema with no type is nearly always meant for the type that its keywords are for.
-            used = {keyword for node in branch.nodes for keyword in _in_force(node)}
+            # A schema with no type is nearly always meant for the type that its keywords apply to.
+            used = {keyword for node in branch.nodes for keyword in _type_hinting_keywords(node)}
             types = [kind for kind in types if used & {*KEYWORDS_BY_TYPE[kind]}] or types
         for kind in types:
             if kind == "integer" and "number" in types:
@@ -287,30 +295,30 @@ class Resolver:
             if values is not None:
                 self._budget.spend(len(values) // 8)
                 values = {key: v for key, v in values.items() if TYPE_NAMES[type(v)] in kinds}
-            # Only an object's names were forbidden so far.
+            # So far, `forbidden` holds only property names.
             forbidden = branch.forbidden if kind == "object" else frozenset()
             if values != {}:
                 yield replace(branch, types=kinds, values=values, forbidden=forbidden)
             else:
-                node, keyword = _listing(branch)
+                node, keyword = _enum_keyword(branch)
                 self._conflict = node.unsatisfiable(keyword, "has no value of its type")
 
     def _valid_values(self, branch: Branch) -> Branch:
         values = {}
         for key, value in (branch.values or {}).items():
             if isinstance(value, dict) and (branch.negated_members or branch.forbidden & {*value}):
-                self._drop(*_listing(branch))
+                self._drop(*_enum_keyword(branch))
                 continue
             for node in branch.nodes:
-                if keyword := broken_keyword(node, value, self._budget, with_format=True):
+                if keyword := violated_keyword(node, value, self._budget, with_format=True):
                     self._drop(node, keyword)
                     break
             else:
                 values[key] = value
         return replace(branch, values=values)
 
-    def _explain(self, branch: Branch, node: Node) -> None:
-        """Nothing is left of the branch: either the node covers it, or no difference was found."""
+    def _record_drop_reason(self, branch: Branch, node: Node) -> None:
+        """Records why a branch was dropped: the node covers it, or no difference was found."""
         assert node.negated_by
         parent, keyword = node.negated_by
         is_plain = {*node.constraints} <= {"type", "required"}
@@ -319,19 +327,19 @@ class Resolver:
             self._drop(parent, keyword)
             return
         self._why_dropped = parent.error(keyword, f"cannot be enforced against {node.pointer}")
-        if keyword == "not":  # elsewhere it is common that one option covers another
+        if keyword == "not":  # In oneOf and if, it is common for one option to cover another.
             raise self._why_dropped
 
 
-def _listing(branch: Branch) -> tuple[Node, str]:
+def _enum_keyword(branch: Branch) -> tuple[Node, str]:
     return next((n, key) for n in branch.nodes for key in ("enum", "const") if key in n.schema)
 
 
-def _in_force(node: Node) -> list[str]:
-    """Without the keywords whose values say nothing of its type."""
-    idle = {"required"} if isinstance(node.schema.get("required"), bool) else set()
-    idle |= set() if known_format(node) else {"format"}
-    return [keyword for keyword in node.constraints if keyword not in idle]
+def _type_hinting_keywords(node: Node) -> list[str]:
+    """Returns the node's keywords, except those whose values imply nothing about its type."""
+    ignored = {"required"} if isinstance(node.schema.get("required"), bool) else set()
+    ignored |= set() if known_format(node) else {"format"}
+    return [keyword for keyword in node.constraints if keyword not in ignored]
 
 
 def _is_decimal_as_text(node: Node) -> bool:
@@ -355,7 +363,7 @@ def _check_integers(node: Node, keyword: str, values: list[Any]) -> None:
 
 
 def _canonical(value: Any) -> str:
-    """Equal for the values that JSON Schema calls equal: 1 is 1.0, but it is not true."""
+    """Gives equal text for values that JSON Schema calls equal: 1 equals 1.0, but not true."""
     exact = json.loads(
         json.dumps(value), parse_float=lambda t: f if (f := float(t)) % 1 else int(f)
     )

@@ -1,4 +1,4 @@
-"""What the training requests ask."""
+"""The questions and tasks in the training requests."""
 
 
 def _lines(text: str) -> list[str]:

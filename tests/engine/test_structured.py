@@ -172,7 +172,7 @@ def test_faulty_grammars_end_only_their_own_requests(harness, monkeypatch):
 
 
 def test_a_grammar_that_spends_its_time_is_cut_off(harness, monkeypatch):
-    monkeypatch.setattr(matcher, "_SECONDS_AT_FIRST", -1)
+    monkeypatch.setattr(matcher, "_INITIAL_SECONDS", -1)
     harness.engine.add(with_grammar(harness, {"regex": "X{9}"}))
     deltas = []
     while not harness.engine.is_idle:

@@ -21,8 +21,8 @@ TOKENS = [bytes([byte]) for byte in range(256)]
 SLOW = {"choice": [f"{i} is one of many" for i in range(9000)]}
 
 
-def source(**asked):
-    params = SamplingParams(structured_outputs=asked)
+def source(**spec):
+    params = SamplingParams(structured_outputs=spec)
     return constrain(params, None, EngineOptions("")).source("never")
 
 
@@ -50,7 +50,7 @@ def test_one_compilation_is_shared_and_the_cache_is_bounded(compiler, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("asked", "message"),
+    ("spec", "message"),
     [
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "root ::= root"}, "matches no text"),
@@ -59,9 +59,9 @@ def test_one_compilation_is_shared_and_the_cache_is_bounded(compiler, monkeypatc
         ({"grammar": "root ::= ("}, "cannot be compiled"),
     ],
 )
-def test_faulty_grammars_are_refused(compiler, asked, message):
+def test_faulty_grammars_are_refused(compiler, spec, message):
     with pytest.raises(RequestError, match=message) as caught:
-        compiler.compile(source(**asked), "field")
+        compiler.compile(source(**spec), "field")
     assert caught.value.param == "field"
     assert ".cc:" not in str(caught.value)
 
@@ -99,7 +99,7 @@ def slow(number):
 
 
 def frozen_forks(compiler, count):
-    """Stops the forks that have begun to compile, so that they stay for as long as a test needs."""
+    """Suspends the forks that have started compiling, so that they hold their slots."""
 
     def busy():
         found = [fork for fork in forks(compiler) if fork.cpu_times().user > 0.02]
@@ -118,12 +118,12 @@ def pool(compiler):
         yield pool
 
 
-def test_time_without_the_processor_does_not_count(compiler, pool, monkeypatch):
+def test_the_timeout_counts_only_cpu_time(compiler, pool, monkeypatch):
     paused = []
 
     def pause_once(_):
         for fork in [] if paused else forks(compiler):
-            if fork.cpu_times().user > 0.01:  # so its timer is running
+            if fork.cpu_times().user > 0.01:  # Its CPU timer has started.
                 fork.suspend()
                 time.sleep(2)
                 fork.resume()
@@ -147,7 +147,7 @@ def test_a_frozen_compiler_is_replaced_and_the_grammar_tried_again(compiler, poo
     assert frozen.poll() is not None
 
 
-def test_a_second_freeze_is_the_servers_error_and_closing_waits_for_none(monkeypatch):
+def test_a_second_freeze_is_an_engine_error_and_close_does_not_block(monkeypatch):
     monkeypatch.setattr(compiler_module, "_FROZEN_SECONDS", 0.2)
     compiler, started = GrammarCompiler(TOKENS, 20), []
 
@@ -168,17 +168,19 @@ def test_a_second_freeze_is_the_servers_error_and_closing_waits_for_none(monkeyp
     assert all(process.poll() is not None for process in started)
 
 
-def test_the_work_ends_with_the_last_hang_up(compiler, pool):
-    hang_ups = [threading.Event(), threading.Event()]
-    first, second = (pool.submit(compiler.compile, slow(0), "field", event) for event in hang_ups)
+def test_compilation_is_cancelled_with_its_last_request(compiler, pool):
+    cancellations = [threading.Event(), threading.Event()]
+    first, second = (
+        pool.submit(compiler.compile, slow(0), "field", event) for event in cancellations
+    )
     (fork,) = frozen_forks(compiler, 1)
     until(lambda: [job.num_waiting for job in compiler._jobs.values()] == [2])
     process = compiler._process
-    hang_ups[0].set()
+    cancellations[0].set()
     assert isinstance(first.exception(), Cancelled)
     assert compiler.compile(source(regex="meanwhile"), "field").data
     assert fork.is_running() and not second.done()
-    hang_ups[1].set()
+    cancellations[1].set()
     assert isinstance(second.exception(), Cancelled)
     until(lambda: not fork.is_running())
     assert compiler._process is process
@@ -186,21 +188,21 @@ def test_the_work_ends_with_the_last_hang_up(compiler, pool):
 
 def test_a_small_grammar_passes_the_slow_ones(compiler, pool, monkeypatch):
     monkeypatch.setattr(compiler_module, "_FROZEN_SECONDS", 1000)
-    hang_up = threading.Event()
-    results = [pool.submit(compiler.compile, slow(i), "field", hang_up) for i in range(4)]
+    cancelled = threading.Event()
+    results = [pool.submit(compiler.compile, slow(i), "field", cancelled) for i in range(4)]
     frozen_forks(compiler, 4)
     assert compiler.compile(source(regex="small"), "field").data
-    # One that is too slow for the short try is not refused: it waits for its turn.
+    # A grammar that times out in a quick slot is not refused, but waits for a normal one.
     monkeypatch.setattr(compiler_module, "_QUICK_SECONDS", 0.001)
     late = pool.submit(compiler.compile, source(choice=SLOW["choice"][:500]), "field")
     with pytest.raises(TimeoutError):
         late.result(0.5)
-    hang_up.set()
+    cancelled.set()
     assert late.result().data
     assert all(isinstance(result.exception(), Cancelled) for result in results)
 
 
-def test_many_strict_tools_share_their_rules_and_travel_uncompiled(compiler):
+def test_many_strict_tools_share_their_rules_and_are_sent_as_source(compiler):
     def compiled(count):
         schema = {"properties": {"a": {"type": "string"}, "b": {"format": "email"}}}
         functions = [{"name": f"f{i}", "strict": True, "parameters": schema} for i in range(count)]
@@ -233,4 +235,4 @@ input()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         assert psutil.pid_exists(int(parent.stdout.readline()))
         parent.kill()
-        assert parent.stdout.read() == b""  # the pipe stays open while the compiler lives
+        assert parent.stdout.read() == b""  # The pipe stays open while the compiler lives.

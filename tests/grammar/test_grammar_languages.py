@@ -1,4 +1,4 @@
-"""Random walks through each grammar, judged by jsonschema, pydantic and `re`."""
+"""Random walks through each grammar, validated by jsonschema, pydantic and `re`."""
 
 import base64
 import datetime
@@ -42,7 +42,7 @@ def string(**keywords):
     return STRING | keywords
 
 
-# Each with a value that it must allow, so that no case passes by allowing too little.
+# Each schema has a value that it must accept, so that a grammar cannot pass by being too narrow.
 SCHEMAS = [
     ({}, [1, {"a": None}]),
     ({"type": "object"}, {"a": [1.5, "x\n"]}),
@@ -297,24 +297,24 @@ def test_regexes_are_enforced(pattern, example):
         assert re.fullmatch(pattern, text, re.ASCII), text
 
 
-def random_pattern(chance, depth=2):
+def random_pattern(rng, depth=2):
     def item():
-        if depth and chance.random() < 0.4:
-            branches = [random_pattern(chance, depth - 1) for _ in range(chance.randint(1, 2))]
+        if depth and rng.random() < 0.4:
+            branches = [random_pattern(rng, depth - 1) for _ in range(rng.randint(1, 2))]
             atom = f"({'|'.join(branches)})"
         else:
-            atom = chance.choice(["a", "b", "[ab]", "[^a]"])
-        return atom + chance.choice(["", "", "", "?", "*", "+", "{2}", "{0,2}", "{1,3}", "{2,}"])
+            atom = rng.choice(["a", "b", "[ab]", "[^a]"])
+        return atom + rng.choice(["", "", "", "?", "*", "+", "{2}", "{0,2}", "{1,3}", "{2,}"])
 
-    return "".join(item() for _ in range(chance.randint(1, 3)))
+    return "".join(item() for _ in range(rng.randint(1, 3)))
 
 
 @pytest.mark.parametrize("in_schema", [False, True])
 def test_random_patterns_match_just_what_re_matches(in_schema):
     texts = ["".join(t) for size in range(1, 6) for t in itertools.product("ab", repeat=size)]
-    chance = random.Random(0)
+    rng = random.Random(0)
     pitfalls = ["(ab{1,2})?", "b(b[ab]*|b?b?)+", "([ab]{2,}|b?){2,}"]
-    for pattern in [*pitfalls, *(random_pattern(chance) for _ in range(300))]:
+    for pattern in [*pitfalls, *(random_pattern(rng) for _ in range(300))]:
         grammar = compiled(
             **{"json": string(pattern=f"^{pattern}$")} if in_schema else {"regex": pattern}
         )

@@ -1,4 +1,4 @@
-"""Real kinds of schemas: nothing that one forbids can be written, and rewriting is bounded."""
+"""Realistic schemas: a grammar generates only valid values, and rewriting takes bounded work."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_formats import FORMATS
 from mmserve.grammar.schema_keywords import Budget
 from mmserve.request import Cancelled, RequestError
-from support.grammars import BRISK, accepts, compiled, judge, walks
+from support.grammars import LARGE_SCHEMA_WEIGHTS, accepts, compiled, json_validator, walks
 from support.random_schemas import PATTERNS, random_schema
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "schema-samples" / "schemas.jsonl"
@@ -33,9 +33,9 @@ def record(**properties):
 
 
 def check_walks(schema, count):
-    """Returns the grammar, and how many texts were judged."""
-    grammar, is_valid = compiled(json=schema), judge(schema)
-    texts = walks(grammar, count, 400, BRISK)
+    """Returns the grammar, and how many texts were validated."""
+    grammar, is_valid = compiled(json=schema), json_validator(schema)
+    texts = walks(grammar, count, 400, LARGE_SCHEMA_WEIGHTS)
     for text in texts:
         assert is_valid(text), (schema, text)
     return grammar, len(texts)
@@ -49,7 +49,7 @@ def rewritten(schema):
 
 AB = fields(a=INTEGER, b=INTEGER)
 NESTED_ID = {"$id": "inner", "$defs": {"v": NULL}, "items": {"$ref": "#/$defs/v"}}
-# Each with values that it must allow, so that no case passes by allowing too little.
+# Each schema has values that it must accept, so that a grammar cannot pass by being too narrow.
 CASES = [
     (STRING | {"id": "x", "self": {"a": 1}, "readonly": True, "endsWith": "z"}, ["a"]),
     (STRING | {"format": "colour"}, ["any"]),
@@ -117,20 +117,20 @@ CASES = [
 
 @pytest.mark.parametrize(("schema", "examples"), CASES, ids=lambda value: ascii(value)[:70])
 def test_kinds_of_real_schemas(schema, examples):
-    grammar, judged = check_walks(schema, 12)
-    assert judged
+    grammar, num_validated = check_walks(schema, 12)
+    assert num_validated
     for example in examples:
         assert accepts(grammar, json.dumps(example, ensure_ascii=False)), example
 
 
 def test_random_schemas_are_enforced_or_refused_by_name():
-    judged = 0
+    num_validated = 0
     for seed in range(120):
         try:
-            judged += check_walks(random_schema(random.Random(seed)), 6)[1]
+            num_validated += check_walks(random_schema(random.Random(seed)), 6)[1]
         except RequestError as error:
             assert re.search(r'has "[$\w]+" at #', str(error))
-    assert judged > 400
+    assert num_validated > 400
 
 
 @pytest.mark.skipif(not SAMPLES.exists(), reason="the sample of JSONSchemaBench is absent")
@@ -153,13 +153,13 @@ def test_every_format_can_be_written(name):
 
 @pytest.mark.parametrize(("low", "high"), [(0, 7), (3, 31), (5, 40), (40, 70), (0, 150)])
 def test_escapes_count_toward_a_length(low, high):
-    grammar, chance = (
+    grammar, rng = (
         compiled(json=STRING | {"minLength": low, "maxLength": high}),
         random.Random(0),
     )
     for size in {max(low - 1, 0), low, high, high + 1}:
         for _ in range(8):
-            text = "".join(chance.choices("a\n", [chance.choice([1, 30]), 1], k=size))
+            text = "".join(rng.choices("a\n", [rng.choice([1, 30]), 1], k=size))
             is_accepted = accepts(grammar, json.dumps(text))
             if high < 32 or "\n" not in text or not low <= size <= high:
                 assert is_accepted == (low <= size <= high), text
@@ -236,7 +236,7 @@ def test_rewriting_has_a_budget(schema, monkeypatch):
         rewritten(schema)
 
 
-def test_a_hang_up_ends_the_rewriting():
+def test_cancellation_ends_the_rewriting():
     cancelled = threading.Event()
     cancelled.set()
     with pytest.raises(Cancelled):

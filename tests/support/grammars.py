@@ -20,12 +20,12 @@ TOKENS = [bytes([byte]) for byte in range(256)] + [b"", "é".encode(), b'",', b"
 TOKENS += [b'.png"', b"000"]
 END = 256
 VOCABULARY = Vocabulary(TOKENS)
-# Toward what closes a value, and what is likely to break one.
+# Random walks favour tokens that close a value, and tokens that are likely to break one.
 WEIGHTS = np.array([12.0 if t and t[:1] in b'"]},\\a\xc3\xed' else 1.0 for t in TOKENS])
 WEIGHTS[[ord('"'), END, -2]] = 60, 3, 20
-# For large schemas: little whitespace, and many values that are not strings.
-BRISK = WEIGHTS.copy()
-BRISK[[*b" \t\n\r"]], BRISK[[*b"{[tfn-.b"]] = 0.05, 8
+# For large schemas, these weights give little whitespace and many values that are not strings.
+LARGE_SCHEMA_WEIGHTS = WEIGHTS.copy()
+LARGE_SCHEMA_WEIGHTS[[*b" \t\n\r"]], LARGE_SCHEMA_WEIGHTS[[*b"{[tfn-.b"]] = 0.05, 8
 
 
 @functools.cache
@@ -34,20 +34,20 @@ def compiled_grammar(token_bytes, source):
     return Grammar(source.encode(), zlib.compress(grammar.serialize_json().encode()))
 
 
-def compiled(**asked):
-    constraint = constrain(SamplingParams(structured_outputs=asked), None, EngineOptions(""))
+def compiled(**spec):
+    constraint = constrain(SamplingParams(structured_outputs=spec), None, EngineOptions(""))
     return compile_source(constraint.source("never"), VOCABULARY)
 
 
 def walks(grammar, count, steps=1500, weights=WEIGHTS):
-    """The texts of those that end within the steps. None may meet a dead end."""
-    chance, texts = random.Random(0), []
+    """Returns the texts of the random walks that end within `steps`. None may hit a dead end."""
+    rng, texts = random.Random(0), []
     for _ in range(count):
         matcher, text = Matcher(VOCABULARY, grammar), b""
         for _ in range(steps):
             ids = np.flatnonzero(matcher.allowed([END], []))
             totals = weights[ids].cumsum()
-            token_id = int(ids[totals.searchsorted(chance.random() * totals[-1])])
+            token_id = int(ids[totals.searchsorted(rng.random() * totals[-1])])
             if matcher.rules_out(token_id):
                 continue
             text += TOKENS[token_id]
@@ -68,8 +68,11 @@ def accepts(grammar, text):
     return matcher.allowed([END], [])[END]
 
 
-def judge(schema):
-    """jsonschema's verdict on a text. It reads decimals: as doubles, 0.01 does not divide 19.99."""
+def json_validator(schema):
+    """Returns a function that validates a JSON text with the jsonschema package.
+
+    It parses numbers as decimals, since as doubles 19.99 is not a multiple of 0.01.
+    """
 
     def number(text):
         return float(text) if len(text) > 20 or "e" in text.lower() else Decimal(text)
@@ -82,6 +85,6 @@ def judge(schema):
     validator = kind(
         read(json.dumps(schema)),
         format_checker=kind.FORMAT_CHECKER,
-        registry=referencing.Registry(),
-    )  # which fetches nothing
+        registry=referencing.Registry(),  # An empty registry fetches nothing.
+    )
     return lambda text: validator.is_valid(read(text))

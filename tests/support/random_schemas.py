@@ -1,4 +1,4 @@
-"""Small random schemas that mix every keyword, over so few names and values that they collide."""
+"""Small random schemas that mix every keyword. They use few names and values, so these collide."""
 
 NAMES = ["a", "b", "ab"]
 TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
@@ -6,9 +6,9 @@ VALUES = [0, 1, 1.0, 2.5, -3, "", "a", "b", "ab", True, False, None, [], [1], {}
 PATTERNS = ["^a", "^b", "b$", "a", "^[ab]+$", "^(a|b+)a*$", ".*", "^a$|b", "^.{1,2}$", r"^\D\W?$"]
 
 
-def random_schema(chance, depth=3):
-    """`chance` needs only `choice`."""
-    pick = chance.choice
+def random_schema(rng, depth=3):
+    """`rng` needs only a `choice` method."""
+    pick = rng.choice
 
     def some(items):
         return list(dict.fromkeys(pick(items) for _ in range(pick([1, 1, 2, 3]))))
