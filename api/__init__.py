@@ -1,1 +1,1 @@
-"""The front doors: HTTP routes and the command line."""
+"""The HTTP server and the command line."""

@@ -1,4 +1,4 @@
-"""Decides whether a request gets in: the key, the room in the queue, the size of its body."""
+"""HTTP admission: checks the API key, the number of open requests and the size of the body."""
 
 import asyncio
 import hmac
@@ -15,7 +15,7 @@ from .spool import Spool
 
 
 class AdmissionMiddleware:
-    """Plain ASGI that passes `receive` and `send` on untouched, so a token costs nothing here."""
+    """Plain ASGI that does not wrap `receive` or `send`, so it adds no cost to each token."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app = app
@@ -24,26 +24,26 @@ class AdmissionMiddleware:
         self.is_draining = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Probes and scrapes must get through however full the server is.
-        takes_a_place = scope["method"] == "POST"
-        if refusal := self._refusal(scope, takes_a_place):
+        # Only POSTs count, so that health checks and scrapes get through when the server is full.
+        is_counted = scope["method"] == "POST"
+        if refusal := self._refusal(scope, is_counted):
             await error_response(refusal)(scope, receive, send)
             return
-        self.num_open_requests += takes_a_place
+        self.num_open_requests += is_counted
         try:
             await self._app(scope, receive, send)
         finally:
-            self.num_open_requests -= takes_a_place
+            self.num_open_requests -= is_counted
 
-    def _refusal(self, scope: Scope, takes_a_place: bool) -> ApiError | None:
+    def _refusal(self, scope: Scope, is_counted: bool) -> ApiError | None:
         path, limit = scope["path"], self._options.max_open_requests
         is_public = path in ("/health", "/") or path.startswith("/playground/")
         if not (is_public or self._has_key(scope)):
             message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
             return ApiError(401, message, code="invalid_api_key")
-        if self.is_draining and (takes_a_place or path == "/health"):
+        if self.is_draining and (is_counted or path == "/health"):
             return shutting_down()
-        if takes_a_place and self.num_open_requests >= limit:
+        if is_counted and self.num_open_requests >= limit:
             message = f"the server is busy with {limit} requests (--max-open-requests); try again"
             return ApiError(429, message, code="rate_limit_exceeded")
         return None
@@ -57,21 +57,21 @@ class AdmissionMiddleware:
 
 
 async def read_body(http: Request, body: Spool, options: ServerOptions) -> int:
-    """Fills `body` and counts its JSON values. Stops at a limit, whatever length was declared."""
-    most_bytes, most_values = options.max_body_bytes, options.max_body_values
-    too_long = f"the request body has over {most_bytes:,} bytes (--max-body-bytes)"
-    too_many = f"the request body has over {most_values:,} values (--max-body-values)"
-    if int(http.headers.get("content-length", 0)) > most_bytes:
+    """Spools the body, and returns its number of JSON values. Content-Length is not trusted."""
+    max_bytes, max_values = options.max_body_bytes, options.max_body_values
+    too_long = f"the request body has over {max_bytes:,} bytes (--max-body-bytes)"
+    too_many = f"the request body has over {max_values:,} values (--max-body-values)"
+    if int(http.headers.get("content-length", 0)) > max_bytes:
         raise ApiError(413, too_long)
     values, clock = ValueCounter(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(options.client_timeout) as stall:
             async for piece in http.stream():
-                if body.size + len(piece) > most_bytes:
+                if body.size + len(piece) > max_bytes:
                     raise ApiError(413, too_long)
-                # Parsed, a run of tiny values takes 25 times its size.
+                # Values are limited too, since tiny ones take 25 times their size once parsed.
                 values.feed(piece)
-                if values.count > most_values:
+                if values.count > max_values:
                     raise ApiError(413, too_many)
                 body.write(piece)
                 stall.reschedule(clock() + options.client_timeout)

@@ -1,4 +1,4 @@
-"""Joins the engine's blocking, threaded front end to the event loop."""
+"""An asyncio interface to the engine client, whose events arrive on another thread."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from mmserve.request import Delta, EngineError, Event, Failure, Request
 from .errors import ApiError, as_api_error, shutting_down
 from .metrics import ChoiceTimer, Metrics
 
-_DELTAS_PER_READ = 256  # a backlog is worked off in pieces, between other clients' turns
+_DELTAS_PER_READ = 256  # A backlog is read in batches, so that other clients run in between.
 
 
 class Generation:
@@ -35,35 +35,36 @@ class Generation:
         self._prompts = {
             request.id: (i * n, len(request.prompt.token_ids)) for i, request in enumerate(requests)
         }
-        self._timers: dict[int, ChoiceTimer] = {}  # of the choices that have begun and not ended
+        self._timers: dict[int, ChoiceTimer] = {}  # For the choices in progress.
         self.num_open_choices = len(requests) * n
         self._unread: deque[tuple[int, Delta]] = deque()
-        # A reader that is not in `read` is stuck in a send. Any other is only behind a busy loop.
+        # A consumer outside `read` is blocked on a send, and only then do deltas count towards
+        # `max_unread`. Otherwise a busy event loop would make a fast client look slow.
         self._is_reading = True
-        self._num_while_stuck = 0
+        self._num_while_blocked = 0
         self._error: ApiError | None = None
-        self._has_news = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     async def read(self) -> list[tuple[int, Delta]]:
-        """The next deltas, each with its choice's index. Empty at the end."""
+        """Returns the next deltas with their choices' indices, or an empty list at the end."""
         self._is_reading = True
         if self._unread:
             await asyncio.sleep(0)
         while not self._unread and self.num_open_choices:
             if self._error:
                 raise self._error
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._wakeup.clear()
+            await self._wakeup.wait()
         self._is_reading = False
         deltas = [self._unread.popleft() for _ in range(min(len(self._unread), _DELTAS_PER_READ))]
-        self._num_while_stuck = min(self._num_while_stuck, len(self._unread))
+        self._num_while_blocked = min(self._num_while_blocked, len(self._unread))
         return deltas
 
     def add(self, event: Event, now: float) -> None:
         if isinstance(event, Failure):
             self.fail(as_api_error(EngineError(event.message)))
             return
-        # An aborted choice is no answer: its client has left, or is about to read an error.
+        # An aborted choice is never sent: its client has disconnected, or gets an error.
         if event.finish_reason == "abort":
             self._metrics.finished["abort"].inc(event.num_choices)
             self.fail(as_api_error(event.error))
@@ -77,19 +78,19 @@ class Generation:
         timer.observe(event, now)
         if self._error:
             return
-        self._num_while_stuck += not self._is_reading
-        if self._num_while_stuck > self._max_unread:
+        self._num_while_blocked += not self._is_reading
+        if self._num_while_blocked > self._max_unread:
             message = f"the client fell {self._max_unread} chunks behind (--max-unread-chunks)"
             self.fail(ApiError(408, message))
             self.abort()
             return
         self.num_open_choices -= event.num_finished
         self._unread.append((choice, event))
-        self._has_news.set()
+        self._wakeup.set()
 
     def fail(self, error: ApiError) -> None:
         self._error = self._error or error
-        self._has_news.set()
+        self._wakeup.set()
 
     def abort(self) -> None:
         if self.num_open_choices:
@@ -111,7 +112,7 @@ class AsyncEngine:
     def generate(
         self, requests: Sequence[Request], arrival: float, on_prefilled: Callable[[], None]
     ) -> Iterator[Generation]:
-        """Submits the requests, and aborts what is left of them however the block ends.
+        """Submits the requests, and aborts any that are unfinished when the block exits.
 
         `on_prefilled` is called at each choice's first token, and at the end.
         """
@@ -150,7 +151,7 @@ class AsyncEngine:
             loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        # Cleared first: an event posted from here on is drained below or asks for a new wake-up.
+        # Clear this first, so that a later event is either drained below or schedules a new call.
         self._delivery_is_due = False
         now = time.monotonic()
         while self._inbox:

@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     plan = commands.add_parser("plan", help="show what fits on a GPU", allow_abbrev=False)
     plan.add_argument(
-        "--gpu-memory", type=float, required=True, metavar="GIB", help="of one card, in GiB"
+        "--gpu-memory", type=float, required=True, metavar="GIB", help="of one GPU, in GiB"
     )
     plan.add_argument("--json", type=Path, metavar="FILE", help="also write the plan here")
     _add_engine_flags(plan)

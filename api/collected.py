@@ -1,4 +1,4 @@
-"""An answer that is not streamed, held in a compact form until its last choice ends."""
+"""Holds a non-streaming answer in compact form until its last choice ends."""
 
 import pickle
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from mmserve.request import Delta, Token
 
 @dataclass(slots=True)
 class CollectedChoice:
-    """As objects, a token with 20 top logprobs would take several times the memory."""
+    """Tokens are pickled, since with 20 top logprobs objects take several times the memory."""
 
     last: Delta | None = None
     _text: bytearray = field(default_factory=bytearray)

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class ApiError(Exception):
 
 
 def _shortened(text: str) -> str:
-    """Keeps the end too, where the cause often stands."""
+    """Cuts the middle, because the cause is often at the end."""
     half = MAX_MESSAGE_LENGTH // 2
     return text if len(text) <= MAX_MESSAGE_LENGTH else f"{text[:half]}...{text[3 - half :]}"
 
@@ -38,7 +38,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.param, error.code)
-    if isinstance(error, Cancelled):  # after a hang-up nobody would read it
+    if isinstance(error, Cancelled):  # The other cause is a disconnect, which gets no response.
         return shutting_down()
     if isinstance(error, EngineError):
         return ApiError(500, str(error), code="engine_error")
@@ -46,4 +46,5 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def drop_frames(error: BaseException) -> None:
+    """Frees the locals that the error's traceback keeps alive, such as a request's body."""
     error.__traceback__ = error.__cause__ = error.__context__ = None

@@ -1,6 +1,7 @@
-"""Turns the engine's deltas into OpenAI's objects. Plain dicts, since this runs for each token.
+"""Turns the engine's deltas into OpenAI's response objects.
 
-A list that can be long is a generator, so that it can be written out in pieces.
+They are plain dicts and not pydantic models, because this runs for each token. A list that can be
+long is a generator, so that it can be serialised in pieces.
 """
 
 import codecs
@@ -71,7 +72,7 @@ class AnswerFormat(ABC):
         self._collected[index].add(delta, self._wants_logprobs)
 
     def whole(self) -> Json:
-        """All that was collected."""
+        """Returns the non-streaming response for the deltas given to `collect`."""
         choices = (self._whole_choice(index) for index in sorted(self._collected))
         head = self._head | {"object": self.whole_object}
         return {**head, "choices": choices, "usage": self.usage()}
@@ -104,7 +105,7 @@ class AnswerFormat(ABC):
             self._steps += delta.usage.steps
             self._accepted_drafts += delta.usage.accepted_draft_tokens
             self._rejected_drafts += delta.usage.rejected_draft_tokens
-            if delta.index == 0:  # a prompt counts once, however many choices share it
+            if delta.index == 0:  # A prompt counts once, however many choices share it.
                 self._cached_tokens += delta.usage.cached_tokens
 
     def _choice(self, index: int, tokens: Iterable[Token], content: Json) -> Json:
@@ -178,17 +179,17 @@ class CompletionFormat(AnswerFormat):
 
     def _logprobs(self, index: int, tokens: Iterable[Token]) -> Json:
         return {
-            "tokens": (_spell(token.data) for token in tokens),
+            "tokens": (_decode_token(token.data) for token in tokens),
             "token_logprobs": (token.logprob for token in tokens),
             "top_logprobs": (self._top_logprobs(token) for token in tokens),
             "text_offset": (self._advance_offset(index, token.data) for token in tokens),
         }
 
     def _top_logprobs(self, token: Token) -> Json:
-        """As at OpenAI, the chosen token is always among them."""
+        """The sampled token is always included, as in OpenAI's API."""
         top: Json = {}
         for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
-            top.setdefault(_spell(self._token_bytes(token_id)), logprob)
+            top.setdefault(_decode_token(self._token_bytes(token_id)), logprob)
         return top
 
     def _advance_offset(self, index: int, data: bytes) -> int:
@@ -212,9 +213,9 @@ def _call(piece: ToolCallPiece) -> Json:
 
 
 def _entry(data: bytes, logprob: float | None) -> Json:
-    return {"token": _spell(data), "logprob": logprob, "bytes": list(data)}
+    return {"token": _decode_token(data), "logprob": logprob, "bytes": list(data)}
 
 
-def _spell(data: bytes) -> str:
+def _decode_token(data: bytes) -> str:
     """Part of a character shows as `\\xe2`, as at OpenAI, and not as U+FFFD."""
     return data.decode(errors="backslashreplace")

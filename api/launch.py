@@ -1,4 +1,4 @@
-"""`mmserve serve` from start to exit: take the port, start the engine, serve, clean up."""
+"""Runs `mmserve serve`: binds the port, starts the engine, serves, and cleans up."""
 
 import contextlib
 import resource
@@ -42,10 +42,10 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
 
         from .server import HttpServer
 
-        # Each image thread would start a pool of its own, to spin on the engine's cores.
+        # Otherwise each image thread starts its own OpenMP pool, which spins on the engine's cores.
         torch.set_num_threads(1)
         limit_cached_memory()
-        # A small request takes the GIL hundreds of times, each time from a thread with a long job.
+        # A small request acquires the GIL hundreds of times, and may wait this long for each.
         sys.setswitchinterval(0.001)
         server = HttpServer(frontend, engine_options, options)
         _drop_stalled_readers(listener, options.client_timeout)
@@ -71,7 +71,7 @@ def _allow_many_connections() -> None:
 
 
 def _drop_stalled_readers(listener: socket.socket, seconds: float) -> None:
-    """Linux then ends a connection whose client takes no data, which looks like any hang-up."""
+    """Has Linux close a connection whose client stops reading. It then looks like a disconnect."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = min(int(seconds * 1000) + 1, 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

@@ -1,4 +1,4 @@
-"""What the operator sees: Prometheus metrics under vLLM's names, and the log's status line."""
+"""Prometheus metrics under vLLM's names, and the log's periodic status line."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ _COUNTERS = (
     (
         "num_preemptions",
         "num_preemptions",
-        "Choices put back to wait for lack of KV pages or of a row.",
+        "Choices preempted for lack of KV pages or of a batch slot.",
     ),
     ("prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
     ("generation_tokens", "generation_tokens", "Generated tokens."),
@@ -127,7 +127,7 @@ class ChoiceTimer:
 
 
 class _EngineCollector(Collector):
-    """Reads the engine's figures at scrape time, so that they cost a step nothing."""
+    """Reads the engine's stats at scrape time, so that they add no cost to a step."""
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend

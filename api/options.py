@@ -1,4 +1,4 @@
-"""What the operator chose for the HTTP server."""
+"""The HTTP server's options."""
 
 import ipaddress
 import math
@@ -54,7 +54,7 @@ class ServerOptions:
             raise ConfigError(f"replicas must be a positive number: {self.replicas}")
         if self.replica_config and not self.replicas:
             raise ConfigError("replica_config has no use without replicas")
-        # An empty key is most likely a secret that failed to arrive, and must not open the server.
+        # An empty key is probably an unset secret, so it must not turn authentication off.
         key = self.api_key
         if key is not None and not re.fullmatch("[!-~]+", key):
             raise ConfigError("api_key must be one or more ASCII characters, with no spaces")

@@ -1,4 +1,4 @@
-"""From the bytes of a request to a checked body, or to an error that names the field."""
+"""Parses and validates a request's JSON body. Each error names the field at fault."""
 
 import json
 import logging
@@ -20,15 +20,15 @@ from .schemas import IGNORED, UNSUPPORTED, Body
 logger = logging.getLogger("mmserve")
 
 MAX_DEPTH = 100
-MAX_KEYS = 2**20  # in a row: the parser holds the GIL until an object ends
+MAX_KEYS = 2**20  # Consecutive keys are limited, as json.loads holds the GIL until an object ends.
 MAX_LOGGED_NAMES = 100
-MAX_NAME_LENGTH = 64  # of a client's key, in the log or in an error
+MAX_NAME_LENGTH = 64  # For a client's JSON key, in the log or in an error.
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 FieldPath = tuple[str | int, ...]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PIECE_LENGTH = 2**16  # of a string, for a call that holds the GIL
+_PIECE_LENGTH = 2**16  # Characters searched at a time, because a search holds the GIL.
 
 _logged_names: set[str] = set()
 _logged_names_lock = threading.Lock()
@@ -84,15 +84,15 @@ def parse_body(read: Callable[[], bytes], schema: type[AnyBody], ctx: Preprocess
 
 
 def _load_object(read: Callable[[], bytes], ctx: PreprocessContext) -> dict[str, Any]:
-    def pause(value: dict[str, Any]) -> dict[str, Any]:
+    def cancellation_point(value: dict[str, Any]) -> dict[str, Any]:
         ctx.check_cancelled()
         return value
 
     try:
-        # The parser holds the GIL, except in hooks that are written in Python.
+        # json.loads holds the GIL, so these Python hooks are what lets other threads run.
         body = json.loads(
             read(),
-            object_hook=pause,
+            object_hook=cancellation_point,
             parse_int=lambda digits: int(digits),
             parse_float=lambda digits: float(digits),
         )
@@ -113,7 +113,7 @@ def _check_values(container: Any, path: FieldPath, ctx: PreprocessContext) -> No
             raise _field_error(path, "holds a lone surrogate, which is not text")
         kind = type(value)
         if kind is str:
-            # In a message, the prompt builder replaces it.
+            # Surrogates in messages are replaced later, not refused.
             if not value.isascii() and path[:1] != ("messages",) and _has_surrogate(value):
                 raise _field_error((*path, key), "holds a lone surrogate, which is not text")
         elif kind is dict or kind is list:

@@ -1,4 +1,4 @@
-"""Sends an answer, whole or as server-sent events, for as long as its client stays."""
+"""Sends an answer, whole or as server-sent events, and stops if the client disconnects."""
 
 import asyncio
 import json
@@ -23,12 +23,12 @@ _to_json = json.JSONEncoder(
     ensure_ascii=True, separators=(",", ":"), check_circular=False, default=list
 ).encode
 
-_PIECE_BYTES = 2**17  # of a large answer, written between other clients' turns
+_PIECE_BYTES = 2**17  # A large answer is written in pieces, so that other clients run in between.
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx buffers the chunks.
 ]
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -49,7 +49,7 @@ def error_response(error: ApiError) -> Response:
 
 
 class AnswerResponse(Response):
-    """Starts the generation when it is sent, so that no path can leave one running unread."""
+    """Submits the request only once the response is sent, so an error cannot orphan it."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class AnswerResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect), self._generate as generation:
             respond = self._send_stream if self._stream else self._send_whole
-            await unless_hung_up(receive, respond(generation, send))
+            await until_disconnect(receive, respond(generation, send))
 
     async def _send_whole(self, generation: Generation, send: Send) -> None:
         while unread := await generation.read():
@@ -109,7 +109,7 @@ class AnswerResponse(Response):
 
 
 def _json_fragments(value: Any) -> Iterator[str]:
-    """JSON text, in which a generator's items are made only as they are written."""
+    """Serialises lazily, so that a generator's items are made only as they are written."""
     if isinstance(value, GeneratorType):
         yield "["
         for count, item in enumerate(value):
@@ -128,7 +128,7 @@ def _json_fragments(value: Any) -> Iterator[str]:
 
 
 def _take_piece(fragments: Iterator[str]) -> tuple[bytes, bool]:
-    """The next piece, and whether more may follow."""
+    """Returns the next piece, and whether more may follow."""
     piece = bytearray()
     for fragment in fragments:
         piece += fragment.encode()
@@ -141,10 +141,10 @@ def _event(payload: Json) -> bytes:
     return f"data: {_to_json(payload)}\n\n".encode()
 
 
-async def unless_hung_up(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
-    """Awaits the work, or cancels it and raises ClientDisconnect. Read the body first."""
+async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
+    """Awaits `work`, or cancels it and raises ClientDisconnect. The body must be read already."""
     task = asyncio.create_task(work)
-    watcher = asyncio.create_task(_wait_for_hang_up(receive))
+    watcher = asyncio.create_task(_wait_for_disconnect(receive))
     try:
         await asyncio.wait((task, watcher), return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -155,6 +155,6 @@ async def unless_hung_up(receive: Receive, work: Coroutine[Any, Any, Result]) ->
         watcher.cancel()
 
 
-async def _wait_for_hang_up(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

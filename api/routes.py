@@ -29,7 +29,7 @@ from .metrics import Metrics
 from .options import ServerOptions
 from .parsing import AnyBody, parse_body
 from .preprocess_pool import JobRunner, PreprocessPool, Result
-from .responses import AnswerResponse, JsonResponse, error_response, unless_hung_up
+from .responses import AnswerResponse, JsonResponse, error_response, until_disconnect
 from .schemas import (
     Body,
     ChatBody,
@@ -265,7 +265,7 @@ class Routes:
 
         with closing(Spool()) as raw:
             num_values = await read_body(http, raw, self._options)
-            return await unless_hung_up(http.receive, prepare())
+            return await until_disconnect(http.receive, prepare())
 
     def _parse_conversation(self, body: Body, ctx: PreprocessContext) -> Conversation:
         if isinstance(body, ChatBody):
@@ -287,7 +287,7 @@ async def _error_response(http: HttpRequest, error: Exception) -> Response:
         # The traceback holds the body, in a cycle that only a full garbage collection would free.
         drop_frames(error)
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=499)  # nobody is left to read it
+        return Response(status_code=499)  # nginx's code. Nobody will read it.
     if isinstance(error, HTTPException):
         problem = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
         return JsonResponse(problem.to_json(), problem.status, error.headers)

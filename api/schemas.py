@@ -10,7 +10,7 @@ from mmserve.request import SamplingParams
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions only
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),  # this and the next three only where a route has no such field
+    "tools": ([],),  # These four are refused only on routes that do not have the field.
     "tool_choice": ("none", "auto"),
     "continue_final_message": (False,),
     "reasoning_effort": ("none",),
@@ -69,7 +69,7 @@ def _to_prompt_list(value: Any) -> list[str | list[int]]:
 Integer = Annotated[int, BeforeValidator(_whole_float_to_int)]
 TokenId = Annotated[int, BeforeValidator(_to_token_id)]
 JsonObject = Annotated[dict[str, Any], PlainValidator(_check_object)]
-# Or pydantic builds an error for each item: a million of them take a gigabyte.
+# Without this pydantic builds an error for each item, and a million of them take a gigabyte.
 FAIL_FAST = Field(fail_fast=True)
 Messages = Annotated[list[JsonObject], FAIL_FAST, Field(min_length=1)]
 
@@ -114,7 +114,7 @@ class SamplingFields(BaseModel):
 
 
 class PromptFields(BaseModel):
-    """Passed to the engine under the same names. It checks them, so the Python API agrees."""
+    """Passed to Frontend under the same names. It validates them, as it does for `LLM`."""
 
     model_config = ConfigDict(strict=True)
 

@@ -61,7 +61,7 @@ class HttpServer(uvicorn.Server):
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop_signal, self.handle_exit)
         self._frontend.engine.on_death(self._on_engine_death)
-        # A full collection over the objects of torch and transformers would stall every stream.
+        # A full garbage collection over torch's and transformers' objects would stall all clients.
         gc.freeze()
         self.run([listener])
         if self._engine_died:
@@ -73,7 +73,7 @@ class HttpServer(uvicorn.Server):
         engine, info = self._frontend.engine, self._frontend.info
         logger.info(
             f"Engine pid {engine.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
-            f"{info.products} products, context of {info.max_model_len} tokens, "
+            f"{info.products} matmuls, context of {info.max_model_len} tokens, "
             f"KV pool of {info.max_total_tokens} tokens"
         )
         logger.info(f"An idle connection is kept for {self.config.timeout_keep_alive} s")
@@ -112,7 +112,7 @@ class HttpServer(uvicorn.Server):
 
 
 class _BoundedHeadProtocol(HttpToolsProtocol):
-    """uvicorn keeps a request's headers however long they get, before any key is checked."""
+    """Limits a request's headers, which uvicorn buffers without bound before authentication."""
 
     _head_bytes: int | None = 0  # None within a body
 

@@ -1,4 +1,4 @@
-"""Keeps bytes that have arrived on disk, until there is room in memory to work on them."""
+"""Buffers a body or a fetched file on disk, until the memory budget admits it."""
 
 import tempfile
 

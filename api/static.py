@@ -16,7 +16,7 @@ _MEDIA_TYPES = {
     ".png": "image/png",
 }
 _HEADERS = {
-    # Even if model output were ever taken for markup, it could run nothing and reach nobody.
+    # Even if model output were ever taken for markup, it could run no script and load nothing.
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
         "img-src 'self' data: blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"

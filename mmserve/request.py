@@ -32,7 +32,7 @@ class EngineError(RuntimeError):
 
 
 class Cancelled(Exception):
-    """The client hung up while its request was being prepared."""
+    """The client disconnected, or the server shut down, while the request was preprocessed."""
 
 
 class ContextExceeded(RequestError):
@@ -40,7 +40,7 @@ class ContextExceeded(RequestError):
 
 
 def context_exceeded(context: int, problem: str, param: str) -> ContextExceeded:
-    """Agents look for this code and these words before they trim their history."""
+    """Agent frameworks match this code and wording to decide when to trim their history."""
     message = f"This model's maximum context length is {context} tokens, but {problem}"
     error = ContextExceeded(message, param, "context_length_exceeded")
     error.problem = problem
@@ -49,7 +49,7 @@ def context_exceeded(context: int, problem: str, param: str) -> ContextExceeded:
 
 @contextmanager
 def error_context(subject: str, param: str | None = None) -> Iterator[None]:
-    """Adds to a RequestError which part of the request it is about."""
+    """Prefixes any RequestError with `subject`, and sets its `param`."""
     try:
         yield
     except RequestError as error:
@@ -71,7 +71,7 @@ def excerpt(value: object) -> str:
 
 
 class Unset(float):
-    """A default that gives way to the model's own value."""
+    """Marks a default value, which the model's generation config overrides."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,14 +162,14 @@ def _check_ranges(name: str, values: Iterable[float], kind: type, low: float, hi
 
 @dataclass(frozen=True)
 class MediaSpan:
-    """What the tower encodes as a whole, and the run of prompt tokens that it fills.
+    """One input of the vision encoder, and the placeholder tokens that its embeddings replace.
 
     That is a whole image for Qwen, and one tile of an image for SmolVLM.
     """
 
     offset: int
     num_tokens: int
-    digest: bytes  # covers all that the embeddings depend on
+    digest: bytes  # A hash of everything that the embeddings depend on.
     pixels: NDArray[np.uint8]  # resized and not yet normalised, in the tower's own layout
     grid: tuple[int, int, int]  # time, height and width in patches; an image's time is 1
     modality: Modality = "image"
@@ -188,7 +188,7 @@ class Prompt:
     token_ids: Sequence[int]  # a list, which admission packs into an array
     images: tuple[MediaSpan, ...] = ()  # in order
     positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
-    thinking: "Thinking | None" = None  # set where the last tokens cannot tell: in a continued turn
+    thinking: "Thinking | None" = None  # Set for a continued message; else the last tokens tell.
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ class CallFormat:
     closing: str
     arguments_key: str
     separator: str
-    one_call_per_message: bool = False  # its chat templates refuse a message with more
+    one_call_per_message: bool = False  # The format's chat templates refuse a message with more.
 
     def head(self, name: str) -> str:
         tag = self.opening and f"{self.opening}\n"
@@ -238,27 +238,28 @@ Thinking = Literal["never", "optional", "open"]
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What to look for in the text of a chat answer."""
+    """Tells ReplyParser which reasoning and tool calls to look for in a chat answer."""
 
     thinking: Thinking = "never"
     calls: CallFormat | None = None
     function_names: tuple[str, ...] = ()
-    calls_follow_text: bool = False  # or else they come only at the start
-    calls_are_sure: bool = False  # a grammar sees to it that each call is well formed
+    calls_follow_text: bool = False  # If false, calls can only start the answer.
+    calls_are_constrained: bool = False  # A grammar guarantees that each call is well formed.
 
 
 @dataclass(frozen=True)
 class Request:
-    """One checked prompt. Its params have a seed, and nothing that is left to the model."""
+    """One validated prompt. Its params have a seed, and the model's defaults are filled in."""
 
     id: str
     prompt: Prompt
     params: SamplingParams
-    max_tokens: int  # the limit in force
+    max_tokens: int  # The effective limit, from the params, the context and the KV cache.
     cache_salt: str = ""
     grammar: Grammar | None = None
     reply_format: ReplyFormat = ReplyFormat()
-    client_id: str = ""  # the prompts of one HTTP request or call of `LLM` take turns as one
+    # The unit of fair scheduling. The prompts of one HTTP request or `LLM` call share it.
+    client_id: str = ""
 
     # The engine reads these for every choice, most of them in every step.
     @cached_property
@@ -268,21 +269,21 @@ class Request:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether it wants nothing but a token from the model's own logits."""
+        """True if it has no penalties, bias, min_tokens, logprobs or grammar."""
         p = self.params
         return not (
             self.has_penalties or p.logit_bias or p.min_tokens or p.logprobs or self.grammar
         )
 
 
-# Token and Delta are made for each stream in each step. Frozen, they would take thrice as long.
+# Token and Delta are built for each sequence in each step, and frozen=True would triple the cost.
 @dataclass(slots=True, unsafe_hash=True)
 class Token:
     id: int
     logprob: float | None = None  # the model's own, before temperature, penalties and bias
     top_logprobs: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
-    data: bytes = b""  # what it adds to the text: nothing for an EOS or within a stop string
-    # Whether a draft had guessed it. That is no part of the answer, so tokens compare without it.
+    data: bytes = b""  # The bytes it adds to the text. Empty for an EOS or within a stop string.
+    # True for an accepted draft token. That is not part of the answer, so equality ignores it.
     drafted: bool = field(default=False, compare=False)
 
     def with_data(self, data: bytes) -> "Token":
@@ -293,7 +294,7 @@ class Token:
 class Usage:
     completion_tokens: int
     cached_tokens: int
-    steps: int  # of the target, that produced the tokens
+    steps: int  # Forward passes of the target model that produced the tokens.
     accepted_draft_tokens: int
     rejected_draft_tokens: int
 
@@ -321,7 +322,7 @@ class Delta:
 
     @property
     def error(self) -> Exception:
-        """What to tell a caller who still waits for an aborted choice."""
+        """The exception to raise in a caller that is still waiting for an aborted choice."""
         if self.problem in ("", OUT_OF_MEMORY, NAN_LOGITS):
             return EngineError(self.problem or "the request was aborted")
         return RequestError(self.problem)
@@ -340,7 +341,7 @@ Event = Delta | Failure
 
 @dataclass(slots=True)
 class ToolCallPiece:
-    """More of one call's arguments. Only a call's first piece has its id and name."""
+    """An increment of one call's arguments. Only a call's first piece has its id and name."""
 
     index: int
     id: str | None = None
@@ -350,7 +351,7 @@ class ToolCallPiece:
 
 @dataclass(slots=True)
 class ReplyPiece:
-    """A Delta's text, as the parts of a chat message."""
+    """A Delta's text, split into the fields of a chat message."""
 
     content: str = ""
     reasoning_content: str = ""
@@ -363,7 +364,7 @@ class EngineInfo:
     device: str
     kernels: str
     dtype: str  # of the KV cache
-    products: str  # the type that linear layers multiply in
+    products: str  # The matmul's dtype. The name is public, as a label of the info metric.
     draft: str
     max_model_len: int
     max_total_tokens: int

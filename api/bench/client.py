@@ -27,7 +27,7 @@ _CONNECT_SECONDS = 30
 @dataclass(frozen=True)
 class Target:
     name: str
-    url: str  # what /v1/chat/completions is added to
+    url: str  # The base URL, without /v1.
 
 
 def parse_target(text: str) -> Target | None:
@@ -56,10 +56,10 @@ class Client:
         self.options = options
 
     def encode(self, samples: Sequence[Sample], cache_buster: str) -> list[bytes]:
-        """All are made before the clock starts. The same `novelty` gives the same pictures."""
-        wash = None if self.options.reuse_images else random.Random(cache_buster)
+        """Encodes all bodies before the clock starts. `cache_buster` seeds the images' tint."""
+        tint_rng = None if self.options.reuse_images else random.Random(cache_buster)
         bodies = map(self._body, samples)
-        return [json.dumps(body, default=lambda p: p.url(wash)).encode() for body in bodies]
+        return [json.dumps(body, default=lambda p: p.url(tint_rng)).encode() for body in bodies]
 
     def _body(self, sample: Sample) -> dict[str, Any]:
         """The sample's fields override the defaults, and the flags override both."""
@@ -80,7 +80,7 @@ class Client:
                 if response.status == 200:
                     arriving = response.content.iter_any()
                     return read_stream(sent, [(time.perf_counter(), p) async for p in arriving])
-                problem = await _refusal(response)
+                problem = await _http_error(response)
         except TimeoutError:
             problem = f"not finished in {self.options.timeout:g} s"
         except aiohttp.ClientError as error:
@@ -89,12 +89,12 @@ class Client:
 
     async def send_all(self, bodies: Sequence[bytes], load: Load, title: str) -> list[Answer]:
         """A request's clock starts when it is sent, so after any wait for `max_concurrency`."""
-        places = asyncio.Semaphore(load.max_concurrency or len(bodies))
+        slots = asyncio.Semaphore(load.max_concurrency or len(bodies))
         delays = arrival_times(len(bodies), load.request_rate, self.options.seed)
 
         async def arrive(body: bytes, delay: float) -> Answer:
             await asyncio.sleep(delay)
-            async with places:
+            async with slots:
                 answer = await self.send(body)
             bar.update()
             return answer
@@ -106,7 +106,7 @@ class Client:
 def arrival_times(count: int, rate: float | None, seed: int) -> list[float]:
     """A Poisson process, given that `count` arrive in `count / rate` seconds.
 
-    Gaps drawn one by one would make a short run's real rate a matter of luck.
+    With independent gaps, the real rate of a short run would vary widely.
     """
     if rate is None:
         return [0.0] * count
@@ -131,7 +131,7 @@ async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
     try:
         async with session.get(url, timeout=timeout, allow_redirects=False) as response:
             if response.status != 200:
-                raise ConfigError(f"{url} gave {await _refusal(response)!r}")
+                raise ConfigError(f"{url} gave {await _http_error(response)!r}")
             return str(json.loads(await response.read())["data"][0]["id"])
     except ConfigError:
         raise
@@ -143,6 +143,6 @@ async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
         raise ConfigError(f"{url} lists no model; name one with --model") from error
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
+async def _http_error(response: aiohttp.ClientResponse) -> str:
     body = await response.content.read(_MAX_ERROR_BYTES)
     return f"HTTP {response.status}: {error_message(body.decode(errors='replace'))}"

@@ -29,7 +29,7 @@ def bench(sources: Sequence[str], options: BenchOptions) -> None:
             asyncio.run(_measure_all(targets, options, runs))
     except KeyboardInterrupt:
         sys.exit("mmserve: interrupted")
-    finally:  # whatever ends the benchmark, the finished runs are kept
+    finally:  # Finished runs are kept, however the benchmark ends.
         if runs:
             print(as_text(runs))
             save(runs, options)
@@ -61,7 +61,7 @@ async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: l
     dataset = load_dataset(options.dataset, options.num_prompts, options.seed)
     if cut := sum(options.max_tokens < token_limit(s) < math.inf for s in dataset.samples):
         logger.warning("--max-tokens %d lowers the limit of %d requests", options.max_tokens, cut)
-    # Not from the seed: a server may remember the pictures of the last benchmark.
+    # It does not follow the seed, because a server may have cached the last benchmark's images.
     cache_buster = secrets.token_hex()
     async with contextlib.AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(connect(t, options)) for t in targets]

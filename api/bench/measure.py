@@ -17,10 +17,10 @@ _REFUSALS = ("HTTP 400", "HTTP 413", "HTTP 422")
 
 
 async def warm_up(client: Client, dataset: Dataset, cache_buster: str) -> None:
-    """A server's first request pays for its start, and shows whether the rest can work."""
+    """Keeps a server's start-up costs out of the results, and fails early on a bad setup."""
     (body,) = client.encode(dataset.samples[-1:], f"{cache_buster} warm-up")
     answer = await client.send(body)
-    _name_the_line(answer, dataset.samples[-1])
+    _add_place_to_error(answer, dataset.samples[-1])
     if error := answer.error:
         raise ConfigError(f"{client.target.name} failed the warm-up request: {error!r}")
 
@@ -30,7 +30,7 @@ async def measure(client: Client, dataset: Dataset, load: Load, cache_buster: st
     bodies, started = client.encode(dataset.samples, cache_buster), datetime.now(UTC)
     answers = await client.send_all(bodies, load, f"{target.name}, {load}")
     for answer, sample in zip(answers, dataset.samples, strict=True):
-        _name_the_line(answer, sample)
+        _add_place_to_error(answer, sample)
     return Run(
         name=target.name,
         url=target.url,
@@ -45,8 +45,8 @@ async def measure(client: Client, dataset: Dataset, load: Load, cache_buster: st
     )
 
 
-def _name_the_line(answer: Answer, sample: Sample) -> None:
-    """Only where the request is at fault: other errors are counted together."""
+def _add_place_to_error(answer: Answer, sample: Sample) -> None:
+    """Only if the request is at fault, so that other errors stay equal and are counted together."""
     if PLACE in sample and answer.error and answer.error.startswith(_REFUSALS):
         answer.error = f"{sample[PLACE]}: {answer.error}"
 
@@ -54,7 +54,7 @@ def _name_the_line(answer: Answer, sample: Sample) -> None:
 async def _replay(
     client: Client, bodies: Sequence[bytes], answers: Sequence[Answer]
 ) -> Repeatability:
-    """A replay that fails has not given the same answer."""
+    """Resends some requests one at a time. A replay that fails counts as a different answer."""
     good = [index for index, answer in enumerate(answers) if answer.error is None]
     chosen = random.Random(client.options.seed).sample(good, min(REPLAYS, len(good)))
     alone = await client.send_all(

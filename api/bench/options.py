@@ -1,4 +1,4 @@
-"""What the user chose for a benchmark."""
+"""The options of `mmserve bench`."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from mmserve.config import ConfigError, option
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 REPLAYS = 16
-# The measurement depends on these.
+# The measurement depends on these fields, so --extra-body cannot set them.
 _OWN_FIELDS = {"messages", "stream", "stream_options", "n", "max_completion_tokens"}
 
 Number = TypeVar("Number", int, float)

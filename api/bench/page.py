@@ -89,7 +89,7 @@ def render_page(runs: Sequence[Run]) -> str:
 
 
 def _bar_charts(series: list[Series]) -> Iterator[tuple[str, list[Bar]]]:
-    # Those under the same load are the ones to compare, so they stand together.
+    # Runs under the same load are the ones to compare, so they are placed together.
     loads = list(dict.fromkeys((s.run.dataset, s.run.load) for s in series))
     series = sorted(series, key=lambda s: loads.index((s.run.dataset, s.run.load)))
     yield "Output tokens a second", [Bar(s, s.run.figures.tokens_per_second) for s in series]
@@ -129,12 +129,12 @@ def _load_order(series: Series) -> tuple[float, float]:
 
 
 def _first_token_plot(series: list[Series]) -> Plot:
-    lines = [Line(s.colour, s.label, _share_within(s.run)) for s in series if s.run.figures.ttft]
+    lines = [Line(s.colour, s.label, _ttft_cdf(s.run)) for s in series if s.run.figures.ttft]
     return Plot("First tokens, a line for each run", "TTFT, s", "Requests, %", lines, [])
 
 
-def _share_within(run: Run) -> list[Point]:
-    """A staircase, which stops short of 100% if requests failed."""
+def _ttft_cdf(run: Run) -> list[Point]:
+    """The cumulative distribution of TTFT. It stops short of 100% if requests failed."""
     waits = sorted(r.first_token or 0 for r in run.requests if r.error is None)
     return [
         (wait, 100 * count / len(run.requests))

@@ -1,4 +1,4 @@
-"""A picture as it is sent: at its size, and unlike any that a server has seen."""
+"""Encodes a benchmark's images, each tinted so that it misses the server's caches."""
 
 import base64
 import io
@@ -15,10 +15,10 @@ from mmserve.request import RequestError
 from mmserve.vision.decode import EncodedImage
 from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
 
-# A changed pixel would be lost to JPEG or to the server's resizing. A faint wash of random colours
-# over the whole picture outlives both, and hides nothing.
-_WASH_CELLS = 8
-_WASH_STRENGTH = 0.04
+# A changed pixel would be lost to JPEG or to the server's resizing. A faint tint of random colours
+# over the whole image survives both, and hides no content.
+_TINT_CELLS = 8
+_TINT_STRENGTH = 0.04
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class Picture:
     frame: int = 0  # of a TIFF
 
     def pages(self) -> list["Picture"]:
-        """Itself, or each page of a TIFF."""
+        """Returns one for each page of a TIFF, since they are sent as JPEG. Otherwise itself."""
         if self._is_remote:
             return [self]
         with self._opened() as data:
             frames = tiff_pages(data, lambda: None) if is_tiff(data) else [0]
         return [replace(self, frame=frame) for frame in frames]
 
-    def url(self, wash: random.Random | None) -> str:
+    def url(self, tint_rng: random.Random | None) -> str:
         if self._is_remote:
-            if wash is None:
+            if tint_rng is None:
                 return str(self.source)
             raise ConfigError(
                 f"{self.place}: a picture at a URL cannot be made distinct; "
@@ -49,8 +49,8 @@ class Picture:
         if self.long_side:
             scale = self.long_side / max(image.size)
             image = image.resize((round(image.width * scale), round(image.height * scale)))
-        if wash is not None:
-            image = _washed(image, wash)
+        if tint_rng is not None:
+            image = _tinted(image, tint_rng)
         file = io.BytesIO()
         image.save(file, "JPEG", quality=90)
         return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
@@ -61,7 +61,7 @@ class Picture:
 
     @contextmanager
     def _opened(self) -> Iterator[bytes]:
-        """The file's content. An error in reading or decoding it names the place."""
+        """Yields the file's content, and adds `place` to any error in reading or decoding it."""
         try:
             source = self.source.read_bytes() if isinstance(self.source, Path) else self.source
             with image_errors(self.place, EngineOptions.max_image_pixels):
@@ -72,9 +72,11 @@ class Picture:
             raise ConfigError(str(error)) from error
 
 
-def _washed(image: Image.Image, wash: random.Random) -> Image.Image:
-    room = 4 * _WASH_CELLS
-    if max(image.size) < room:
-        image = image.resize((image.width * room, image.height * room))
-    cells = Image.frombytes("RGB", (_WASH_CELLS, _WASH_CELLS), wash.randbytes(3 * _WASH_CELLS**2))
-    return Image.blend(image, cells.resize(image.size, Image.Resampling.BILINEAR), _WASH_STRENGTH)
+def _tinted(image: Image.Image, tint_rng: random.Random) -> Image.Image:
+    min_side = 4 * _TINT_CELLS
+    if max(image.size) < min_side:
+        image = image.resize((image.width * min_side, image.height * min_side))
+    cells = Image.frombytes(
+        "RGB", (_TINT_CELLS, _TINT_CELLS), tint_rng.randbytes(3 * _TINT_CELLS**2)
+    )
+    return Image.blend(image, cells.resize(image.size, Image.Resampling.BILINEAR), _TINT_STRENGTH)

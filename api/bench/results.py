@@ -76,7 +76,7 @@ class Run(_Record):
     figures: Figures
     repeatability: Repeatability | None
     requests: list[Timing]
-    file: Path | None = Field(default=None, exclude=True)  # that it was read from
+    file: Path | None = Field(default=None, exclude=True)  # Set if it was read from a file.
 
     def errors(self) -> list[tuple[str, int]]:
         return Counter(r.error for r in self.requests if r.error is not None).most_common()
@@ -109,7 +109,7 @@ def summarise(answers: Sequence[Answer], max_tokens: int) -> Figures:
     tokens = sum(a.num_tokens for a in good)
     gaps = (pair for a in good for pair in itertools.pairwise(a.token_times))
     longer = [a for a in good if a.num_tokens > 1]
-    told = [a for a in good if a.cached_tokens is not None]
+    with_cached = [a for a in good if a.cached_tokens is not None]
     return Figures(
         duration=duration,
         requests_per_second=_ratio(len(good), duration) or 0,
@@ -120,7 +120,8 @@ def summarise(answers: Sequence[Answer], max_tokens: int) -> Figures:
         end_to_end=_spread([a.ended - a.sent for a in good]),
         tokens_per_step=_ratio(tokens, sum(a.steps or len(a.token_times) for a in good)),
         cached_share=_ratio(
-            sum(a.cached_tokens or 0 for a in told), sum(a.prompt_tokens or 0 for a in told)
+            sum(a.cached_tokens or 0 for a in with_cached),
+            sum(a.prompt_tokens or 0 for a in with_cached),
         ),
         peak_running=_peak([(a.token_times[0], a.ended) for a in answers if a.token_times]),
         failed=len(answers) - len(good),
@@ -169,6 +170,6 @@ def _spread(values: list[float]) -> Spread | None:
 
 
 def _peak(spans: list[tuple[float, float]]) -> int:
-    """The most that overlap. At the same instant, a start counts before an end."""
+    """The most spans that overlap. At the same instant, a start counts before an end."""
     edges = sorted([(start, -1) for start, _ in spans] + [(end, 1) for _, end in spans])
     return max(itertools.accumulate(-sign for _, sign in edges), default=0)

@@ -14,7 +14,7 @@ _QUALIFIERS: tuple[Callable[[Run], str], ...] = (
 
 
 def labels(runs: Sequence[Run]) -> list[str]:
-    """For each run, its sweep's label: the server's name, with no more than it takes to differ."""
+    """Labels each run by its server's name, plus whatever tells that server's sweeps apart."""
     sweeps = _find_sweeps(runs)
     result: list[str] = []
     for index, sweep in enumerate(sweeps):
@@ -26,7 +26,7 @@ def labels(runs: Sequence[Run]) -> list[str]:
 
 
 def _find_sweeps(runs: Sequence[Run]) -> list[list[Run]]:
-    """A file may hold several benchmarks. A load that comes again starts the next."""
+    """A file may hold several benchmarks. A repeated load starts the next sweep."""
     sweeps: list[list[Run]] = []
     for run in runs:
         last = sweeps[-1] if sweeps else []

@@ -94,5 +94,5 @@ def _percentiles(spread: Spread | None) -> str:
 
 
 def _printable(text: str) -> str:
-    """A server's words must not steer the terminal."""
+    """Escapes control characters, so that a server's text cannot control the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,1 +1,1 @@
-"""Brings in the images that a request names by URL."""
+"""Fetches the media that a request names by URL."""

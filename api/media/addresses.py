@@ -1,4 +1,4 @@
-"""Which addresses a client may send the server to."""
+"""The SSRF guard: decides which addresses a media URL may lead to."""
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -7,7 +7,7 @@ from ..options import Network
 
 _NAT64 = ip_network("64:ff9b::/96")
 _IPV6_UNICAST = ip_network("2000::/3")
-# What `is_global` lets through, in some or all versions of Python.
+# Non-public ranges that `is_global` accepts in some or all versions of Python.
 _NOT_PUBLIC = [
     ip_network(name)
     for name in (
@@ -36,7 +36,7 @@ def is_allowed(host: str, allowed_networks: Iterable[Network]) -> bool:
 
 
 def _destination(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """Some IPv6 addresses only wrap the IPv4 address that their packets end at."""
+    """Unwraps an IPv4-mapped or NAT64 address to the IPv4 address that it reaches."""
     if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
         return IPv4Address(address.packed[-4:])
     return address

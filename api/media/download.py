@@ -16,16 +16,16 @@ from mmserve.request import RequestError
 from ..options import Network, ServerOptions
 from .addresses import is_allowed
 
-# Some image hosts refuse a library's own name.
+# Some image hosts refuse a library's default user agent.
 _HEADERS = {"user-agent": "mmserve (image fetcher)", "accept": "image/*,*/*;q=0.5"}
-MAX_HEADER_BYTES = 2**16  # one line of the answer's headers
+MAX_HEADER_BYTES = 2**16  # For one line of the response's headers.
 
 # What RFC 3986 does not allow in a path or a query.
 _ILLEGAL = re.compile(r"[^\w.~:/?\[\]@!$&'()*+,;=%-]|%(?![0-9a-fA-F]{2})", re.ASCII)
 
 
 async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, None]:
-    """The content piece by piece, decompressed only as fast as the caller takes it."""
+    """Yields the content in pieces, and decompresses only as fast as the caller reads."""
     guard = partial(_socket_if_allowed, options.media_networks())
     # A session for each image: no connection, cookie or DNS answer outlives it.
     session = aiohttp.ClientSession(
@@ -34,11 +34,11 @@ async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, No
         headers=_HEADERS,
         max_line_size=MAX_HEADER_BYTES,
         max_field_size=MAX_HEADER_BYTES,
-        # A signature covers the URL's very bytes, and aiohttp would undo escapes such as %2F.
+        # A signed URL must be sent byte for byte, and aiohttp would undo escapes such as %2F.
         requote_redirect_url=False,
         middlewares=[_escape_illegal],
-        timeout=aiohttp.ClientTimeout(),  # the caller has the deadline
-        trust_env=False,  # a proxy would connect where the guard cannot see
+        timeout=aiohttp.ClientTimeout(),  # The caller enforces the deadline.
+        trust_env=False,  # A proxy would bypass the address guard.
     )
     try:
         # aiohttp gives up on reaching its limit, not on passing it.
@@ -55,7 +55,7 @@ async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, No
 
 
 def _as_written(url: str) -> URL:
-    """The host is normalised, as its name may need IDNA."""
+    """Keeps the path and query as they are. Only the host is normalised, as it may need IDNA."""
     return _with_target(URL(url), URL(url, encoded=True).raw_path_qs)
 
 
@@ -66,14 +66,14 @@ def _with_target(url: URL, path_and_query: str) -> URL:
 async def _escape_illegal(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """People and redirects both leave spaces and accents in URLs."""
+    """Escapes spaces and non-ASCII characters, which both clients and redirects leave in URLs."""
     target = _ILLEGAL.sub(lambda m: quote(m[0], errors="surrogateescape"), request.url.raw_path_qs)
     request.url = _with_target(request.url, target)
     return await send(request)
 
 
 def _socket_if_allowed(networks: list[Network], address_info: tuple[Any, ...]) -> socket.socket:
-    """Sees the very address of each connection, so no redirect or changing DNS gets around it."""
+    """Checks each connection's resolved address, so redirects and DNS rebinding are covered."""
     family, kind, protocol, _, address = address_info
     if not is_allowed(address[0], networks):
         raise PermissionError(errno.EACCES, "not a public address")
@@ -81,7 +81,7 @@ def _socket_if_allowed(networks: list[Network], address_info: tuple[Any, ...]) -
 
 
 def _explain(error: Exception, options: ServerOptions) -> str:
-    """Not the library's own words, which name addresses that a client should not learn."""
+    """Replaces aiohttp's messages, which name addresses that a client should not learn."""
     if isinstance(error, aiohttp.TooManyRedirects):
         return f"the URL has over {options.max_fetch_redirects} redirects (--max-fetch-redirects)"
     if isinstance(error, aiohttp.RedirectClientError):

@@ -15,7 +15,7 @@ def open_file(url: str, folder: Path | None) -> BinaryIO:
     try:
         return _open_within(url, folder.resolve())
     except (OSError, ValueError):
-        # One message for every cause, so that it tells nothing of what exists elsewhere.
+        # Every cause gets the same message, so that it does not reveal which files exist.
         raise RequestError("there is no such file under --allowed-local-media-path") from None
 
 
@@ -24,13 +24,13 @@ def _open_within(url: str, folder: Path) -> BinaryIO:
     path = Path(os.path.realpath(unquote(parts.path), strict=True))
     if parts.netloc not in ("", "localhost") or not path.is_relative_to(folder):
         raise PermissionError
-    file = open(path, "rb", opener=_open_at_once)  # noqa: SIM115
+    file = open(path, "rb", opener=_open_nonblocking)  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise PermissionError
     return file
 
 
-def _open_at_once(path: str, flags: int) -> int:
+def _open_nonblocking(path: str, flags: int) -> int:
     """Opening a named pipe would otherwise wait for a writer."""
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)

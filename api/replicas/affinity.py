@@ -1,4 +1,4 @@
-"""Which requests belong on one replica, and when its load matters more than its caches."""
+"""Cache-aware routing: which requests share a replica, and when load overrides that."""
 
 import hashlib
 from array import array
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from mmserve.request import Request
 
-# Past a template's own opening, and short enough that a conversation keeps its key as it grows.
+# Longer than a template's preamble, but short enough that a growing conversation keeps its key.
 KEY_TOKENS = 64
 # How many more requests than the idlest replica one may hold and still be preferred.
 SPARE_REQUESTS = 4
@@ -14,7 +14,7 @@ SPARE_SHARE = 0.25
 
 
 def affinity_key(request: Request) -> str:
-    """The first image if there is one, since it costs the most to compute again."""
+    """Hashes the first image if there is one, since it costs the most to recompute."""
     prompt = request.prompt
     start = prompt.images[0].digest if prompt.images else array("i", prompt.token_ids[:KEY_TOKENS])
     return hashlib.sha256(start).hexdigest()

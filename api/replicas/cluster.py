@@ -1,4 +1,4 @@
-"""Starts a Ray that stays on loopback, or joins the operator's own.
+"""Starts a private Ray cluster that stays on loopback, or joins an existing one.
 
 Ray has no setting for some of these steps, so they use private names. That is why the extra
 allows one minor release, and why each fails if its name is gone.
@@ -19,14 +19,15 @@ def start_private_cluster() -> None:
     if "ray" in sys.modules:
         raise ConfigError("Ray was imported too early to be kept on loopback")
     os.environ.update(
-        # On Linux too. Else Ray aims a socket at 8.8.8.8 to find its address, and listens on all.
+        # This applies on Linux too. Without it Ray finds its address by connecting a socket to
+        # 8.8.8.8, and listens on every interface.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",
-        # Ray's ports run what they are sent, and other users of this machine can reach them.
+        # Ray's ports execute the code they are sent, and other local users can reach them.
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_worker_niceness="0",  # at Ray's 15, any other busy process starves the engines
-        # Or an idle worker is started for each core.
+        RAY_worker_niceness="0",  # At Ray's default of 15, any busy process starves the engines.
+        # Otherwise Ray starts an idle worker for each core.
         RAY_enable_worker_prestart="0",
         RAY_prestart_worker_first_driver="0",
     )

@@ -22,7 +22,7 @@ from .replica import Replica
 from .resume import ReplicaLost
 from .router import AffinityRouter
 
-# Or Ray logs a line for each request.
+# Otherwise Ray logs a line for each request.
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -38,7 +38,7 @@ class Deployment:
         settings: dict[str, Any] = config.deployment | {
             "num_replicas": options.replicas,
             "ray_actor_options": resources,
-            # The engine has its own queue, and a full replica would not answer for its figures.
+            # Never reached: the engine has its own queue, and a full replica could not report.
             "max_ongoing_requests": 2 * options.max_open_requests * options.max_prompts,
             "request_router_config": RequestRouterConfig(request_router_class=AffinityRouter),
             "logging_config": _LOGGING,
@@ -49,7 +49,7 @@ class Deployment:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{options.replica_config}: {error}") from None
         if self._is_private:
-            _check_room(resources, options.replicas)
+            _check_resources(resources, options.replicas)
 
     def start(self, setup: list[object]) -> None:
         """Returns once every replica is ready."""
@@ -63,7 +63,7 @@ class Deployment:
             raise EngineError(f"the replicas did not start: {error}") from None
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Delta], None]:
-        """One run, on the replica that Ray picks. It waits while there is none."""
+        """Makes one attempt, on the replica that Ray picks. It waits while none is up."""
         handle = self._handle.options(
             method_name="generate", stream=True, session_id=affinity_key(request)
         )
@@ -78,8 +78,8 @@ class Deployment:
         finally:
             response.cancel()
 
-    async def ask_all(self, method: str, timeout: float | None = None) -> list[Any]:
-        """The results of the replicas that are up."""
+    async def broadcast(self, method: str, timeout: float | None = None) -> list[Any]:
+        """Calls `method` on every replica, and returns the results of those that are up."""
         try:
             response = self._handle.broadcast(method)
             results = await response.results_async(timeout_s=timeout, return_exceptions=True)
@@ -88,7 +88,7 @@ class Deployment:
         return [result for result in results if not isinstance(result, BaseException)]
 
     def close(self) -> None:
-        if not self._is_private:  # where the replicas end with Ray
+        if not self._is_private:  # A private cluster's replicas end with it.
             with contextlib.suppress(RayError, RayServeException):
                 serve.delete(self._name)
 
@@ -103,8 +103,8 @@ def _default_resources(options: EngineOptions, count: int, is_private: bool) -> 
     }
 
 
-def _check_room(resources: dict[str, Any], count: int) -> None:
-    """Ray would wait for ever for a machine to join."""
+def _check_resources(resources: dict[str, Any], count: int) -> None:
+    """Fails early, because Ray would wait for ever for another machine to join."""
     needs = {"CPU": resources["num_cpus"], "GPU": resources["num_gpus"]}
     for kind, each in (needs | resources.get("resources", {})).items():
         if each * count > (there := ray.cluster_resources().get(kind, 0)):

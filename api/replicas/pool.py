@@ -76,7 +76,7 @@ class ReplicaPool:
         self._loop.call_soon_threadsafe(self._cancel, request_id)
 
     def flush_cache(self) -> None:
-        self._wait_for(self._replicas.ask_all("flush_cache"))
+        self._wait_for(self._replicas.broadcast("flush_cache"))
 
     def on_death(self, callback: Callable[[], None]) -> None:
         """Never calls back, since Ray replaces dead replicas. `alive` is false while none is up."""
@@ -108,7 +108,7 @@ class ReplicaPool:
                 await self._gather_reports(REPORT_TIMEOUT_SECONDS)
 
     async def _gather_reports(self, timeout: float | None) -> list[Report]:
-        reports: list[Report] = await self._replicas.ask_all("report", timeout)
+        reports: list[Report] = await self._replicas.broadcast("report", timeout)
         for report in reports:
             if report.name not in self._latest:
                 logger.info(f"Replica pid {report.pid} is up, with engine pid {report.engine_pid}")

@@ -28,24 +28,24 @@ class Report:
 
 
 class _Inbox:
-    """From the engine's reader thread to the event loop, with one wake-up for each batch."""
+    """Passes events from the reader thread to the event loop, with one wake-up for each batch."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._events: list[Event] = []
-        self._has_news = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def post(self, event: Event) -> None:
         with self._lock:
             self._events.append(event)
             is_first = len(self._events) == 1
         if is_first:
-            self._loop.call_soon_threadsafe(self._has_news.set)
+            self._loop.call_soon_threadsafe(self._wakeup.set)
 
     async def take(self) -> list[Event]:
-        await self._has_news.wait()
-        self._has_news.clear()
+        await self._wakeup.wait()
+        self._wakeup.clear()
         with self._lock:
             events, self._events = self._events, []
         return events
@@ -53,22 +53,22 @@ class _Inbox:
 
 class Replica:
     def __init__(self, setup: list[object]) -> None:
-        """`setup` is what a front end sends its engine before that is ready."""
+        """`setup` holds the start-up messages that Frontend sends to an engine."""
         keep_replica_on_loopback()
         self._name = uuid.uuid4().hex
-        self._num_streams = 0
+        self._num_requests = 0
         self._engine = ProcessClient()
         for message in setup:
             self._engine.send(message)
         self._info = self._engine.wait_until_ready()
-        # Ray sees a dead process at once. Until a health check, it would go on routing here.
+        # Exit with the engine, or Ray would keep routing here until the next health check.
         self._engine.on_death(partial(os._exit, 1))
 
     async def generate(self, request: Request) -> AsyncIterator[list[Delta]]:
         """Cancelling it aborts the request."""
-        request = self._adopt(request)
+        request = self._localize(request)
         inbox = _Inbox()
-        self._num_streams += 1
+        self._num_requests += 1
         try:
             self._engine.submit([request], inbox.post)
             num_open_choices = request.params.n
@@ -76,15 +76,15 @@ class Replica:
                 batch = await inbox.take()
                 deltas = [event for event in batch if isinstance(event, Delta)]
                 if len(deltas) < len(batch):
-                    return  # the engine died, and the front end takes an early end for that
+                    return  # The engine died. The front end retries after an early end.
                 num_open_choices -= sum(delta.num_finished for delta in deltas)
                 yield deltas
                 if num_open_choices:
-                    await asyncio.sleep(self._num_streams / MESSAGES_PER_SECOND)
+                    await asyncio.sleep(self._num_requests / MESSAGES_PER_SECOND)
         except EngineError:
             return
         finally:
-            self._num_streams -= 1
+            self._num_requests -= 1
             self._engine.abort(request.id)
 
     async def report(self) -> Report:
@@ -97,13 +97,13 @@ class Replica:
         if not self._engine.alive:
             raise EngineError("the engine has stopped")
 
-    def _adopt(self, request: Request) -> Request:
-        # A replica that came later may have found less memory than the front end counts on.
+    def _localize(self, request: Request) -> Request:
+        # A replica that started later may have a smaller KV cache than the front end assumes.
         limit = token_limit(
             request.params,
             len(request.prompt.token_ids),
             self._info.max_model_len,
             self._info.max_total_tokens,
         )
-        # After a broken connection, an earlier run may still be here under its own id.
+        # It gets a new id, since after a broken connection an earlier attempt may still run here.
         return replace(request, id=uuid.uuid4().hex, max_tokens=min(limit, request.max_tokens))

@@ -1,7 +1,7 @@
-"""Runs a request again when its replica dies, and passes on only what is new.
+"""Retries a request when its replica dies, and forwards only what the client does not yet have.
 
 This works on the engine's deltas, below the OpenAI formats. So an answer's id, its reasoning and
-tool calls, its offsets and its usage never learn of the second run.
+tool calls, its offsets and its usage are unaffected by the retry.
 """
 
 import logging
@@ -14,18 +14,18 @@ from mmserve.request import Delta, EngineError, Event, Failure, Request, Request
 
 logger = logging.getLogger("mmserve")
 
-# A request may be what kills its replicas, so it does not get to try them all for ever.
-MAX_RUNS = 3
+# Attempts are limited because the request itself may be what kills the replicas.
+MAX_ATTEMPTS = 3
 
 Run = Callable[[Request], AsyncGenerator[list[Delta], None]]
 
 
 class ReplicaLost(Exception):
-    """A run's replica died or cannot be reached."""
+    """An attempt's replica died or cannot be reached."""
 
 
 class _Choice:
-    """What has been passed on, and how far the current run has come."""
+    """Tracks what the client already has, and how far the current attempt has got."""
 
     def __init__(self) -> None:
         self.has_ended = False
@@ -34,24 +34,24 @@ class _Choice:
         self.rewind()
 
     def rewind(self) -> None:
-        self._token_at = self._character_at = 0
+        self._token_offset = self._text_offset = 0
 
-    def news_in(self, delta: Delta) -> Delta | None:
-        """Runs group their tokens differently, so the old part can end within a delta."""
+    def unsent_part(self, delta: Delta) -> Delta | None:
+        """Attempts group their tokens differently, so the sent part can end within a delta."""
         if self.has_ended:
             return None
-        ids, at = [token.id for token in delta.tokens], self._token_at
-        old_ids = self._token_ids[at : at + len(ids)]
+        ids, start = [token.id for token in delta.tokens], self._token_offset
+        old_ids = self._token_ids[start : start + len(ids)]
         ends_early = delta.finish_reason in ("stop", "length") and (
-            at + len(ids) < len(self._token_ids)
+            start + len(ids) < len(self._token_ids)
         )
         if ids[: len(old_ids)] != old_ids or ends_early:
             raise EngineError("a replica died, and the next gave another answer: are they alike?")
-        is_repeating = at < len(self._token_ids)
+        is_repeating = start < len(self._token_ids)
         tokens = delta.tokens[len(old_ids) :]
-        text = delta.text[self._num_characters - self._character_at :]
-        self._token_at += len(ids)
-        self._character_at += len(delta.text)
+        text = delta.text[self._num_characters - self._text_offset :]
+        self._token_offset += len(ids)
+        self._text_offset += len(delta.text)
         self._token_ids += ids[len(old_ids) :]
         self._num_characters += len(text)
         self.has_ended = delta.finish_reason is not None
@@ -66,19 +66,19 @@ class ResumableRequest:
     def __init__(self, request: Request, on_event: Callable[[Event], None]) -> None:
         self._request = request
         self._on_event = on_event
-        self._choices: dict[int, _Choice] = defaultdict(_Choice)  # those that have begun
+        self._choices: dict[int, _Choice] = defaultdict(_Choice)  # Those that have started.
         self._num_open = request.params.n
 
     async def answer(self, run: Run) -> None:
         try:
-            for _ in range(MAX_RUNS):
+            for _ in range(MAX_ATTEMPTS):
                 try:
-                    return await self._follow(run)
+                    return await self._attempt(run)
                 except ReplicaLost:
                     logger.warning("A request lost its replica")
                     for choice in self._choices.values():
                         choice.rewind()
-            self._fail(f"{MAX_RUNS} replicas died while they ran this request")
+            self._fail(f"{MAX_ATTEMPTS} replicas died while they ran this request")
         except RequestError as error:
             self.abort(str(error))
         except EngineError as error:
@@ -91,22 +91,24 @@ class ResumableRequest:
         """Ends the choices that are still open."""
         if not self._num_open:
             return
-        self._num_open, unbegun = 0, max(self._choices, default=-1) + 1
-        counts = {index: 1 for index in range(unbegun) if not self._choices[index].has_ended}
-        if unbegun < self._request.params.n:
-            counts[unbegun] = self._request.params.n - unbegun
+        self._num_open, first_unstarted = 0, max(self._choices, default=-1) + 1
+        counts = {
+            index: 1 for index in range(first_unstarted) if not self._choices[index].has_ended
+        }
+        if first_unstarted < self._request.params.n:
+            counts[first_unstarted] = self._request.params.n - first_unstarted
         for index, count in counts.items():
             self._on_event(Delta(self._request.id, index, "", [], "abort", None, problem, count))
 
-    async def _follow(self, run: Run) -> None:
+    async def _attempt(self, run: Run) -> None:
         async with aclosing(run(self._request)) as batches:
             async for deltas in batches:
                 for delta in deltas:
-                    if delta.finish_reason == "abort":  # which is an error for the whole request
+                    if delta.finish_reason == "abort":  # It fails the whole request.
                         return self.abort(delta.problem)
-                    if news := self._choices[delta.index].news_in(delta):
-                        self._num_open -= news.num_finished
-                        self._on_event(replace(news, request_id=self._request.id))
+                    if unsent := self._choices[delta.index].unsent_part(delta):
+                        self._num_open -= unsent.num_finished
+                        self._on_event(replace(unsent, request_id=self._request.id))
                 if not self._num_open:
                     return None
         raise ReplicaLost

@@ -1,4 +1,4 @@
-"""Ray's consistent hashing, which by itself leaves a replica only once that is full."""
+"""Adds a load check to Ray's consistent hashing, which skips a replica only once it is full."""
 
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.request_router import PendingRequest, RunningReplica
@@ -12,10 +12,10 @@ class AffinityRouter(ConsistentHashRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        """Ray goes through the ranks in order, and takes the idlest replica of each."""
-        ranks = await super().choose_replicas(candidate_replicas, pending_request)
+        """Returns tiers. Ray tries them in order, and takes the least loaded replica of each."""
+        tiers = await super().choose_replicas(candidate_replicas, pending_request)
         loads = [self._load(replica) for replica in candidate_replicas]
-        preferred = [rank for rank in ranks if not is_overloaded(self._load(rank[0]), loads)]
+        preferred = [tier for tier in tiers if not is_overloaded(self._load(tier[0]), loads)]
         return [*preferred, candidate_replicas]
 
     def _load(self, replica: RunningReplica) -> int:

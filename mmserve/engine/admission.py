@@ -1,4 +1,4 @@
-"""Checks a request against the model and the engine, so that nothing admitted can fail for it."""
+"""Validates requests in the front end, so that the engine never receives an invalid one."""
 
 import hashlib
 import secrets
@@ -25,14 +25,14 @@ _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 def check_limits(params: SamplingParams, options: EngineOptions) -> None:
-    """The operator's limits, which cost nothing to check and so come before the prompt is built."""
-    for name, asked, option in (
+    """Checks the operator's limits. This is cheap, so it runs before the prompt is built."""
+    for name, value, option in (
         ("n", params.n, "max_n"),
         ("stop", len(params.stop_strings), "max_stop_strings"),
         ("top_logprobs", params.num_top_logprobs, "max_top_logprobs"),
     ):
-        if asked > (most := getattr(options, option)):
-            raise RequestError(f"{name} takes at most {most} ({option}), not {asked}", name)
+        if value > (limit := getattr(options, option)):
+            raise RequestError(f"{name} takes at most {limit} ({option}), not {value}", name)
 
 
 def admit(
@@ -52,10 +52,10 @@ def admit_all(
     info: EngineInfo,
     cache_salt: str = "",
 ) -> list[Request]:
-    """One client's prompts. They share one copy of the stops, the biases and the salt."""
+    """Admits one client's prompts, which share one copy of the stops, biases and salt."""
     if not isinstance(cache_salt, str):
         raise RequestError("cache_salt must be a string", "cache_salt")
-    if cache_salt:  # hashed here, since it may be megabytes long
+    if cache_salt:  # It is hashed here, since it may be megabytes long.
         cache_salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
     params, client_id, requests = _resolve(params, model), uuid.uuid4().hex, []
     for prompt in prompts:
@@ -63,7 +63,9 @@ def admit_all(
             raise RequestError("the prompt is empty", "prompt")
         limit = token_limit(params, length, info.max_model_len, info.max_total_tokens)
         check_token_ids("prompt", prompt.token_ids, model.decoder.vocab_size)
-        packed = replace(prompt, token_ids=array("i", prompt.token_ids))  # a ninth of a list's size
+        packed = replace(
+            prompt, token_ids=array("i", prompt.token_ids)
+        )  # A list is 9 times larger.
         requests.append(
             Request(
                 uuid.uuid4().hex, packed, _seeded(params), limit, cache_salt, client_id=client_id
@@ -73,7 +75,7 @@ def admit_all(
 
 
 def _resolve(params: SamplingParams, model: ModelConfig) -> SamplingParams:
-    """Check the params against the vocabulary, and fill in the model's defaults."""
+    """Checks the params against the vocabulary, and fills in the model's defaults."""
     vocab_size = model.decoder.vocab_size
     if params.num_top_logprobs > vocab_size:
         raise RequestError(
@@ -83,9 +85,9 @@ def _resolve(params: SamplingParams, model: ModelConfig) -> SamplingParams:
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     check_token_ids("stop_token_ids", stop_token_ids, vocab_size)
 
-    asked = {name: getattr(params, name) for name in _NEUTRAL_SAMPLING}
-    asked = {name: value for name, value in asked.items() if value is not None}
-    sampling: dict[str, Any] = _NEUTRAL_SAMPLING | (asked or model.default_sampling)
+    requested = {name: getattr(params, name) for name in _NEUTRAL_SAMPLING}
+    requested = {name: value for name, value in requested.items() if value is not None}
+    sampling: dict[str, Any] = _NEUTRAL_SAMPLING | (requested or model.default_sampling)
     penalty = params.repetition_penalty
     if isinstance(penalty, Unset):
         penalty = model.default_sampling.get("repetition_penalty", 1.0)
@@ -95,7 +97,7 @@ def _resolve(params: SamplingParams, model: ModelConfig) -> SamplingParams:
         **sampling,
         logprobs=params.wants_logprobs,
         top_logprobs=params.num_top_logprobs,
-        # Copies, in plain containers: the caller may change its own while these are queued.
+        # These are copied, because the caller may mutate its own while the request is queued.
         stop=tuple(params.stop_strings),
         stop_token_ids=stop_token_ids,
         logit_bias=dict(params.logit_bias),

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-# They would change the answer, so ignoring them would mislead. Each comes with the values that
-# ask for nothing.
+# They would change the answer, so ignoring them would mislead. Each maps to its no-op values,
+# which are accepted.
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -38,7 +38,7 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "web_search_options": (),
     # vLLM's
-    "add_special_tokens": (False,),  # only where a route has no such field
+    "add_special_tokens": (False,),  # Refused only on routes that do not have the field.
     "guided_whitespace_pattern": (),
     "include_reasoning": (True,),
     "kv_transfer_params": ({},),

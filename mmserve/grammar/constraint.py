@@ -44,7 +44,7 @@ class Constraint:
             self.tools.format,
             tuple(self.tools.functions),
             calls_follow_text=amid_text,
-            calls_are_sure=self.tools.required or (amid_text and bool(self.call)),
+            calls_are_constrained=self.tools.required or (amid_text and bool(self.call)),
         )
 
     def source(self, thinking: Thinking) -> str | None:

@@ -1,1 +1,1 @@
-"""Generated text to reasoning, content and tool calls."""
+"""Parses generated text into reasoning, content and tool calls."""

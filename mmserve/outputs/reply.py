@@ -1,4 +1,4 @@
-"""Parts the text of a chat answer into reasoning, content and tool calls, as it arrives."""
+"""Incrementally splits a chat answer's text into reasoning, content and tool calls."""
 
 import hashlib
 import json
@@ -12,28 +12,31 @@ from mmserve.finish import reply_finish_reason
 from mmserve.request import CallFormat, Delta, ReplyPiece, Request, ToolCallPiece
 
 _Result = TypeVar("_Result")
-_Reading = Generator[None, None, _Result]  # yields whenever it needs more text
+_Reading = Generator[None, None, _Result]  # It yields whenever it needs more text.
 
 _SPACES = re.compile(r"\s*")
-_PROSE = re.compile(r"([^<]*[^<\s])?")  # up to where a tag, or the space before one, may begin
+_PROSE = re.compile(r"([^<]*[^<\s])?")  # Stops where a tag, or the space before one, may begin.
 _NOT_A_TAG = re.compile(r"[^<]*")
 _IN_STRING, _IN_OBJECT = re.compile(r'[^"\\]*'), re.compile(r'[^"{}<]*')
 _LONGEST_NAME = 256
 
 
 class ReplyParser:
-    """For one choice. It reads as if it had the whole text, and pauses where that runs out, so
-    the grouping of the tokens cannot matter. What is left when the reading ends is content.
+    """The streaming reasoning and tool-call parser for one choice.
 
-    It runs on the event loop, so its work is linear: text that has been read is let go, and text
-    that is held back is kept in a list.
+    It is a recursive-descent parser made of generators, which pause when the text runs out. So the
+    result does not depend on how the text is split into deltas. Text that remains once the parser
+    has finished is content.
+
+    It runs on the event loop, so it must take linear time: consumed text is dropped, and text that
+    is held back is kept in a list.
     """
 
     def __init__(self, request: Request) -> None:
         self._request, self._format = request, request.reply_format
         self._text, self._position, self._has_ended = "", 0, False
         self._choice = self._calls_begun = self._calls_ended = 0
-        # What the next piece will hold.
+        # Output that the next ReplyPiece will carry.
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._arguments: list[str] = []
@@ -60,30 +63,30 @@ class ReplyParser:
     def _read_reasoning(self) -> _Reading[None]:
         if self._format.thinking == "optional":
             spaces: list[str] = []
-            yield from self._read_run(_SPACES, spaces)
+            yield from self._read_while(_SPACES, spaces)
             if not (yield from self._skip("<think>")):
                 self._text, self._position = "".join(spaces) + self._text[self._position :], 0
                 return
-        while (yield from self._read_run(_NOT_A_TAG, self._reasoning)):
+        while (yield from self._read_while(_NOT_A_TAG, self._reasoning)):
             if (yield from self._skip("</think>")):
                 break
             self._reasoning.append(self._take(1))
-        if (yield from self._skip("\n")):  # a blank line parts the reasoning from the answer
+        if (yield from self._skip("\n")):  # A blank line separates the reasoning from the content.
             yield from self._skip("\n")
 
     def _read_text_and_calls(self, calls: CallFormat) -> _Reading[None]:
         after_call, separator = False, calls.separator.strip()
         while True:
-            held: list[str] = []  # content, unless a call follows it
-            following = yield from self._read_run(_SPACES, held)
+            held: list[str] = []  # This is content, unless a call follows it.
+            following = yield from self._read_while(_SPACES, held)
             if after_call and (yield from self._skip(separator)):
                 held.append(separator)
-                following = yield from self._read_run(_SPACES, held)
+                following = yield from self._read_while(_SPACES, held)
             if not following:
                 self._content += [] if after_call else held
                 return
             attempt: list[str] = []
-            if self._format.calls_are_sure:
+            if self._format.calls_are_constrained:
                 after_call = yield from self._stream_call(calls)
             else:
                 after_call = yield from self._read_whole_call(calls, attempt)
@@ -95,7 +98,7 @@ class ReplyParser:
 
     def _stream_call(self, calls: CallFormat) -> _Reading[bool]:
         before_name = calls.head("\0").partition("\0")[0]
-        if not (yield from self._comes(before_name)):
+        if not (yield from self._peek(before_name)):
             return False
         while True:
             start = self._position + len(before_name)
@@ -112,11 +115,11 @@ class ReplyParser:
         return True
 
     def _read_whole_call(self, calls: CallFormat, read: list[str]) -> _Reading[bool]:
-        """Nothing of it is shown before its end, since it may yet turn out to be content."""
+        """Buffers an unconstrained call until it ends, since it may turn out to be content."""
         if not (yield from self._skip(calls.opening)):
             return False
         read.append(calls.opening)
-        yield from self._read_run(_SPACES, read)
+        yield from self._read_while(_SPACES, read)
         start = len(read)
         if not (yield from self._read_object(read)):
             return False
@@ -124,8 +127,8 @@ class ReplyParser:
         if call is None or call[0] not in self._format.function_names:
             return False
         if calls.closing:
-            yield from self._read_run(_SPACES, read)
-            yield from self._skip(calls.closing)  # small models often leave it out
+            yield from self._read_while(_SPACES, read)
+            yield from self._skip(calls.closing)  # Optional, as small models often omit it.
         self._begin_call(call[0])
         self._arguments.append(call[1])
         self._calls_ended += 1
@@ -137,7 +140,8 @@ class ReplyParser:
 
     def _begin_call(self, name: str) -> None:
         self._flush_arguments()
-        digest = self._prompt_digest.copy()  # or a conversation with one seed would repeat its ids
+        # The id depends on the prompt, or a chat with a fixed seed would repeat ids across turns.
+        digest = self._prompt_digest.copy()
         digest.update(f"{self._request.params.seed},{self._choice},{self._calls_begun}".encode())
         call_id = f"call_{digest.hexdigest()[:24]}"
         self._calls.append(ToolCallPiece(self._calls_begun, call_id, name))
@@ -149,11 +153,11 @@ class ReplyParser:
             self._calls[-1].arguments = text
 
     def _read_object(self, read: list[str]) -> _Reading[bool]:
-        """Up to the brace that closes a JSON object. A tag outside a string ends it early."""
-        if not (yield from self._comes("{")):
+        """Reads one JSON object, and returns whether it closed. A "<" outside a string ends it."""
+        if not (yield from self._peek("{")):
             return False
         depth, in_string = 0, False
-        while char := (yield from self._read_run(_IN_STRING if in_string else _IN_OBJECT, read)):
+        while char := (yield from self._read_while(_IN_STRING if in_string else _IN_OBJECT, read)):
             if char == "<":
                 break
             read.append(self._take(1))
@@ -167,15 +171,15 @@ class ReplyParser:
                 return True
         return False
 
-    def _read_run(self, characters: re.Pattern[str], read: list[str]) -> _Reading[str]:
-        """Reads all of a run. Returns the character after it, or "" at the end."""
+    def _read_while(self, characters: re.Pattern[str], read: list[str]) -> _Reading[str]:
+        """Reads while `characters` matches. Returns the next character, or "" at the end."""
         while True:
             read.append(self._take_match(characters))
             if self._position < len(self._text) or self._has_ended:
                 return self._text[self._position : self._position + 1]
             yield
 
-    def _comes(self, literal: str) -> _Reading[bool]:
+    def _peek(self, literal: str) -> _Reading[bool]:
         while (seen := self._text[self._position : self._position + len(literal)]) != literal:
             if self._has_ended or not literal.startswith(seen):
                 return False
@@ -183,7 +187,7 @@ class ReplyParser:
         return True
 
     def _skip(self, literal: str) -> _Reading[bool]:
-        if found := (yield from self._comes(literal)):
+        if found := (yield from self._peek(literal)):
             self._position += len(literal)
         return found
 
@@ -204,7 +208,7 @@ def _drain(parts: list[str]) -> str:
 
 
 def _parse_call(text: str) -> tuple[str, str] | None:
-    """Its name, and its arguments as JSON text."""
+    """Returns the call's name and its arguments as JSON text, or None if it is malformed."""
     try:
         call = json.loads(text)
         name = call.pop("name", None)

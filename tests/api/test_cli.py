@@ -1,9 +1,12 @@
+import re
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
+import mmserve.api
 from mmserve.api.cli import build_parser, read_options
 from mmserve.api.options import ServerOptions
 from mmserve.config import ConfigError, EngineOptions
@@ -63,6 +66,19 @@ def test_bad_flag_is_named(flag, value, capsys):
 def test_bad_server_option_is_named(flag):
     with pytest.raises(ConfigError, match=flag[2:].partition("=")[0].replace("-", "_")):
         read_options(ServerOptions, parse(flag))
+
+
+def test_the_benchmark_imports_no_torch():
+    code = "import sys; sys.modules.update(torch=None, transformers=None, tokenizers=None)"
+    code += "; import mmserve.api.bench.command"
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)
+
+
+def test_every_module_logs_under_mmserve():
+    """Under `python -m api`, a logger named after its module would miss the INFO level."""
+    files = Path(mmserve.api.__file__).parent.rglob("*.py")
+    names = {name for file in files for name in re.findall(r"getLogger\((.*?)\)", file.read_text())}
+    assert names == {'"mmserve"', '"ray.serve"'}
 
 
 def test_help_lists_every_option_without_importing_torch():

@@ -139,6 +139,12 @@ def test_bad_url_is_named_and_never_logged(server, image_host, path, cause):
     assert image_host.url.removeprefix("http://") not in server.log
 
 
+def test_nothing_is_fetched_for_a_malformed_conversation(server, image_host):
+    response = server.ask(url_part(image_host.url + "/cat"), {"type": "input_audio"})
+    assert error_of(response, 400)["param"] == "messages[0].content[1]"
+    assert not image_host.hits
+
+
 def test_a_url_whose_content_changes_is_read_anew(server, image_host):
     for colour in ("red", "blue"):
         image_host.image = encoded(Image.new("RGB", (56, 56), colour))
@@ -158,8 +164,8 @@ def test_stalled_urls_are_fetched_together_and_hold_up_nobody(server, image_host
         assert json.load(patient.getresponse())["usage"]["completion_tokens"] == 1
 
 
-def test_room_for_pixels_comes_back_however_a_request_ends(server):
-    # Each kind of request is sent often enough to fill its lane, if it kept its room.
+def test_the_pixel_budget_is_released_however_a_request_ends(server):
+    # Each kind of request is sent often enough to fill its size class, if it leaked.
     parts = [image_part(896, 896)] * 2  # over 4 MiB, once resized
     count = 4 * (os.cpu_count() or 1)
     for _ in range(count):

@@ -48,12 +48,12 @@ def test_giants_run_one_at_a_time_and_a_hang_up_ends_them():
     assert ran == ["small"] * 3 + ["first", "third"]
 
 
-def test_requests_that_wait_long_leave_their_lane_while_there_is_parking():
+def test_requests_that_wait_long_move_to_the_waiting_budget_until_it_is_full():
     async def scenario():
         pool, size = PreprocessPool(16), 60 * 2**20
         contexts = [PreprocessContext(waiting_budget=pool.waiting) for _ in range(3)]
         with ExitStack() as stack:
-            for ctx in contexts:  # the lane takes one at a time, and the parking two
+            for ctx in contexts:  # `bodies` takes one at a time, and `waiting` takes two.
                 await stack.enter_context(pool.prepare(ctx)).hold(pool.bodies, size)
                 ctx.move_to_waiting_budget()
             assert not (fourth := pool.bodies.reserve(size)).granted.done()

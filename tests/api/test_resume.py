@@ -17,7 +17,7 @@ from mmserve.api.options import ServerOptions
 from mmserve.api.replicas.affinity import KEY_TOKENS, affinity_key, is_overloaded
 from mmserve.api.replicas.config import read_config
 from mmserve.api.replicas.pool import total_stats
-from mmserve.api.replicas.resume import MAX_RUNS, ReplicaLost, ResumableRequest
+from mmserve.api.replicas.resume import MAX_ATTEMPTS, ReplicaLost, ResumableRequest
 from mmserve.config import ConfigError
 from mmserve.finish import Finisher, StopCriteria
 from mmserve.request import (
@@ -41,7 +41,7 @@ REQUEST = Request(
     Prompt([1, 2, 3]),
     SamplingParams(n=2, seed=5, logprobs=True, stop=["END"]),
     max_tokens=200,
-    reply_format=ReplyFormat("optional", CALLS, ("look",), calls_are_sure=True),
+    reply_format=ReplyFormat("optional", CALLS, ("look",), calls_are_constrained=True),
 )
 # A token is a byte, so characters and the stop string span several, and "EN" is held back.
 TOKEN_BYTES = [bytes([byte]) for byte in range(256)]
@@ -104,7 +104,7 @@ cut_runs = st.tuples(step_sizes, st.floats(0, 1), st.booleans())
 
 
 @settings(deadline=None, max_examples=100)
-@given(st.lists(cut_runs, min_size=1, max_size=MAX_RUNS - 1), step_sizes)
+@given(st.lists(cut_runs, min_size=1, max_size=MAX_ATTEMPTS - 1), step_sizes)
 def test_a_client_cannot_tell_that_replicas_died(lost_runs, last_sizes):
     runs = []
     for sizes, share, raises in lost_runs:
@@ -138,8 +138,8 @@ def test_an_answer_that_ends_sooner_is_an_error():
 
 
 def test_a_request_that_kills_replicas_is_given_up():
-    (failure,) = events_of(*[[ReplicaLost()]] * MAX_RUNS, engine_deltas([1]))
-    assert f"{MAX_RUNS} replicas died" in failure.message
+    (failure,) = events_of(*[[ReplicaLost()]] * MAX_ATTEMPTS, engine_deltas([1]))
+    assert f"{MAX_ATTEMPTS} replicas died" in failure.message
 
 
 def test_a_refusal_ends_only_the_open_choices():

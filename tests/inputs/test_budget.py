@@ -1,4 +1,4 @@
-"""Who gets a turn, and when."""
+"""The order in which a budget admits jobs."""
 
 import math
 import threading

@@ -9,9 +9,9 @@ from mmserve.outputs.reply import ReplyParser
 from mmserve.request import HERMES, LLAMA, Delta, Prompt, ReplyFormat, Request, SamplingParams
 
 AUTO = ReplyFormat("optional", HERMES, ("f", "f2"), calls_follow_text=True)
-SURE = replace(AUTO, calls_are_sure=True)
+CONSTRAINED = replace(AUTO, calls_are_constrained=True)
 LLAMA_AUTO = ReplyFormat("never", LLAMA, ("f", "f2"))
-LLAMA_SURE = replace(LLAMA_AUTO, calls_are_sure=True)
+LLAMA_CONSTRAINED = replace(LLAMA_AUTO, calls_are_constrained=True)
 ARGUMENTS = json.dumps({"a": {"b": '}"</tool_call>\\'}})
 CALL = HERMES.head("f") + ARGUMENTS + HERMES.tail
 LLAMA_CALL = LLAMA.head("f2") + ARGUMENTS + LLAMA.tail
@@ -51,14 +51,14 @@ def test_reasoning(thinking, text, reasoning, content):
     assert reply(ReplyFormat(thinking), *text) == (reasoning, content, [], "stop")
 
 
-@pytest.mark.parametrize("form", [AUTO, SURE])
+@pytest.mark.parametrize("form", [AUTO, CONSTRAINED])
 def test_hermes_calls(form):
     text = f"<think>{CALL}</think>\n\nLet me see.\n{CALL}\n{CALL}\n"
     assert reply(form, *text) == (CALL, "Let me see.", [("f", ARGUMENTS)] * 2, "tool_calls")
     assert reply(form, CALL, reason="length")[3] == "length"
 
 
-@pytest.mark.parametrize("form", [LLAMA_AUTO, LLAMA_SURE])
+@pytest.mark.parametrize("form", [LLAMA_AUTO, LLAMA_CONSTRAINED])
 def test_llama_calls(form):
     text = f"{LLAMA_CALL}; {LLAMA_CALL}"
     assert reply(form, *text) == ("", "", [("f2", ARGUMENTS)] * 2, "tool_calls")
@@ -91,7 +91,7 @@ def test_a_malformed_call_is_content(body):
 
 
 def test_sure_arguments_and_plain_text_are_not_held_back():
-    first, second = pieces(SURE, [HERMES.head("f") + '{"a"', ": 1"])
+    first, second = pieces(CONSTRAINED, [HERMES.head("f") + '{"a"', ": 1"])
     assert [first.tool_calls[0].arguments, second.tool_calls[0].arguments] == ['{"a"', ": 1"]
     assert second.finish_reason == "stop"  # a stop string cut the call short
     assert [piece.content for piece in pieces(AUTO, ["a <b", " c", ""])] == ["a <b", " c", ""]
@@ -111,7 +111,9 @@ FRAGMENTS += ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(
-    st.sampled_from([AUTO, SURE, LLAMA_AUTO, LLAMA_SURE, replace(AUTO, thinking="open")]),
+    st.sampled_from(
+        [AUTO, CONSTRAINED, LLAMA_AUTO, LLAMA_CONSTRAINED, replace(AUTO, thinking="open")]
+    ),
     st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join),
     st.lists(st.integers(0, 200), max_size=12).map(sorted),
 )
@@ -123,7 +125,7 @@ def test_any_grouping_gives_the_same_reply(form, text, cuts):
         assert whole[1] == text
 
 
-@pytest.mark.parametrize("form", [AUTO, SURE, LLAMA_AUTO, replace(AUTO, thinking="open")])
+@pytest.mark.parametrize("form", [AUTO, CONSTRAINED, LLAMA_AUTO, replace(AUTO, thinking="open")])
 @pytest.mark.parametrize(
     ("start", "unit"),
     [
