@@ -27,6 +27,7 @@ _CHECK_FLAGS = (
     "kernels",
     "attention",
     "dtype",
+    "kv_cache_dtype",
     "quantization",
     "enforce_eager",
     "load_format",

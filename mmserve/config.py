@@ -7,6 +7,7 @@ from typing import Any
 
 PAGE_SIZE = 16
 MIB, GIB = 2**20, 2**30
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DRAFT_LIMITS = {"draft_steps": 16, "draft_topk": 16, "draft_tokens": 257}
 
 
@@ -46,7 +47,10 @@ class EngineOptions:
         "auto",
         "auto is bfloat16 on a GPU (float16 before Ampere); on a CPU it is float32 with 16-bit "
         "products, or float16 with int8",
-        ("auto", "float32", "bfloat16", "float16"),
+        _DTYPES,
+    )
+    kv_cache_dtype: str = option(
+        "auto", "float32, bfloat16 or float16; auto follows dtype, and on a GPU they must agree"
     )
     tensor_parallel_size: int = option(1, "processes, each with a share of the model", short="tp")
     rank_timeout: float = option(60.0, "seconds after which a silent engine or rank is frozen")
@@ -104,6 +108,11 @@ class EngineOptions:
             if isinstance(value := getattr(self, item.name), os.PathLike):
                 object.__setattr__(self, item.name, os.fspath(value))
         check_fields(self)
+        if self.kv_cache_dtype not in _DTYPES:
+            why = "there is no fp8 KV cache, so " if "fp8" in str(self.kv_cache_dtype) else ""
+            raise ConfigError(
+                f"{why}kv_cache_dtype must be one of {', '.join(_DTYPES)}: {self.kv_cache_dtype!r}"
+            )
         if self.max_total_tokens is not None and self.max_total_tokens < PAGE_SIZE:
             raise ConfigError(f"max_total_tokens must be at least one page of {PAGE_SIZE} tokens")
         for name, limit in _DRAFT_LIMITS.items():

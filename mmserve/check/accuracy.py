@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from mmserve.check.compare import coarser, product_precision
+from mmserve.check.compare import coarser, matmul_precision
 from mmserve.check.machine import free_host_memory
 from mmserve.check.report import Mismatch, Report, Skip, release_memory
 from mmserve.check.rounding import add_rounding
@@ -77,7 +77,8 @@ def _compare(
 
     expected, explained = reference(), 0.0
     kernels, int8 = kernels_for(options), options.quantization == "int8"
-    precision = coarser(product_precision(kernels), kernels.cache_dtype)
+    weight_dtype = getattr(torch, options.dtype.replace("auto", "float32"))
+    precision = coarser(matmul_precision(kernels), kernels.cache_dtype, weight_dtype)
     if int8 or precision != torch.float32:
         add_rounding(model, kernels, precision, int8)
         explained = _rms(reference() - expected)

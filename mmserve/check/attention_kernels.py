@@ -10,7 +10,7 @@ from torch import Tensor
 from mmserve.check import reference
 from mmserve.check.compare import (
     coarser,
-    product_precision,
+    matmul_precision,
     require_close,
     require_independent_rows,
     require_same_bits,
@@ -194,5 +194,5 @@ def _windows(kernels: Any, vision: VisionConfig) -> str:
         for rows in (slice(*ends) for ends in pairwise(starts)):
             expected.append(reference.attention(q[rows], k[rows], v[rows], causal=False))
         actual.append(kernels.varlen_attention(qkv, rotation, int32(kernels, starts), max(lengths)))
-    precision = coarser(product_precision(kernels), kernels.cache_dtype)
+    precision = coarser(matmul_precision(kernels), kernels.dtype)
     return require_close(torch.cat(actual), torch.cat(expected), precision)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.check import reference
-from mmserve.check.compare import coarser, product_precision, require_close
+from mmserve.check.compare import coarser, matmul_precision, require_close
 from mmserve.check.pool import Pool, Query, int32, normal, span
 from mmserve.check.report import Report, Skip
 from mmserve.check.results import OURS
@@ -151,7 +151,7 @@ def _tower(kernels: Kernels, heads: int, dim: int, patches: int, window: int, ou
         by_window = [x.unflatten(0, (-1, window)).transpose(1, 2) for x in (q, k, v)]
         attend = partial(F.scaled_dot_product_attention, *by_window)
         result = attend().transpose(1, 2).reshape(patches, -1)
-    precision = coarser(product_precision(kernels), kernels.dtype)
+    precision = coarser(matmul_precision(kernels), kernels.dtype)
     return _checked_seconds(kernels, attend, result, expected, precision)
 
 

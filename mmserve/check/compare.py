@@ -17,9 +17,9 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _INT8_TOLERANCE = 5e-3
 
 
-def product_precision(kernels: Kernels) -> torch.dtype:
+def matmul_precision(kernels: Kernels) -> torch.dtype:
     """Tensor cores truncate their sums and integers round their factors: float16 allows both."""
-    return torch.float32 if kernels.product_dtype == torch.float32 else torch.float16
+    return torch.float32 if kernels.matmul_dtype == torch.float32 else torch.float16
 
 
 def coarser(*dtypes: torch.dtype) -> torch.dtype:

@@ -24,7 +24,7 @@ def machine_facts(kernels: Kernels, quantization: str) -> dict[str, Any]:
         facts["cuda"] = torch.version.cuda
     facts |= {"device": kernels.device.type, "kernels": kernels.name}
     facts["dtype"] = str(kernels.cache_dtype).removeprefix("torch.")
-    facts["products"] = str(kernels.product_dtype).removeprefix("torch.")
+    facts["products"] = str(kernels.matmul_dtype).removeprefix("torch.")
     facts["quantization"] = quantization
     facts["python"] = sys.version.split()[0]
     for package in _PACKAGES:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from mmserve.check.compare import coarser, product_precision, require_close, require_close_in_int8
+from mmserve.check.compare import coarser, matmul_precision, require_close, require_close_in_int8
 from mmserve.check.pool import normal
 from mmserve.check.reference import float64, int8_matmul
 from mmserve.check.report import Report
@@ -54,7 +54,7 @@ def _ours(
         require_close_in_int8(result, int8_matmul(kernels, x[some_rows], weight[columns]))
     else:
         expected = float64(x[some_rows]) @ float64(weight[columns]).T
-        require_close(result, expected, coarser(product_precision(kernels), result.dtype))
+        require_close(result, expected, coarser(matmul_precision(kernels), result.dtype))
     return seconds_each(kernels.device, partial(kernels.linear, x), matrices)
 
 

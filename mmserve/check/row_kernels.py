@@ -9,7 +9,7 @@ from torch import Tensor
 from mmserve.check import reference
 from mmserve.check.compare import (
     coarser,
-    product_precision,
+    matmul_precision,
     require_close,
     require_close_in_int8,
     require_independent_rows,
@@ -82,7 +82,7 @@ def _matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
     columns = torch.linspace(0, out_features - 1, _REFERENCE_COLUMNS).long()
     head = x[:_REFERENCE_ROWS]
     expected = float64(head) @ float64(weight[columns]).T + float64(bias[columns])
-    precision = product_precision(kernels)
+    precision = matmul_precision(kernels)
     require_close(kernels.logits(head, matrix)[:, columns], expected, precision)
     result = kernels.linear(head, matrix)[:, columns]
     closeness = require_close(result, expected, coarser(precision, result.dtype))

@@ -12,6 +12,7 @@ from mmserve.distributed.ranks import Ranks
 from mmserve.engine.budgets import choose_budget
 from mmserve.engine.memory_plan import plan_memory
 from mmserve.engine.sizing import longest_context
+from mmserve.kernels import check_triton_cache_dtype
 from mmserve.kernels.flashinfer.memory import LOADED_BYTES
 from mmserve.models.model_config import load_model_config
 
@@ -48,6 +49,7 @@ def make_plan(options: EngineOptions, gpu_memory: float) -> dict[str, Any]:
     longest, gpu_bytes = longest_context(config, options), int(gpu_memory * GIB)
     budget, ranks = choose_budget(options, gpu_bytes), Ranks(0, options.tensor_parallel_size)
     dtype = getattr(torch, options.dtype.replace("auto", "bfloat16"))
+    check_triton_cache_dtype(options.kv_cache_dtype, dtype)
     runtime_bytes = _CONTEXT_BYTES + _NCCL_BYTES * (ranks.size > 1)
     runtime_bytes += LOADED_BYTES * (options.attention == "flashinfer")
     dry_run = DryRun(config, options, budget, ranks, dtype)

@@ -53,7 +53,7 @@ def start_runner(
             f"The context is cut from the model's {longest} tokens to {context}, which is what "
             "fits in the GPU's memory. `mmserve plan` shows where the memory goes"
         )
-    products = torch.int8 if options.quantization == "int8" else kernels.product_dtype
+    products = torch.int8 if options.quantization == "int8" else kernels.matmul_dtype
     info = EngineInfo(
         device=kernels.device.type,
         kernels=kernels.name,

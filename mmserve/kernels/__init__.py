@@ -32,15 +32,16 @@ def load_kernels(
     dtype: str = "auto",
     quantize: bool = False,
     attention: str = "auto",
+    kv_cache_dtype: str = "auto",
 ) -> Kernels:
-    """Resolve the options together. What was asked for is given or refused, never swapped."""
+    """Resolve the options together. An explicit choice is honoured or refused, never replaced."""
     device = resolve_device(name, device)
     if name == "auto":
         name = "triton" if device == "cuda" else "cpu"
-    may_round = dtype == "auto"
+    is_auto = dtype == "auto"
     if device == "cuda":
         dtype = _gpu_dtype(dtype)
-    elif may_round:
+    elif is_auto:
         dtype = "float16" if quantize else "float32"
     if attention == "flashinfer" and (device != "cuda" or dtype == "float32"):
         raise ConfigError("attention flashinfer needs a GPU, and bfloat16 or float16")
@@ -50,8 +51,10 @@ def load_kernels(
             raise ConfigError("the cpu kernels cannot run on device cuda")
         from mmserve.kernels.cpu import CpuKernels
 
-        return CpuKernels(getattr(torch, dtype), in_int16=may_round)
+        cache_dtype = None if kv_cache_dtype == "auto" else getattr(torch, kv_cache_dtype)
+        return CpuKernels(getattr(torch, dtype), in_int16=is_auto, cache_dtype=cache_dtype)
 
+    check_triton_cache_dtype(kv_cache_dtype, getattr(torch, dtype))
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device == "cpu" and not interpreted:
         raise ConfigError("the triton kernels need a GPU, or TRITON_INTERPRET=1 to run on a CPU")
@@ -72,6 +75,16 @@ def load_kernels(
         "may change with the load, the caches and speculation"
     )
     return kernels
+
+
+def check_triton_cache_dtype(kv_cache_dtype: str, dtype: torch.dtype) -> None:
+    """Triton's attention gives keys and values to the tensor cores in the queries' type."""
+    if kv_cache_dtype != "auto" and getattr(torch, kv_cache_dtype) != dtype:
+        name = str(dtype).removeprefix("torch.")
+        raise ConfigError(
+            f"the triton kernels keep the KV cache in the activations' type, which is {name}: "
+            f"use kv_cache_dtype auto, or dtype {kv_cache_dtype}"
+        )
 
 
 def _gpu_dtype(dtype: str) -> str:

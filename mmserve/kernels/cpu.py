@@ -27,7 +27,14 @@ from mmserve.kernels.interface import (
     Penalties,
 )
 from mmserve.kernels.layer_tape import LayerTape
-from mmserve.kernels.native import address, load_extension, new_output, new_output_like, pack_struct
+from mmserve.kernels.native import (
+    address,
+    choose_instruction_set,
+    load_extension,
+    new_output,
+    new_output_like,
+    pack_struct,
+)
 from mmserve.kernels.native import instruction_sets as instruction_sets
 from mmserve.kernels.tape import Recorder
 
@@ -83,8 +90,11 @@ def _wrap_cache(keys: Tensor, values: Tensor, num_kv_heads: int, head_dim: int) 
 
 
 class CpuKernels:
-    """Activations are float32. With `in_int16`, which a 16-bit `cache_dtype` implies, linear
-    layers and a tower's attention multiply in 16-bit integers: see csrc/integers.h.
+    """Activations are always float32.
+
+    `dtype` is the type that float32 weights are held in, and the default for `cache_dtype`. With
+    `in_int16`, which a 16-bit `dtype` implies, linear layers and a vision tower's attention
+    multiply in 16-bit integers on x86: see csrc/integers.h.
     """
 
     name = "cpu"
@@ -92,24 +102,25 @@ class CpuKernels:
     dtype = _FLOAT
 
     def __init__(
-        self, cache_dtype: torch.dtype, instruction_set: str | None = None, in_int16: bool = False
+        self,
+        dtype: torch.dtype,
+        instruction_set: str | None = None,
+        in_int16: bool = False,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
-        self.cache_dtype = cache_dtype
-        supported = instruction_sets()
-        if instruction_set not in (None, *supported):
-            raise ConfigError(f"this processor cannot run the {instruction_set} kernels")
-        instruction_set = instruction_set or supported[-1]
-        self._native: Any = load_extension(instruction_set)
+        self._weight_dtype, self.cache_dtype = dtype, cache_dtype or dtype
+        self.instruction_set = choose_instruction_set(instruction_set)
+        self._native: Any = load_extension(self.instruction_set)
         self._weight_memory = HugePages()
-        # Only x86 has an instruction that makes them faster than floats.
-        in_int16 = (in_int16 or cache_dtype is not _FLOAT) and instruction_set.startswith("avx")
-        self.product_dtype = torch.int16 if in_int16 else _FLOAT
+        # Only x86 has an instruction that makes 16-bit integers faster than floats.
+        in_int16 = (in_int16 or dtype is not _FLOAT) and self.instruction_set.startswith("avx")
+        self.matmul_dtype = torch.int16 if in_int16 else _FLOAT
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
         columns, depth = weight.shape
         if bias is not None:
             bias = F.pad(bias.float(), (0, -columns % _PANEL_WIDTH))
-        if quantize or self.product_dtype is torch.int16:
+        if quantize or self.matmul_dtype is torch.int16:
             data, scales = self._pack_integers(weight, torch.int8 if quantize else torch.int16)
         else:
             data, scales = self._pack_floats(weight), None
@@ -117,7 +128,7 @@ class CpuKernels:
         return _Matrix(data, bias, columns, depth, scales, packed)
 
     def _pack_floats(self, weight: Tensor) -> Tensor:
-        dtype = self.cache_dtype if weight.dtype is _FLOAT else weight.dtype
+        dtype = self._weight_dtype if weight.dtype is _FLOAT else weight.dtype
         if padding := -len(weight) % _PANEL_WIDTH:
             weight = F.pad(weight, (0, 0, 0, padding))
         halves = weight.reshape(-1, 2, _PANEL_WIDTH // 2, weight.shape[1])
@@ -208,7 +219,7 @@ class CpuKernels:
         parts: int,
     ) -> None:
         heads, head_dim = qkv.shape[2:]
-        native, in_int16 = self._native, self.product_dtype is torch.int16
+        native, in_int16 = self._native, self.matmul_dtype is torch.int16
         (native.varlen_attention_in_int16 if in_int16 else native.varlen_attention_in_float32)(
             address(qkv),
             address(rotation),

@@ -131,7 +131,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations
     cache_dtype: torch.dtype
-    product_dtype: torch.dtype  # of the factors in a linear layer that is not quantised
+    matmul_dtype: torch.dtype  # of the factors in a linear layer that is not quantised
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
         """Take a host [out, in] weight of any size, in float32, bfloat16 or float16.

@@ -4,6 +4,7 @@ The functions for arguments also accept placeholders, which is what makes every 
 """
 
 import importlib
+import os
 import struct
 from types import ModuleType
 from typing import Any, cast
@@ -18,6 +19,18 @@ from mmserve.kernels.placeholders import Buffer, NotRecordable, Placeholder, Str
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, the best last."""
     return str(load_extension("portable").instruction_sets).split()
+
+
+def choose_instruction_set(wanted: str | None = None) -> str:
+    """The build that is wanted, or else the one that the environment names, or else the best."""
+    supported = instruction_sets()
+    chosen = wanted or os.environ.get("MMSERVE_CPU_KERNELS") or supported[-1]
+    if chosen not in supported:
+        source = "" if wanted else " that MMSERVE_CPU_KERNELS names"
+        raise ConfigError(
+            f"this processor cannot run the {chosen} kernels{source}, only {', '.join(supported)}"
+        )
+    return chosen
 
 
 def load_extension(instruction_set: str) -> ModuleType:

@@ -35,7 +35,8 @@ class Model:
 
 def kernels_for(options: EngineOptions) -> Kernels:
     quantize = options.quantization == "int8"
-    return load_kernels(options.kernels, options.device, options.dtype, quantize, options.attention)
+    choices = options.kernels, options.device, options.dtype, quantize, options.attention
+    return load_kernels(*choices, options.kv_cache_dtype)
 
 
 def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = SINGLE_RANK) -> Model:

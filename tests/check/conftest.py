@@ -5,6 +5,7 @@ import pytest
 
 from mmserve.check.scale import SCALES
 from mmserve.kernels.cpu import CpuKernels
+from mmserve.kernels.placeholders import Placeholder
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +23,12 @@ def damage(monkeypatch):
 
     def plant(operation, fault):
         sound = getattr(CpuKernels, operation)
-        monkeypatch.setattr(
-            CpuKernels, operation, lambda self, *a, **named: fault(sound(self, *a, **named), *a)
-        )
+
+        def damaged(self, *arguments, **named):
+            result = sound(self, *arguments, **named)
+            # A fault is torch arithmetic, which the tape of the decoder's layers would refuse.
+            return result if isinstance(result, Placeholder) else fault(result, *arguments)
+
+        monkeypatch.setattr(CpuKernels, operation, damaged)
 
     return plant

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mmserve.config import ConfigError
+from mmserve.kernels import load_kernels
 from mmserve.kernels.cpu import CpuKernels, instruction_sets
 from mmserve.kernels.huge_pages import HugePages
 from support.kernel_checks import (
@@ -135,6 +136,14 @@ def test_avx2_and_avx512_give_the_same_bits(dtype, quantize):
 def test_a_build_that_cannot_run_here_is_refused():
     with pytest.raises(ConfigError, match="cannot run the sve kernels"):
         CpuKernels(torch.float32, "sve")
+
+
+def test_the_environment_can_name_the_build(build, monkeypatch):
+    monkeypatch.setenv("MMSERVE_CPU_KERNELS", build)
+    assert load_kernels("cpu")._native.__name__ == f"mmserve.kernels._{build}"
+    monkeypatch.setenv("MMSERVE_CPU_KERNELS", "sve")
+    with pytest.raises(ConfigError, match="sve kernels that MMSERVE_CPU_KERNELS names, only"):
+        load_kernels("cpu")
 
 
 def test_weights_in_huge_pages_are_aligned_and_apart():

@@ -19,7 +19,7 @@ def random_weight(n, k, dtype=torch.bfloat16):
 
 def assert_product(kernels, actual, expected):
     """Products in 16-bit integers have to be as precise as float16."""
-    in_int16 = kernels.product_dtype == torch.int16
+    in_int16 = kernels.matmul_dtype == torch.int16
     assert_close(actual, expected, precision=torch.float16 if in_int16 else None)
 
 
@@ -55,7 +55,7 @@ def test_weights_are_narrowed_no_further_than_the_dtype_asked_for(kernels, dtype
     assert (matrix.out_features, matrix.in_features) == (50, 100)
     # float32 weights follow the cache; 16-bit ones stay as they are under float32 activations.
     held = weight.to(kernels.cache_dtype if dtype == torch.float32 else kernels.dtype)
-    if kernels.product_dtype == torch.int16:
+    if kernels.matmul_dtype == torch.int16:
         held = weight
     assert_product(kernels, kernels.logits(x, matrix), float64(x) @ float64(held).T)
 

@@ -23,6 +23,7 @@ PRECISIONS = {
     "default": {},
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
+    "float16_cache": {"dtype": "float32", "kv_cache_dtype": "float16"},
     "int8": {"quantization": "int8"},
 }
 SMALL = DecoderConfig(

@@ -53,6 +53,7 @@ class Harness:
         name = str(model)
         loading = {"draft": str(draft), "dtype": dtype, "kernels": kernels}
         loading["quantization"] = options.pop("quantization", "none")
+        loading["kv_cache_dtype"] = options.pop("kv_cache_dtype", "auto")
         hooks = {name: options.pop(name, None) for name in ("broadcast", "on_encode")}
         self.model, self.prompts = _model(name, **loading), _prompt_builder(name)
         options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)

@@ -40,7 +40,7 @@ class TritonKernels:
         self, device: torch.device, dtype: torch.dtype, tiles: Tiles | None = None
     ) -> None:
         self.device = device
-        self.dtype = self.cache_dtype = self.product_dtype = dtype
+        self.dtype = self.cache_dtype = self.matmul_dtype = dtype
         self.tiles = tiles or default_tiles(device, dtype)
         self.choices = TileChoices()
         self._schedules: WeakKeyDictionary[AttentionBatch, Tensor] = WeakKeyDictionary()
