@@ -17,6 +17,7 @@ ONE_TILE = {"do_image_splitting": False}
 CHAIN = {"draft_steps": 3, "draft_topk": 1, "draft_tokens": 4}
 TREE = {"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}
 LOOPS = {"plain": (False, False), "overlap": (True, False), "graphs": (True, True)}
+ENGINE_ARGUMENTS = ("broadcast", "draft_policy", "on_encode")
 
 
 @dataclass
@@ -46,7 +47,7 @@ def _model(name, **options):
 class Harness:
     """A fresh engine. Speculation is off unless `draft` is given. See LOOPS for `loop`.
 
-    The options are EngineOptions' fields, and the Engine's `broadcast` and `on_encode`.
+    The options are EngineOptions' fields, and any of ENGINE_ARGUMENTS.
     """
 
     def __init__(self, model, draft="none", dtype="auto", kernels="cpu", loop="plain", **options):
@@ -54,12 +55,12 @@ class Harness:
         loading = {"draft": str(draft), "dtype": dtype, "kernels": kernels}
         loading["quantization"] = options.pop("quantization", "none")
         loading["kv_cache_dtype"] = options.pop("kv_cache_dtype", "auto")
-        hooks = {name: options.pop(name, None) for name in ("broadcast", "on_encode")}
+        arguments = {name: options.pop(name, None) for name in ENGINE_ARGUMENTS}
         self.model, self.prompts = _model(name, **loading), _prompt_builder(name)
         options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)
         with like_a_gpu(self.model.kernels, *LOOPS[loop]):
             vocabulary = self.prompts.token_bytes(), self.prompts.special_token_bytes()
-            self.engine = Engine(self.model, options, *vocabulary, **hooks)
+            self.engine = Engine(self.model, options, *vocabulary, **arguments)
         if options.max_total_tokens <= 4096:  # so that reading an unwritten slot cannot go unseen
             self.engine.runner.cache.keys.fill_(float("nan"))
             self.engine.runner.cache.values.fill_(float("nan"))
