@@ -165,7 +165,7 @@ class Engine:
                 deltas += self._process_outputs()
                 self._sample(step, forward_output)
             else:
-                # On a CPU, kernels run on the host's own cores, so there is no wait to fill.
+                # On a CPU, the host runs the kernels itself, so there is nothing to overlap with.
                 forward_output = self._forward(step.scheduler_output)
                 self._sample(step, forward_output)
                 deltas += self._process_outputs()

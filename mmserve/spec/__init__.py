@@ -1,1 +1,1 @@
-"""Speculation: draft heads, n-gram lookup, draft trees and their shapes."""
+"""Speculation: draft heads, n-gram lookup, draft trees and the policy that sizes them."""

@@ -116,5 +116,5 @@ def _attend(queries: Tensor, sources: list[tuple[Tensor, Tensor]]) -> Tensor:
     masks += [rows - depth + ancestor_depth == rows.T for ancestor_depth in range(1, depth + 1)]
     keys, values = (torch.cat(parts, dim=1)[None] for parts in zip(*sources, strict=True))
     mask = torch.cat(masks, dim=1)
-    with torch.autocast(queries.device.type, enabled=False):  # too small to gain by it
+    with torch.autocast(queries.device.type, enabled=False):  # It is too small to benefit.
         return F.scaled_dot_product_attention(queries[None], keys, values, mask, enable_gqa=True)[0]
