@@ -32,13 +32,14 @@ TEXT = "A cup of coffee stands on a red saucer, with a spoon beside it. "
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--tokens-a-step", type=int, default=1)
+    # With more, the draft budget would not let the whole batch decode in one step.
+    parser.add_argument("--tokens-a-step", type=int, default=1, choices=range(1, 5))
     args = parser.parse_args()
     new_tokens, config = args.tokens_a_step, load_model_config(args.model)
     options = EngineOptions(
         args.model, draft="ngram", draft_tokens=new_tokens, draft_steps=new_tokens
     )
-    options = replace(options, max_num_batched_tokens=8192, max_total_tokens=BATCH_SIZE * 700)
+    options = replace(options, max_num_batched_tokens=8192, max_total_tokens=BATCH_SIZE * 900)
     prompts = PromptBuilder(config)
     engine = Engine(load_model(config, options), options, prompts.token_bytes(), overlap=True)
     words = torch.tensor(prompts.text(TEXT, add_special_tokens=False).token_ids)
