@@ -19,7 +19,7 @@ elif platform.machine() == "aarch64":
     INSTRUCTION_SETS["neon"] = ["-march=armv8.2-a+dotprod"]
 # Contraction would let the compiler fuse an expression in one place and not in another.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
-# Scratch memory holds floats and integers in turn.
+# The same scratch memory is read as floats and as integers.
 FLAGS += ["-fno-strict-aliasing"]
 # On ARM, GCC would hoist so many loads that a tile's sums no longer fit in the registers.
 FLAGS += ["-fno-schedule-insns"]

@@ -55,7 +55,7 @@ def check_attention_kernels(
 
 
 class _Sequences(Pool):
-    """Remembers what each sequence holds, and so what its rows should give."""
+    """Fills sequences with random keys and values, and works out the expected results."""
 
     def __init__(self, kernels: Kernels, config: DecoderConfig) -> None:
         self.scale = SCALES[kernels.device.type]
@@ -65,7 +65,7 @@ class _Sequences(Pool):
 
     def random_rows(self, count: int) -> Tensor:
         qkv = normal(self.kernels, count, self.width)
-        self.split(qkv)[0].mul_(3)  # sharp, or a long context would average any error away
+        self.split(qkv)[0].mul_(3)  # sharp attention, or a long context would average errors away
         return qkv
 
     def expected(self, qkv: Tensor, start: int) -> Tensor:

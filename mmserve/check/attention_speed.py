@@ -77,7 +77,7 @@ def _kv_layers(kernels: Kernels, config: DecoderConfig, load: int) -> int:
 def _sdpa(q: Tensor, keys_and_values: Tensor) -> Tensor:
     """Keys and values are dense: [2, requests, KV heads, keys, head_dim]."""
     keys, values = keys_and_values
-    # A group's heads stand as the rows of one query, so that its keys are read once.
+    # A group's heads become the rows of one query, so that its keys are read once.
     by_group = q.view(len(q), keys.shape[1], -1, keys.shape[3])
     return F.scaled_dot_product_attention(by_group, keys, values).flatten(1)
 
@@ -96,7 +96,7 @@ def _paged_attention(kernels: Kernels, config: DecoderConfig, load: int) -> floa
     def attend(layer: int) -> Tensor:
         return kernels.attention(q, pool.cache, layer, batch)
 
-    # A time counts only for the work that SDPA is timed on.
+    # Check that this computes what SDPA is timed on.
     stored = torch.stack(pool.split(qkv)[1:]).to(kernels.cache_dtype).transpose(1, 2)[:, None]
     require_close(attend(0)[-1:], _sdpa(q[-1:].double(), stored.double()))
     return seconds_each(kernels.device, attend, list(range(layers)))
@@ -114,7 +114,7 @@ def _prefill(kernels: Kernels, config: DecoderConfig, length: int, ours: bool) -
     pool = Pool(kernels, config.num_heads, config.num_kv_heads, config.head_dim, 1, length)
     qkv = normal(kernels, length, pool.width, dtype=kernels.cache_dtype).to(kernels.dtype)
     q, k, v = pool.split(qkv)
-    q.mul_(3)  # sharp, or a long context would average any error away
+    q.mul_(3)  # sharp attention, or a long context would average errors away
     n = _CHECKED_ROWS
     expected = [reference.attention(q[:n], k[:n], v[:n]), reference.attention(q[-n:], k, v)]
     attend: Callable[[], Tensor]
@@ -162,7 +162,7 @@ def _checked_seconds(
     expected: list[Tensor],
     precision: torch.dtype,
 ) -> float:
-    """A time counts only for the right result. `expected` is its first and its last rows."""
+    """Time `attend` only if its result is right. `expected` is the first and the last rows."""
     ends = torch.cat([result[:_CHECKED_ROWS], result[-_CHECKED_ROWS:]])
     require_close(ends, torch.cat(expected), precision)
     return seconds_each(kernels.device, lambda _: attend(), range(_CALLS))

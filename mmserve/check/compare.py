@@ -10,7 +10,7 @@ from mmserve.check.report import Mismatch
 from mmserve.kernels.interface import Kernels
 
 # Relative and absolute, for values near 1. The 16-bit ones are two units in the last place, and
-# float32's allows for one chain of 30,000 sums.
+# float32's allows for 30,000 additions in a row.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 # The reference rounds to int8 too, but a value near a tie may round the other way. One of those
 # moves a row of a small matrix by about 2e-3, and so does rounding the result to bfloat16.
@@ -18,7 +18,7 @@ _INT8_TOLERANCE = 5e-3
 
 
 def matmul_precision(kernels: Kernels) -> torch.dtype:
-    """Tensor cores truncate their sums and integers round their factors: float16 allows both."""
+    """float16's tolerance covers the tensor cores' truncated sums and int16's rounded operands."""
     return torch.float32 if kernels.matmul_dtype == torch.float32 else torch.float16
 
 
@@ -27,7 +27,7 @@ def coarser(*dtypes: torch.dtype) -> torch.dtype:
 
 
 def require_close(actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> str:
-    """To the precision of `actual`, unless another is given."""
+    """Compare within the tolerance of the type of `actual`, or of `precision` if given."""
     if actual.shape != expected.shape:
         raise Mismatch(f"the shape is {list(actual.shape)}, not {list(expected.shape)}")
     expected, tolerance = float64(expected), _TOLERANCE[precision or actual.dtype]
@@ -39,7 +39,7 @@ def require_close(actual: Tensor, expected: Tensor, precision: torch.dtype | Non
 
 
 def require_close_in_int8(actual: Tensor, expected: Tensor) -> str:
-    """For products with a standard deviation of 1: the RMS error of each row and each column."""
+    """Bound the RMS error of each row and column, for results with a standard deviation of 1."""
     squares = (float64(actual) - float64(expected)).square()
     # The mean of a short column is too noisy to hold to the limit.
     means = [squares.mean(1), squares.mean(0)] if len(squares) >= 128 else [squares.mean(1)]

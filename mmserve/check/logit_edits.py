@@ -6,14 +6,14 @@ from torch import Tensor
 from mmserve.kernels.interface import ONE_USE, Penalties
 from mmserve.sampling.sampler import bitmask_words
 
-_LINES = 3
+_SEQUENCES = 3
 
 
 def random_penalties(device: torch.device, rows: int, vocab: int, depth: int) -> Penalties:
     values = (
-        torch.randint(3 * ONE_USE, (_LINES, vocab), dtype=torch.int32),
-        torch.randn(_LINES, vocab),
-        torch.randint(_LINES, (rows,)),
+        torch.randint(3 * ONE_USE, (_SEQUENCES, vocab), dtype=torch.int32),
+        torch.randn(_SEQUENCES, vocab),
+        torch.randint(_SEQUENCES, (rows,)),
         torch.rand(rows) + 0.5,
         torch.randn(rows),
         torch.randn(rows),

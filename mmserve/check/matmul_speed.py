@@ -45,7 +45,7 @@ def _ours(
     kernels.linear(x, matrices[0])
     tune_launched(kernels, most_rows)
 
-    # A time counts only for the right result.
+    # Time it only if its result is right.
     some_rows, columns = (
         torch.linspace(0, size - 1, min(size, _CHECKED)).long() for size in (rows, shape[0])
     )

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-def noise_key(stream: int, step: int) -> int:
-    key = (stream + step * 0x9E3779B97F4A7C15) % 2**64
+def noise_key(rng_key: int, output_index: int) -> int:
+    key = (rng_key + output_index * 0x9E3779B97F4A7C15) % 2**64
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     key = (key ^ key >> 27) * 0x94D049BB133111EB % 2**64
     return key ^ key >> 31
@@ -17,13 +17,15 @@ def fmix32(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return np.asarray(h ^ h >> 16, np.uint32)
 
 
-def token_hash(stream: int, step: int, token_ids: ArrayLike) -> NDArray[np.uint32]:
-    high, low = map(np.uint32, divmod(noise_key(stream, step), 2**32))
+def token_hash(rng_key: int, output_index: int, token_ids: ArrayLike) -> NDArray[np.uint32]:
+    high, low = map(np.uint32, divmod(noise_key(rng_key, output_index), 2**32))
     return fmix32(fmix32(np.asarray(token_ids, np.uint32) ^ low) + high)
 
 
-def gumbel(stream: int, step: int, token_ids: ArrayLike) -> NDArray[np.float64]:
-    uniform = ((token_hash(stream, step, token_ids) >> 9).astype(np.float64) + 0.5) * 2.0**-23
+def gumbel(rng_key: int, output_index: int, token_ids: ArrayLike) -> NDArray[np.float64]:
+    uniform = (
+        (token_hash(rng_key, output_index, token_ids) >> 9).astype(np.float64) + 0.5
+    ) * 2.0**-23
     return -np.log(-np.log(uniform))
 
 
@@ -42,8 +44,8 @@ def kept_tokens(
 def sample(
     logits: NDArray[np.float64],
     temperature: float,
-    stream: int,
-    step: int,
+    rng_key: int,
+    output_index: int,
     top_k: int,
     top_p: float,
     min_p: float,
@@ -51,5 +53,5 @@ def sample(
     if temperature == 0:
         return int(np.argmax(logits))
     scaled = logits / temperature
-    perturbed = scaled + gumbel(stream, step, np.arange(len(logits)))
+    perturbed = scaled + gumbel(rng_key, output_index, np.arange(len(logits)))
     return int(np.argmax(np.where(kept_tokens(scaled, top_k, top_p, min_p), perturbed, -np.inf)))

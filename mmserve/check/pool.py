@@ -1,4 +1,4 @@
-"""Inputs for the kernels: a NaN-filled KV pool with shuffled pages, and steps that read it."""
+"""Inputs for the kernels: a NaN-filled KV pool with shuffled pages, and batches that read it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -69,10 +69,10 @@ class Pool:
 
     def store(self, sequence: int, indexes: Iterable[int], qkv: Tensor, layer: int = 1) -> Tensor:
         """Store k and v unrotated, and return q."""
-        no_turn = torch.zeros(len(qkv), self.head_dim, device=qkv.device)
-        no_turn[:, : self.head_dim // 2] = 1
+        no_rotation = torch.zeros(len(qkv), self.head_dim, device=qkv.device)
+        no_rotation[:, : self.head_dim // 2] = 1
         slots = self.slots(sequence, indexes)
-        return self.kernels.rotate_and_store(qkv, no_turn, None, 0.0, self.cache, layer, slots)
+        return self.kernels.rotate_and_store(qkv, no_rotation, None, 0.0, self.cache, layer, slots)
 
     def batch(self, queries: Sequence[Query], first_key: int = 0) -> AttentionBatch:
         counts = [len(query.q) for query in queries]
@@ -94,9 +94,9 @@ class Pool:
         )
 
     def attend(self, *queries: Query, first_key: int = 0, layer: int = 1) -> tuple[Tensor, ...]:
-        """One step; returns the rows of each query."""
+        """Run one batch, and return the result for each query."""
         batch = self.batch(queries, first_key)
-        if not first_key:  # or else it is a draft head's
+        if not first_key:  # a draft head's batches are never planned
             self.kernels.plan_attention(batch, self.cache, self.heads, replayed=False)
         q = torch.cat([query.q for query in queries])
         attended = self.kernels.attention(q, self.cache, layer, batch)
@@ -109,7 +109,7 @@ class Pool:
 
 
 def reference_attention(pool: Pool, q: Tensor, k: Tensor, v: Tensor, first_key: int = 0) -> Tensor:
-    """Over k and v as the cache rounds them."""
+    """Attention in float64, over k and v rounded to the cache's type."""
     stored = pool.kernels.cache_dtype
     return reference.attention(q, k.to(stored), v.to(stored), first_key)
 
@@ -124,7 +124,7 @@ def ancestry(parents: Sequence[int | None], node: int | None) -> list[int]:
 
 
 def tree_query(pool: Pool, sequence: int, start: int, qkv: Tensor, places: Sequence[int]) -> Query:
-    """Store node i of TREE at index start + places[i], and ask for every node."""
+    """Store node i of TREE at index start + places[i], and return a query of all nodes."""
     q = pool.store(sequence, [start + place for place in places], qkv)
     paths = [[start + places[a] for a in ancestry(TREE, node)] for node in range(len(TREE))]
     return Query(sequence, q, [start + len(path) for path in paths], start, paths)

@@ -22,7 +22,7 @@ def float64(tensor: Tensor) -> Tensor:
 
 
 def round_to_int8(x: Tensor, scale_each_block: bool = False) -> Tensor:
-    """The values that int8 holds for each row, in the dtype of x. See docs/quantization.md.
+    """Quantise each row to int8 and back to the dtype of x. See docs/quantization.md.
 
     Rows come back padded to whole blocks, since the rounding errors spread into the padding.
     """
@@ -83,14 +83,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, first_key: int = 0, causal: bool 
 
 def penalised(logits: Tensor, penalties: Penalties) -> Tensor:
     p, logits = penalties, float64(logits)
-    states, drafts = p.token_states[p.lines].cpu(), p.drafts.cpu()
+    states, drafts = p.token_states[p.state_indexes].cpu(), p.drafts.cpu()
     counts = states // ONE_USE + (drafts[:, :, None] == torch.arange(logits.shape[1])).sum(1)
     repetition, frequency, presence = (
         float64(values)[:, None] for values in (p.repetition, p.frequency, p.presence)
     )
     repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
     logits = repeated.where((counts > 0) | (states & IN_PROMPT != 0), logits)
-    logits += float64(p.biases[p.lines]) - counts * frequency - (counts > 0) * presence
+    logits += float64(p.biases[p.state_indexes]) - counts * frequency - (counts > 0) * presence
     banned = (states & IS_STOP != 0) & (p.bans_stops.cpu()[:, None] != 0)
     return logits.masked_fill(banned, -torch.inf)
 

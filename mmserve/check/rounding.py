@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 4096  # bounds the temporary copies of a large weight
 
 @torch.no_grad()
 def add_rounding(model: Any, kernels: Kernels, dtype: torch.dtype, int8: bool) -> None:
-    """Changes the model to round its residual stream, and linear layers' factors and results."""
+    """Make the model round its residual stream, and its linear layers' operands and results."""
 
     def round_weight(weight: Tensor) -> Tensor:
         weight = _round(weight, dtype)
@@ -44,6 +44,6 @@ def add_rounding(model: Any, kernels: Kernels, dtype: torch.dtype, int8: bool) -
 
 
 def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To the precision of `dtype`, but with float32's range, so that nothing overflows."""
+    """Round to the precision of `dtype`, but with float32's range to avoid overflow."""
     unit = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
     return ((x.view(torch.int32) + unit // 2) & -unit).view(torch.float32)

@@ -28,7 +28,7 @@ _REFERENCE_ROWS, _REFERENCE_COLUMNS = 130, 512  # float64 on the host is slow
 
 
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
-    """(out features, in features)."""
+    """Each linear layer's (out features, in features)."""
     hidden, inner = config.hidden_size, config.intermediate_size
     return {
         "qkv": ((config.num_heads + 2 * config.num_kv_heads) * config.head_dim, hidden),
@@ -133,7 +133,7 @@ def _add_linear(kernels: Kernels, out_features: int, in_features: int) -> str:
 
 
 def _sums_in_parts(kernels: Kernels, out_features: int, in_features: int) -> str:
-    """As if each part were on a rank of its own."""
+    """Compute each part of K by itself, as a row-parallel rank would."""
     assert isinstance(kernels, SumsInParts)
     weight, x = random_weight(kernels, out_features, in_features), _inputs(kernels, in_features)
     length = kernels.part_length(in_features)

@@ -34,8 +34,8 @@ def _sampling_columns(kernels: Kernels, rows: int) -> list[Tensor]:
     """The tensors of `Noise`, then those of `Filters`."""
     settings = torch.tensor(_SAMPLING)[torch.arange(rows) % len(_SAMPLING)]
     temperatures, top_k, top_p, min_p = settings.T.contiguous()
-    streams, steps = torch.randint(-(2**62), 2**62, (rows,)), torch.arange(rows).int()
-    columns = temperatures, streams, steps, top_k.int(), top_p, min_p
+    rng_keys, output_indexes = torch.randint(-(2**62), 2**62, (rows,)), torch.arange(rows).int()
+    columns = temperatures, rng_keys, output_indexes, top_k.int(), top_p, min_p
     return [column.to(kernels.device, copy=True) for column in columns]
 
 
@@ -94,11 +94,13 @@ def _perturb(kernels: Kernels, vocab: int) -> str:
     logits, on_device = _logits(kernels, len(token_ids)), int32(kernels, token_ids)
     columns = _sampling_columns(kernels, len(logits))[:3]
     expected = float64(logits).numpy()
-    for row, temperature, stream, step in zip(
+    for row, temperature, rng_key, output_index in zip(
         expected, *(column.tolist() for column in columns), strict=True
     ):
         if temperature:
-            np.add(row / temperature, noise.gumbel(stream, step, token_ids.numpy()), out=row)
+            np.add(
+                row / temperature, noise.gumbel(rng_key, output_index, token_ids.numpy()), out=row
+            )
     closeness = require_close(perturb(logits, *columns), torch.from_numpy(expected))
     return f"{closeness}; {require_independent_rows(perturb, logits, *columns)}"
 

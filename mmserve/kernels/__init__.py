@@ -1,4 +1,4 @@
-"""Every reduction of the decoder, behind one interface with a CPU and a Triton back end."""
+"""The model's arithmetic, behind one interface with a CPU and a Triton back end."""
 
 import logging
 import os

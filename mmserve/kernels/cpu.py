@@ -40,7 +40,7 @@ from mmserve.kernels.tape import Recorder
 
 _PANEL_WIDTH = 16
 _BLOCK_DEPTH = 64
-_PACKED_AT_ONCE = 1024  # columns; bounds the float32 copy
+_PACKED_AT_ONCE = 1024  # output columns, which bounds the temporary float32 copy
 _STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8)
 _STORAGE_CODES = {dtype: code for code, dtype in enumerate(_STORAGE_TYPES)}
 _ACTIVATION_CODES = {"gelu": 0, "gelu_tanh": 1, "quick_gelu": 2}
@@ -72,7 +72,7 @@ def _batch_struct(batch: AttentionBatch) -> bytes:
     )
 
 
-# These two keep their structs of csrc/dispatch.h ready.
+# These two carry their packed C++ structs (see csrc/dispatch.h), so that no call has to build one.
 @dataclass(frozen=True)
 class _Matrix(Matrix):
     struct: bytes = b""
@@ -163,7 +163,7 @@ class CpuKernels:
         return self.linear(x, matrix)
 
     def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.out_features % (2 * _PANEL_WIDTH):  # the up half must start a panel
+        if matrix.out_features % (2 * _PANEL_WIDTH):  # fusing needs `up` to start on a panel
             return self.silu_mul(self.linear(x, matrix))
         return self._linear(x, matrix, gated=True)
 
@@ -310,7 +310,7 @@ class CpuKernels:
         settings = pack_struct(
             address(p.token_states, torch.int32),
             address(p.biases),
-            address(p.lines, torch.int64),
+            address(p.state_indexes, torch.int64),
             *map(address, (p.repetition, p.frequency, p.presence)),
             address(p.bans_stops, torch.int32),
             address(p.drafts, torch.int64),

@@ -6,7 +6,7 @@ import torch
 
 
 def driver_problem() -> str | None:
-    """A driver runs any CUDA of its own major version or an earlier one."""
+    """Explain a driver that is too old. One runs any CUDA up to its own major version."""
     needed, version = torch.version.cuda, _driver_version()
     if not (needed and version) or version // 1000 >= int(needed.split(".")[0]):
         return None

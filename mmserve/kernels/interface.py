@@ -1,8 +1,9 @@
 """The operations that every back end provides.
 
-Each output row depends on its own inputs alone, to the bit: not on the other rows, their number,
-the row's place among them or the thread count. Tensors are contiguous and on `device`;
-activations are [rows, width] in `dtype`, and sums are in float32.
+A row is one token or one image patch. Every operation is batch-invariant: the bits of an output row
+depend only on that row's inputs, and not on the other rows, its place among them or the number of
+threads. Tensors are contiguous and on `device`. Activations are [rows, width] in `dtype`, and sums
+are accumulated in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
-# A token's state in a sequence is the sum of two flags, and of ONE_USE for each use in the answer.
+# An entry of `Penalties.token_states` is the sum of these two flags, where they apply, and of
+# ONE_USE for each time that the token occurs in the output.
 IN_PROMPT, IS_STOP, ONE_USE = 1, 2, 4
 
 
@@ -25,14 +27,14 @@ class Matrix:
     bias: Tensor | None  # float32
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # float32, of weights that are held as integers
+    scales: Tensor | None = None  # float32, one for each output, if the weights are integers
 
 
 @dataclass(frozen=True)
 class KVCache:
-    """Pages of PAGE_SIZE slots: [layers, pages, ...], the rest laid out by the back end.
+    """Pages of PAGE_SIZE slots, as [layers, pages, ...]. The back end lays out each page.
 
-    Slot s is place s % PAGE_SIZE of page s // PAGE_SIZE. Unwritten slots may hold NaN.
+    Slot s is entry s % PAGE_SIZE of page s // PAGE_SIZE. Unwritten slots may hold NaN.
     """
 
     keys: Tensor
@@ -43,32 +45,32 @@ class KVCache:
 
 @dataclass(frozen=True, eq=False)
 class AttentionBatch:
-    """Which keys each row sees; one form for prefill, decode and draft trees. All int32.
+    """Which keys each row attends to, in prefill, decode and draft trees alike. All int32.
 
     Row t of sequence s attends to the positions p in [first_key, lengths[t]), in that order.
     Below tree_starts[s], position p is stored at index p of the sequence; from there on, at index
-    paths[t, p - tree_starts[s]]. Index i lies in page page_table[table_rows[s], i // PAGE_SIZE].
-    A tree node so gets the bits that it would get in plain decoding.
+    paths[t, p - tree_starts[s]]. Index i lies in page page_table[req_indexes[s], i // PAGE_SIZE].
+    A tree node therefore gets the same bits as it would in plain decoding.
 
-    A sequence may have no rows. Rows after the last sequence's are padding, and get any values.
+    A sequence may have no rows. Rows after the last sequence's are padding, with any results.
     """
 
     query_starts: Tensor  # [sequences + 1]: sequence s owns rows query_starts[s : s + 2]
-    req_indexes: Tensor  # [sequences]
+    req_indexes: Tensor  # [sequences]: each one's row in `page_table`
     page_table: Tensor  # [any, pages]
     lengths: Tensor  # [rows]: the row's position + 1
     tree_starts: Tensor  # [sequences]: without a tree, no less than any of its rows' lengths
     paths: Tensor  # [rows, depth]: a node's ancestors' indexes, then its own; depth 0 if no trees
-    max_query_len: int  # no sequence has more rows
+    max_query_len: int  # an upper bound on the rows of one sequence
     first_key: int = 0  # 1 for draft heads, which have no entry for the first token
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where a pass's rows stand: their angles, their KV slots and the keys that they see."""
+    """What every layer needs to know about the batch of one forward pass."""
 
-    cos_sin: Tensor
-    slots: Tensor
+    cos_sin: Tensor  # float32 [rows, head_dim]: the rotary embedding of each row's position
+    slots: Tensor  # int32 [rows]: where each row's key and value are stored (vLLM's slot_mapping)
     attention: AttentionBatch
 
 
@@ -86,9 +88,10 @@ class LayerShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Noise:
-    """Names each row's Gumbel noise, which is a pure function of (stream, step, token id).
+    """Seeds each row's Gumbel noise, a pure function of (rng_key, output_index, token id).
 
-    With 64-bit wrap-around: key = splitmix64's finaliser of stream + step * 0x9E3779B97F4A7C15.
+    With 64-bit wrap-around: key = splitmix64's finaliser of
+    rng_key + output_index * 0x9E3779B97F4A7C15.
     With 32-bit wrap-around: h = fmix32(fmix32(token id ^ key's low half) + key's high half),
     where fmix32 is MurmurHash3's finaliser. The noise is -log(-log(((h >> 9) + 0.5) * 2**-23)).
     """
@@ -100,25 +103,25 @@ class Noise:
 
 @dataclass(frozen=True)
 class Filters:
-    """Applied in this order to logits / temperature. Tokens that tie stay or go together."""
+    """Applied in this order to logits / temperature. Tied tokens are all kept or all dropped."""
 
     top_k: Tensor  # int32 [rows]; 0 keeps all
-    top_p: Tensor  # float32 [rows]: the fewest best that reach this share of what top_k left
-    min_p: Tensor  # float32 [rows]: those at least this share as likely as the best
+    top_p: Tensor  # float32 [rows]: keeps the best until they have this much of top_k's mass
+    min_p: Tensor  # float32 [rows]: keeps those with min_p times the best probability or more
 
 
 @dataclass(frozen=True)
 class Penalties:
     """How each row's logits are edited, in this order. Each operation rounds once.
 
-    A token's count is its uses in the answer and among the row's drafts. If it has a count or is in
-    the prompt, a positive logit is divided by `repetition` and any other multiplied. Then
-    count * frequency + (presence if count) is subtracted, and its bias is added.
+    A token's count is how often it occurs in the output and in the row's drafts. If it has a count
+    or is in the prompt, a positive logit is divided by `repetition`, and any other is multiplied by
+    it. Then count * frequency + (presence if count) is subtracted, and its bias is added.
     """
 
     token_states: Tensor  # int32 [any, vocabulary]
     biases: Tensor  # float32, like `token_states`
-    lines: Tensor  # int64 [rows]: each row's line in those two
+    state_indexes: Tensor  # int64 [rows]: each row's index into `token_states` and `biases`
     repetition: Tensor  # float32 [rows]
     frequency: Tensor
     presence: Tensor
@@ -130,15 +133,15 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
-    cache_dtype: torch.dtype
-    matmul_dtype: torch.dtype  # of the factors in a linear layer that is not quantised
+    cache_dtype: torch.dtype  # of the KV cache
+    matmul_dtype: torch.dtype  # of the operands in a linear layer that is not quantised
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
-        """Take a host [out, in] weight of any size, in float32, bfloat16 or float16.
+        """Lay out an [out, in] weight of any size, given in float32, bfloat16 or float16.
 
-        With a 16-bit `cache_dtype`, weights are held in 16 bits. With `quantize` they are int8,
-        and a row that meets them is quantised by scales of its own. A column's bits depend on its
-        own weights alone.
+        With a 16-bit `--dtype`, weights are held in 16 bits. With `quantize` they are int8, and
+        each input row is quantised with its own scales. An output column's bits depend only on its
+        own weights, so sharding by columns changes nothing.
         """
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -154,7 +157,7 @@ class Kernels(Protocol):
         """Add linear(x, matrix) to `residual` in place, and return that."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Norm weights are float32, here and below."""
+        """The weights of every norm are float32."""
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add x to `residual` in place, and return its `rms_norm`."""
@@ -168,7 +171,7 @@ class Kernels(Protocol):
         """Apply a vision tower's activation in place, and return x."""
 
     def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        """Uninitialised pages."""
+        """Allocate uninitialised pages."""
 
     def rotate_and_store(
         self,
@@ -190,9 +193,9 @@ class Kernels(Protocol):
     def plan_attention(
         self, batch: AttentionBatch, cache: KVCache, num_heads: int, replayed: bool
     ) -> None:
-        """Called before each pass of the target, outside any graph. It may read the batch.
+        """Prepare for a forward pass of the target model. It runs outside any CUDA graph.
 
-        If the pass is `replayed` from a graph, the same `batch` comes back with new contents.
+        If the pass is `replayed` from a graph, the same `batch` object returns with new contents.
         A draft head's batches are never planned.
         """
 
@@ -202,8 +205,8 @@ class Kernels(Protocol):
     def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         """Copy int32 [sequences, moves] slots in every layer. A slot may move onto itself.
 
-        Each sequence's slots are all read before any is written; sequences share no slot that
-        really moves.
+        Each sequence's sources are all read before any of its targets is written. Two sequences
+        may name the same slot only if it moves onto itself.
         """
 
     def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
@@ -237,19 +240,20 @@ class Kernels(Protocol):
     def varlen_attention(
         self, qkv: Tensor, rotation: Tensor | None, starts: Tensor, longest: int
     ) -> Tensor:
-        """[patches, 3, heads, head_dim] to [patches, width], overwriting q and k.
+        """A vision tower's attention, from [patches, 3, heads, head_dim] to [patches, width].
 
-        The patches of starts[w : w + 2] (int32) see each other, and are at most `longest`.
+        Window w holds the patches from starts[w] to starts[w + 1] (int32), at most `longest` of
+        them, which all attend to each other. q and k are overwritten.
         `rotation` is float32 [2, patches, head_dim / 2], cosines and sines.
         """
 
 
 @runtime_checkable
 class SumsInParts(Protocol):
-    """For a back end that sums a deep layer's inputs in fixed parts, which ranks can then own."""
+    """A back end that splits a large K into fixed parts, which row-parallel ranks can then own."""
 
     def part_length(self, in_features: int) -> int:
-        """The inputs in each part of a layer that is not quantised. The last may have fewer."""
+        """Input features in each part, for a layer that is not quantised. The last may be short."""
 
     def partial_sums(self, x: Tensor, matrix: Matrix, part_length: int) -> Tensor:
         """float32 [parts, rows, out], with no bias. The inputs are some of a layer's parts."""
@@ -260,7 +264,7 @@ class SumsInParts(Protocol):
 
 @runtime_checkable
 class AttendsInParts(Protocol):
-    """For a back end so slow that one layer's attention over a large image would stall a step."""
+    """A back end that can slice a large image's attention, which would otherwise stall a step."""
 
     def varlen_attention_part(
         self,
@@ -271,7 +275,7 @@ class AttendsInParts(Protocol):
         part: int,
         parts: int,
     ) -> None:
-        """Run for each part in order, these leave the bits of `attend_windows` in `out`."""
+        """Called for each part in order, this leaves the bits of `varlen_attention` in `out`."""
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def staged(values: Any, device: torch.device, dtype: type | None = None) -> Tensor:
-    """A host copy to upload from. torch reuses a pinned buffer only once its copy has ended."""
+    """A host copy to upload from. It is safe to drop: torch holds pinned memory until copied."""
     tensor = torch.from_numpy(np.array(values, dtype, order="C"))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 

@@ -14,10 +14,10 @@ class Attention:
         self._kernels, self._ranks, self._eps = loader.kernels, loader.ranks, config.rms_norm_eps
         dim = config.head_dim
         heads, kv_heads = loader.ranks.split_heads(config)
-        # On this rank:
+        # These two count the heads on this rank.
         self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
-        self._shares = [count * dim for count in heads]
-        q = config.num_heads * dim, loader.ranks.own(self._shares)
+        self._shard_sizes = [count * dim for count in heads]
+        q = config.num_heads * dim, loader.ranks.own(self._shard_sizes)
         kv = config.num_kv_heads * dim, slice(kv_heads.start * dim, kv_heads.stop * dim)
         parts = {f"{prefix}.q_proj": q, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
         self.qkv = loader.matrix(parts, width, config.qkv_bias)
@@ -31,13 +31,15 @@ class Attention:
     def store(
         self, x: Tensor, cache: KVCache, layer: int, cos_sin: Tensor, slots: Tensor
     ) -> Tensor:
-        """Write the rows' keys and values, and return their queries."""
+        """Write the tokens' keys and values to the cache, and return their queries."""
         qkv = self._kernels.linear(x, self.qkv)
         return self._kernels.rotate_and_store(
             qkv, cos_sin, self.qk_norm, self._eps, cache, layer, slots
         )
 
-    def __call__(self, x: Tensor, cache: KVCache, layer: int, at: AttentionMetadata) -> Tensor:
-        q = self.store(x, cache, layer, at.cos_sin, at.slots)
-        attended = self._kernels.attention(q, cache, layer, at.attention)
-        return self.output(self._ranks.gather(attended, self._shares))
+    def __call__(
+        self, x: Tensor, cache: KVCache, layer: int, metadata: AttentionMetadata
+    ) -> Tensor:
+        q = self.store(x, cache, layer, metadata.cos_sin, metadata.slots)
+        attended = self._kernels.attention(q, cache, layer, metadata.attention)
+        return self.output(self._ranks.gather(attended, self._shard_sizes))

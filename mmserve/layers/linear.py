@@ -6,46 +6,50 @@ from torch import Tensor
 from mmserve.kernels.interface import SumsInParts
 from mmserve.loading.loader import Loader
 
-_FEW_ROWS = 32  # up to here a collective's latency costs more than its bytes
+_FEW_ROWS = 32  # up to this many, one large collective is faster than two small ones
 
 
 class Embedding:
     def __init__(self, loader: Loader, vocab_size: int, width: int) -> None:
         self._ranks, self._dtype = loader.ranks, loader.kernels.dtype
-        self._shares = loader.ranks.split(width)
+        self._shard_sizes = loader.ranks.split(width)
         table = loader.weights.get("embed_tokens.weight", vocab_size, width)
         dtype = min(table.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
-        self._table = loader.hold(table[:, loader.ranks.own(self._shares)], dtype)
+        self._table = loader.hold(table[:, loader.ranks.own(self._shard_sizes)], dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         columns = self._table.index_select(0, token_ids).to(self._dtype)
-        return self._ranks.gather(columns, self._shares)
+        return self._ranks.gather(columns, self._shard_sizes)
 
 
 class Linear:
     def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool = False) -> None:
         self._kernels, self._ranks = loader.kernels, loader.ranks
-        self._shares = loader.ranks.split(out)
-        self.matrix = loader.matrix({name: (out, loader.ranks.own(self._shares))}, width, bias)
+        self._shard_sizes = loader.ranks.split(out)
+        self.matrix = loader.matrix({name: (out, loader.ranks.own(self._shard_sizes))}, width, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ranks.gather(self._kernels.linear(x, self.matrix), self._shares)
+        return self._ranks.gather(self._kernels.linear(x, self.matrix), self._shard_sizes)
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._ranks.gather(self._kernels.logits(x, self.matrix), self._shares)
+        return self._ranks.gather(self._kernels.logits(x, self.matrix), self._shard_sizes)
 
 
 class RowParallelLinear:
-    """A deep layer whose fixed parts are owned by the ranks, so its input needs no gather."""
+    """A linear layer that is sharded along its input, which therefore needs no all-gather.
+
+    The kernels already sum a large K in fixed parts. Each rank computes some of those parts, and
+    they are added in the usual order, so the bits are the same as on one rank.
+    """
 
     def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool) -> None:
         assert isinstance(loader.kernels, SumsInParts)
         self._kernels, self._ranks = loader.kernels, loader.ranks
         self._part_length = loader.kernels.part_length(width)
-        share = -(-width // self._part_length) // loader.ranks.size * self._part_length
-        self.input_shares = [min(share, width - start) for start in range(0, width, share)]
+        shard = -(-width // self._part_length) // loader.ranks.size * self._part_length
+        self.input_shard_sizes = [min(shard, width - start) for start in range(0, width, shard)]
         weight = loader.weights.get(f"{name}.weight", out, width)
-        self.matrix = loader.kernels.pack(weight[:, loader.ranks.own(self.input_shares)])
+        self.matrix = loader.kernels.pack(weight[:, loader.ranks.own(self.input_shard_sizes)])
         loader.num_bytes += self.matrix.data.nbytes
         self._bias = None
         if bias:
@@ -66,5 +70,5 @@ class RowParallelLinear:
         parts = kernels.partial_sums(x, self.matrix, self._part_length)
         if len(x) <= _FEW_ROWS:
             return kernels.add_parts(ranks.gather_rows(parts), self._bias)
-        own_rows = kernels.add_parts(ranks.scatter_parts(parts), self._bias)
-        return ranks.gather_rows(own_rows)[: len(x)]
+        local_rows = kernels.add_parts(ranks.scatter_parts(parts), self._bias)
+        return ranks.gather_rows(local_rows)[: len(x)]

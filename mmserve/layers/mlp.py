@@ -14,16 +14,16 @@ class Mlp:
         self.down: Linear | RowParallelLinear
         if RowParallelLinear.is_cheaper(loader, hidden, inner):
             self.down = RowParallelLinear(loader, f"{prefix}.down_proj", hidden, inner, bias)
-            self._shares = self.down.input_shares
+            self._shard_sizes = self.down.input_shard_sizes
         else:
             self.down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
-            self._shares = loader.ranks.split(inner)
-        part = inner, loader.ranks.own(self._shares)
+            self._shard_sizes = loader.ranks.split(inner)
+        part = inner, loader.ranks.own(self._shard_sizes)
         parts = {f"{prefix}.gate_proj": part, f"{prefix}.up_proj": part}
         self.gate_up = loader.matrix(parts, hidden, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         gated = self._kernels.linear_silu_mul(x, self.gate_up)
         if isinstance(self.down, Linear):
-            gated = self._ranks.gather(gated, self._shares)
+            gated = self._ranks.gather(gated, self._shard_sizes)
         return self.down(gated)

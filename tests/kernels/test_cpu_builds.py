@@ -1,4 +1,4 @@
-"""The CPU's integer products and window attention, on every build that this processor runs."""
+"""The CPU's integer matmul and window attention, on every build that this processor runs."""
 
 from itertools import accumulate
 

@@ -17,8 +17,8 @@ def random_weight(n, k, dtype=torch.bfloat16):
     return (torch.randint(-127, 128, (n, k)) * scale).to(dtype)
 
 
-def assert_product(kernels, actual, expected):
-    """Products in 16-bit integers have to be as precise as float16."""
+def assert_matmul_close(kernels, actual, expected):
+    """A matmul in 16-bit integers has to be as precise as float16."""
     in_int16 = kernels.matmul_dtype == torch.int16
     assert_close(actual, expected, precision=torch.float16 if in_int16 else None)
 
@@ -41,11 +41,11 @@ def test_linear_and_logits_match_float64(kernels, rows, n, k):
 
     linear = kernels.linear(x, kernels.pack(weight, bias))
     assert linear.dtype == kernels.dtype
-    assert_product(kernels, linear, product + float64(bias))
+    assert_matmul_close(kernels, linear, product + float64(bias))
 
     logits = kernels.logits(x, kernels.pack(weight))
     assert logits.dtype == torch.float32
-    assert_product(kernels, logits, product)
+    assert_matmul_close(kernels, logits, product)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -57,18 +57,20 @@ def test_weights_are_narrowed_no_further_than_the_dtype_asked_for(kernels, dtype
     held = weight.to(kernels.cache_dtype if dtype == torch.float32 else kernels.dtype)
     if kernels.matmul_dtype == torch.int16:
         held = weight
-    assert_product(kernels, kernels.logits(x, matrix), float64(x) @ float64(held).T)
+    assert_matmul_close(kernels, kernels.logits(x, matrix), float64(x) @ float64(held).T)
 
 
 def test_a_strided_weight_is_packed_by_its_values(kernels):
     x, weight = normal(kernels, 2, 30), random_weight(30, 20).T
-    assert_product(kernels, kernels.linear(x, kernels.pack(weight)), float64(x) @ float64(weight).T)
+    assert_matmul_close(
+        kernels, kernels.linear(x, kernels.pack(weight)), float64(x) @ float64(weight).T
+    )
 
 
 def test_a_row_of_nan_does_not_reach_its_neighbours(kernels):
     x, weight = normal(kernels, 3, 21), random_weight(10, 21)
     x[1] = torch.nan
-    assert_product(
+    assert_matmul_close(
         kernels, kernels.linear(x, kernels.pack(weight))[::2], float64(x[::2]) @ float64(weight).T
     )
 

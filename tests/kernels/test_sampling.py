@@ -24,8 +24,8 @@ LONG = 8200  # past one tile of every back end, and no multiple of a vector
 
 class Row(NamedTuple):
     temperature: float = 1.0
-    stream: int = 0
-    step: int = 0
+    rng_key: int = 0
+    output_index: int = 0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -56,20 +56,22 @@ def random_logits(kernels, rows, vocab):
     return normal(kernels, rows, vocab, dtype=torch.float32) * 2
 
 
-def stream_favouring(token, vocab, margin):
-    """A stream whose noise lifts `token` above every other by `margin`."""
-    for stream in range(10**6):
-        noise = kernel_noise.gumbel(stream, 0, np.arange(vocab))
+def rng_key_favouring(token, vocab, margin):
+    """An RNG key whose noise lifts `token` above every other by `margin`."""
+    for rng_key in range(10**6):
+        noise = kernel_noise.gumbel(rng_key, 0, np.arange(vocab))
         if noise[token] - np.delete(noise, token).max() > margin:
-            return stream
-    raise AssertionError("no such stream")
+            return rng_key
+    raise AssertionError("no such RNG key")
 
 
 def test_perturb_adds_the_documented_noise(kernels):
     rows = [Row(1.0, 0, 0), Row(0.5, -1, 7), Row(2.0, 2**63 - 1, 2**31 - 1), Row(0.7, -(2**63), 1)]
     token_ids = [0, 2**31 - 1, *torch.randperm(152_000)[:1100].tolist()]
     logits = random_logits(kernels, len(rows), len(token_ids))
-    noise = np.stack([kernel_noise.gumbel(row.stream, row.step, token_ids) for row in rows])
+    noise = np.stack(
+        [kernel_noise.gumbel(row.rng_key, row.output_index, token_ids) for row in rows]
+    )
     temperatures = torch.tensor([[row.temperature] for row in rows], dtype=torch.float64)
     expected = float64(logits) / temperatures + torch.from_numpy(noise)
     assert_close(perturb(kernels, logits, rows, token_ids), expected)
@@ -80,7 +82,7 @@ def test_the_noise_is_finite_and_exact_at_both_ends_of_the_hash(kernels):
     token_ids = [1176043, 13378694]
     assert (kernel_noise.token_hash(1, 0, token_ids) >> 9).tolist() == [2**23 - 1, 0]
     expected = torch.tensor([[1 - 2.0**-24, 2.0**-24]], dtype=torch.float64).log().neg().log().neg()
-    assert_close(perturb(kernels, torch.zeros(1, 2), [Row(stream=1)], token_ids), expected)
+    assert_close(perturb(kernels, torch.zeros(1, 2), [Row(rng_key=1)], token_ids), expected)
 
 
 def test_perturb_leaves_greedy_rows_and_banned_tokens_alone(kernels):
@@ -93,7 +95,7 @@ def test_perturb_leaves_greedy_rows_and_banned_tokens_alone(kernels):
 
 def test_sample_is_the_argmax_of_perturb_to_the_bit(kernels):
     # Logits that cancel the noise, so that rounding alone decides.
-    rows = [Row(0.7, stream, 3) for stream in range(10)]
+    rows = [Row(0.7, rng_key, 3) for rng_key in range(10)]
     logits = (5 - perturb(kernels, torch.zeros(10, 300), rows, range(300))) * 0.7
     expected = perturb(kernels, logits, rows, range(300)).cpu().numpy().argmax(axis=1)
     assert sample(kernels, logits, rows) == expected.tolist()
@@ -111,7 +113,7 @@ def test_sample_matches_float64(kernels, vocab):
         Row(temperature=2, min_p=0.4),
         Row(temperature=3, top_k=30, top_p=0.6, min_p=0.1),
     ]
-    rows = [row._replace(stream=-(7**i), step=i) for i, row in enumerate(settings)]
+    rows = [row._replace(rng_key=-(7**i), output_index=i) for i, row in enumerate(settings)]
     logits = random_logits(kernels, len(rows), vocab)
     logits[:, 1::3] = -INF
     logits[::2] -= 30
@@ -121,7 +123,7 @@ def test_sample_matches_float64(kernels, vocab):
 
 PROBABILITIES = [0.15, 0.25, 0.1, 0.05, 0.3, 0.15]  # by token id
 BEST_FIRST = [4, 1, 0, 5, 2, 3]
-FAVOURING = {token: stream_favouring(token, 6, margin=4) for token in range(6)}
+FAVOURING = {token: rng_key_favouring(token, 6, margin=4) for token in range(6)}
 
 
 @pytest.mark.parametrize(
@@ -147,9 +149,9 @@ FAVOURING = {token: stream_favouring(token, 6, margin=4) for token in range(6)}
     ids=str,
 )
 def test_filters_keep_exactly_the_documented_tokens(kernels, row, num_kept):
-    # Under a stream that favours it, a token is sampled if and only if it is kept.
+    # Under an RNG key that favours it, a token is sampled if and only if it is kept.
     last_kept, first_dropped = BEST_FIRST[num_kept - 1], BEST_FIRST[num_kept : num_kept + 1]
-    rows = [row._replace(stream=FAVOURING[token]) for token in (last_kept, *first_dropped)]
+    rows = [row._replace(rng_key=FAVOURING[token]) for token in (last_kept, *first_dropped)]
     # The shift puts the logits on both sides of zero.
     logits = (torch.tensor(PROBABILITIES).log() + 1.5).repeat(len(rows), 1)
     tokens = sample(kernels, logits, rows)
@@ -162,7 +164,7 @@ def test_filters_keep_exactly_the_documented_tokens(kernels, row, num_kept):
 )
 def test_filters_on_a_flat_distribution(kernels, row):
     """The kept tokens lie all over the vocabulary, and the winner among all is seldom one."""
-    rows = [row._replace(stream=stream) for stream in range(2)]
+    rows = [row._replace(rng_key=rng_key) for rng_key in range(2)]
     logits = random_logits(kernels, len(rows), LONG) / 8
     expected = [
         kernel_noise.sample(x.cpu().double().numpy(), *rows[i]) for i, x in enumerate(logits)
@@ -181,7 +183,7 @@ def test_logits_that_rise_as_the_noise_falls(kernels):
 def test_top_k_tells_neighbouring_floats_apart(kernels):
     logits = torch.zeros(2, 6)
     logits[:, [1, 2]] = torch.tensor([1.0, 1.0 + 2**-23])
-    rows = [Row(stream=FAVOURING[1], top_k=top_k) for top_k in (1, 2)]
+    rows = [Row(rng_key=FAVOURING[1], top_k=top_k) for top_k in (1, 2)]
     assert sample(kernels, logits, rows) == [2, 1]
 
 

@@ -50,13 +50,13 @@ HEAD_DIM, DRAFT_VOCAB = 128, 32000
 # The most for one block, in KiB, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 # Every instruction of one kind sums the same products, whatever its width.
-WARP_PRODUCT = r"mma\.sync\.aligned\.m16n8k{}\."
+WARP_MMA = r"mma\.sync\.aligned\.m16n8k{}\."
 TENSOR_CORE = {
     90: r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k{}\.",
-    100: r"tcgen05\.mma\.|" + WARP_PRODUCT,
+    100: r"tcgen05\.mma\.|" + WARP_MMA,
 }
 EXHAUSTIVE = os.environ.get("MMSERVE_TEST_EXHAUSTIVE") == "1"
-WITH_PRODUCTS = ("matmul_kernel", "attention_kernel", "window_attention_kernel")
+WITH_MMA = ("matmul_kernel", "attention_kernel", "window_attention_kernel")
 
 
 @pytest.fixture(params=[80, 89, 90, 100, 120], ids="sm_{}".format)
@@ -201,8 +201,8 @@ def defined_kernels():
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
-def check_binary(binary, architecture, product_depth):
-    """`product_depth` is the K of its tensor-core instructions, or None if it may have none."""
+def check_binary(binary, architecture, mma_depth):
+    """`mma_depth` is the K of its tensor-core instructions, or None if it may have none."""
     name, ptx = binary.name, binary.asm["ptx"]
     assert binary.asm["cubin"]
     needed = binary.metadata.shared
@@ -210,22 +210,22 @@ def check_binary(binary, architecture, product_depth):
     assert (binary.metadata.tmem_size or 0) <= 512, f"{name} has too many tensor memory columns"
     assert not re.search(r"\b(atom|red)\.", ptx), f"{name} has an atomic"
     products = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", ptx)
-    if product_depth is None:
+    if mma_depth is None:
         assert not products, f"{name} would round float32 to tf32"
         return
     assert products, f"{name} does not use tensor cores"
-    instruction = TENSOR_CORE.get(architecture, WARP_PRODUCT).format(product_depth)
+    instruction = TENSOR_CORE.get(architecture, WARP_MMA).format(mma_depth)
     is_narrow = binary.metadata.num_warps < 4  # the wider instructions take four warps
-    instruction = WARP_PRODUCT.format(product_depth) if is_narrow else instruction
+    instruction = WARP_MMA.format(mma_depth) if is_narrow else instruction
     assert all(re.match(instruction, product) for product in products), name
     if name in ("matmul_kernel", "attention_kernel"):
         assert re.search(r"cp\.async\.(cg|bulk)", ptx), f"{name} does not fetch ahead in vectors"
 
 
-def check_all(compiled, architecture, product_depths):
+def check_all(compiled, architecture, mma_depths):
     for name, binaries in compiled.items():
         for binary in binaries.values():
-            check_binary(binary, architecture, product_depths.get(name))
+            check_binary(binary, architecture, mma_depths.get(name))
 
 
 def test_every_kernel_and_candidate_compiles(compiled, architecture):
@@ -241,12 +241,12 @@ def test_every_kernel_and_candidate_compiles(compiled, architecture):
     assert set(compiled) == defined_kernels() - {"quantize_kernel"}
     project(kernels, 8, 3584, 9472, operation="partial_sums", part_length=4736)
     launched, only_largest = list(kernels.choices.launched), architecture != 90 and not EXHAUSTIVE
-    references = {name: len(compiled[name]) for name in WITH_PRODUCTS}
+    references = {name: len(compiled[name]) for name in WITH_MMA}
     for kind in dict.fromkeys(map(type, launched)):
         run_candidates(kernels, [shape for shape in launched if type(shape) is kind], only_largest)
-    check_all(compiled, architecture, dict.fromkeys(WITH_PRODUCTS, 16))
+    check_all(compiled, architecture, dict.fromkeys(WITH_MMA, 16))
     tiles = kernels.tiles
-    for name, own in zip(WITH_PRODUCTS, (tiles.matmul, tiles.attention, tiles.window), strict=True):
+    for name, own in zip(WITH_MMA, (tiles.matmul, tiles.attention, tiles.window), strict=True):
         assert len(compiled[name]) > references[name]
         assert only_largest or len(compiled[name]) > len(own.candidates)
 
@@ -270,7 +270,7 @@ def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture,
     kernels.varlen_attention(empty(8, 3, 16, 80, dtype=dtype), None, table(2), 8)
     if EXHAUSTIVE:
         run_model(kernels, model, 8192)
-    assert set(compiled) > set(WITH_PRODUCTS)
+    assert set(compiled) > set(WITH_MMA)
     check_all(compiled, architecture, {})
 
 
@@ -286,7 +286,7 @@ def test_no_row_count_or_alignment_needs_a_binary_of_its_own(monkeypatch, name):
     assert sum(kernel == "attention_kernel" for kernel, *_ in needed) == 1
 
 
-def test_one_stream_is_shared_out_within_bounds(monkeypatch):
+def test_one_sequence_is_shared_out_within_bounds(monkeypatch):
     launches = {}
 
     def record(kernel, *arguments, grid, **options):

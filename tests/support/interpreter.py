@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter the chores that take most of its time and change no result."""
+"""Speeds up Triton's interpreter by skipping or caching work that changes no result."""
 
 import functools
 from dataclasses import replace

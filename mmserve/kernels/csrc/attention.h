@@ -1,7 +1,8 @@
 // Paged attention for prefill, decode and draft trees.
 //
-// A score is one chain along head_dim, and an output one chain along the keys in position order.
-// Softmax takes a row's true maximum first. So there are no tiles whose edges could move a bit.
+// A score is accumulated in order along head_dim, and an output along the keys in position order.
+// The softmax is not online: it takes the whole row's maximum first. So no result depends on where
+// a tile or a chunk of the prompt ends.
 #pragma once
 
 #include "cache.h"
@@ -10,7 +11,7 @@
 namespace {
 
 constexpr int64_t kQueriesPerTask = 24;
-constexpr int64_t kPagesAhead = 4;  // how far ahead of its reading a task fetches
+constexpr int64_t kPagesAhead = 4;  // the prefetch distance
 
 // The fields of interface.py's AttentionBatch.
 struct AttentionBatch {
@@ -28,7 +29,7 @@ struct AttentionTask {
 };
 
 // Turns scores[first:length] into unnormalised weights, and returns their sum.
-float exponentiate(float* scores, int64_t first, int64_t length) {
+float softmax_weights(float* scores, int64_t first, int64_t length) {
   int64_t padded = round_up(length, kLanes);
   std::fill(scores, scores + first, -kInfinity);
   std::fill(scores + length, scores + padded, -kInfinity);
@@ -68,7 +69,7 @@ void attend(const float* q, const LayerCache<Storage>& cache, const AttentionBat
   shared = std::max(shared, batch.first_key);
   int64_t num_pages = ceil_div(extent, kPageSize), score_width = num_pages * kPageSize;
 
-  // Memory is read as one stream of pages: the keys, the values, then the next task's.
+  // Pages are prefetched in reading order: this task's keys, its values, then the next task's.
   int64_t next_pages = ceil_div(batch.lengths[next.first_row], kPageSize);
   auto ahead_of = [&](int64_t place) {
     auto page_at = [&](const AttentionTask& of, int64_t count, int64_t i) {
@@ -91,7 +92,7 @@ void attend(const float* q, const LayerCache<Storage>& cache, const AttentionBat
     copy_scaled(q + offset_of(i), scale, queries[i], head_dim);
   std::fill_n(sums.data, num_queries * head_dim, 0.0f);
 
-  // Whole pages: what an unwritten slot gives stays in its own lane, and is never used.
+  // Score whole pages. An unwritten slot may give NaN, but that score is never read.
   Panel<Storage> panels[kMaxTilePanels];
   for (int64_t p = 0; p < num_pages; p += kMaxTilePanels) {
     int count = std::min<int64_t>(kMaxTilePanels, num_pages - p);
@@ -101,11 +102,12 @@ void attend(const float* q, const LayerCache<Storage>& cache, const AttentionBat
                     scores.from(0, p * kPageSize));
   }
 
+  // Move the scores of a tree node's ancestors to their positions, as plain decoding has them.
   for (int64_t i = 0; i < num_queries; ++i) {
     int64_t row = i / group, depth = lengths[row] - tree_start;
     for (int64_t d = 0; d < depth; ++d) path_scores[d] = scores[i][index_of(row, tree_start + d)];
     for (int64_t d = 0; d < depth; ++d) scores[i][tree_start + d] = path_scores[d];
-    totals[i] = exponentiate(scores[i], batch.first_key, lengths[row]);
+    totals[i] = softmax_weights(scores[i], batch.first_key, lengths[row]);
   }
 
   auto add_values = [&](int64_t first_query, int64_t count, int64_t position, int64_t slot,
@@ -130,7 +132,7 @@ void attend(const float* q, const LayerCache<Storage>& cache, const AttentionBat
 
   for (int64_t i = 0; i < num_queries; ++i) {
     copy_scaled(sums[i], totals[i] == 0 ? 0 : 1 / totals[i], sums[i], head_dim);
-    publish(sums[i], out + offset_of(i), head_dim);
+    stream_copy(sums[i], out + offset_of(i), head_dim);
   }
 }
 
@@ -144,7 +146,7 @@ void attention(const float* q, LayerCache<Storage> cache, AttentionBatch batch, 
       for (int64_t row = batch.query_starts[s]; row < end; row += rows_per_task)
         tasks.push_back({s, head, row, std::min(rows_per_task, end - row)});
   int64_t count = tasks.size();
-  share(count, 1, [=, tasks = tasks.data()](int64_t i, int64_t) {
+  parallel_for(count, 1, [=, tasks = tasks.data()](int64_t i, int64_t) {
     attend(q, cache, batch, tasks[i], tasks[std::min(i + 1, count - 1)], heads, out);
   });
 }

@@ -1,4 +1,4 @@
-// The functions that cpu.py calls. It answers for the tensors' types and shapes.
+// The functions that cpu.py calls. They trust it to have checked the tensors' types and shapes.
 #pragma once
 
 #include "python.h"
@@ -32,20 +32,23 @@ Module bind_kernels(const char* name) {
   module.def("activate", activate);
   module.def("rotate_and_store", any_rotate_and_store);
   module.def("attention", any_attention);
-  module.def("move_slots", +[](const AnyCache* cache, Indexes sources, Indexes targets, Size count) {
+  module.def("move_slots", +[](const AnyCache* cache, Indexes sources, Indexes targets,
+                               Size count) {
     cache->visit(0, [&](auto typed) {
       move_slots(typed, cache->layers, cache->pages, sources, targets, count);
     });
   });
   module.def("apply_penalties", apply_penalties);
   module.def("apply_bitmask", apply_bitmask);
-  module.def("sample", +[](In logits, In temperatures, const int64_t* streams, Indexes steps,
-                           Indexes top_k, In top_p, In min_p, int64_t* out, Size rows, Size width) {
-    sample(logits, {temperatures, streams, steps}, top_k, top_p, min_p, out, rows, width);
+  module.def("sample", +[](In logits, In temperatures, const int64_t* rng_keys,
+                           Indexes output_indexes, Indexes top_k, In top_p, In min_p, int64_t* out,
+                           Size rows, Size width) {
+    sample(logits, {temperatures, rng_keys, output_indexes}, top_k, top_p, min_p, out, rows, width);
   });
-  module.def("perturb", +[](In logits, In temperatures, const int64_t* streams, Indexes steps,
-                            Indexes token_ids, float* out, Size rows, Size width) {
-    perturb(logits, {temperatures, streams, steps}, token_ids, out, rows, width);
+  module.def("perturb", +[](In logits, In temperatures, const int64_t* rng_keys,
+                            Indexes output_indexes, Indexes token_ids, float* out, Size rows,
+                            Size width) {
+    perturb(logits, {temperatures, rng_keys, output_indexes}, token_ids, out, rows, width);
   });
   module.def("log_sum_exp", log_sum_exp);
   module.def("top_k", top_k);

@@ -1,7 +1,7 @@
 // The KV cache's layout, and the kernels that write to it.
 //
 // A page of one head's keys is one panel, [head_dim][16 slots]. A page of its values is
-// head_dim / 16 panels, each [16 slots][16 columns]. Attention is then two panel products.
+// head_dim / 16 panels, each [16 slots][16 columns]. Attention is then two panel matmuls.
 #pragma once
 
 #include "rowwise.h"
@@ -27,7 +27,7 @@ struct LayerCache {
   }
 };
 
-// Element i pairs with i + half.
+// Applies the rotary embedding, in which element i pairs with element i + half.
 void rotate(const float* x, const float* cosines, const float* sines, float* out, int64_t half) {
   for (int64_t i = 0; i < half; i += kLanes) {
     int64_t count = half - i;
@@ -49,7 +49,7 @@ void rotate_and_store(const float* qkv, const float* cos_sin, const float* qk_no
                       LayerCache<Storage> cache, const int32_t* slots, float* q, int64_t rows,
                       int64_t heads) {
   int64_t head_dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * head_dim;
-  publish_rows(q, rows, heads * head_dim, [=](int64_t row, float* rotated) {
+  stream_rows(q, rows, heads * head_dim, [=](int64_t row, float* rotated) {
     const float *queries = qkv + row * width, *keys = queries + heads * head_dim;
     const float *values = keys + cache.kv_heads * head_dim, *angles = cos_sin + row * head_dim;
     for (int64_t head = 0; head < heads; ++head)

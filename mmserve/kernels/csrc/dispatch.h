@@ -14,7 +14,7 @@ void with_float_type(int storage, Body body) {
   storage == kFloat32 ? body(Float32{}) : storage == kBFloat16 ? body(BFloat16{}) : body(Float16{});
 }
 
-// cpu.py packs these two, a 64-bit word for each field.
+// cpu.py packs this struct and AnyCache, with a 64-bit word for each field.
 struct AnyMatrix {
   int64_t storage;
   void* lines;
@@ -26,8 +26,8 @@ struct AnyMatrix {
   void visit(Body body) const {
     auto as = [&](auto type) {
       using Storage = decltype(type);
-      body(Matrix<Storage>{static_cast<Storage*>(lines), scales, bias, ceil_div(columns, kPanelWidth),
-                           depth});
+      body(Matrix<Storage>{static_cast<Storage*>(lines), scales, bias,
+                           ceil_div(columns, kPanelWidth), depth});
     };
     storage == kInt16 ? as(Int16{}) : storage == kInt8 ? as(Int8{}) : with_float_type(storage, as);
   }
@@ -54,16 +54,16 @@ void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* ou
   matrix->visit([&](auto typed) { linear(x, rows, typed, out, width, gated); });
 }
 
-void any_rotate_and_store(const AnyCache* cache, int64_t layer, const float* qkv, const float* cos_sin,
-                          const float* qk_norm, float eps, const int32_t* slots, float* q,
-                          int64_t rows, int64_t heads) {
+void any_rotate_and_store(const AnyCache* cache, int64_t layer, const float* qkv,
+                          const float* cos_sin, const float* qk_norm, float eps,
+                          const int32_t* slots, float* q, int64_t rows, int64_t heads) {
   cache->visit(layer, [&](auto typed) {
     rotate_and_store(qkv, cos_sin, qk_norm, eps, typed, slots, q, rows, heads);
   });
 }
 
-void any_attention(const AnyCache* cache, int64_t layer, const float* q, const AttentionBatch* batch,
-                   int64_t heads, float* out) {
+void any_attention(const AnyCache* cache, int64_t layer, const float* q,
+                   const AttentionBatch* batch, int64_t heads, float* out) {
   cache->visit(layer, [&](auto typed) { attention(q, typed, *batch, heads, out); });
 }
 

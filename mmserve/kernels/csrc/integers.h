@@ -1,4 +1,4 @@
-// Products in 16-bit and 8-bit integers, which processors do two and four times as fast as floats.
+// Matmul in 16-bit and 8-bit integers, which can be two and four times as fast as in floats.
 //
 // The depth is cut into blocks of 64. Each block of an input row has a scale of its own, and each
 // column of weights has one. A block's sum is exact, and the blocks are added in order, in floats.
@@ -30,9 +30,9 @@ struct Int16 {
   uint32_t word;
   using Sum = Ints;
   using Input = int16_t;
-  static constexpr int kPerLine = 2, kZero = 0;
-  // Blocks are scaled by their Euclidean length, which bounds their dot product by 2**30.
-  static constexpr float kLongest = 32760;
+  static constexpr int kPerLine = 2, kZeroPoint = 0;
+  // Each block is scaled to at most this Euclidean norm, which keeps a dot product below 2**30.
+  static constexpr float kMaxNorm = 32760;
 
   static INLINE void read(const Int16* line, Ints* out) {
     UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = load<Ints>(line + i * kLanes);
@@ -43,12 +43,12 @@ struct Int16 {
 };
 
 #ifdef __AVX512VNNI__
-// The instruction takes one side unsigned, so weights are stored with kZero added.
+// The instruction takes one side unsigned, so weights are stored with kZeroPoint added.
 struct Int8 {
   uint32_t word;
   using Sum = Ints;
   using Input = int8_t;
-  static constexpr int kPerLine = 4, kZero = 128;
+  static constexpr int kPerLine = 4, kZeroPoint = 128;
 
   static INLINE void read(const Int8* line, Ints* out) { out[0] = load<Ints>(line); }
   static INLINE Ints multiply_add(Ints x, Ints line, Ints sum) {
@@ -61,7 +61,7 @@ struct Int8 {
   uint32_t word;
   using Sum = Ints;
   using Input = int8_t;
-  static constexpr int kPerLine = 4, kZero = 0;
+  static constexpr int kPerLine = 4, kZeroPoint = 0;
 
   static INLINE void read(const Int8* line, Ints* out) {
     UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = load<Ints>(line + i * kLanes);
@@ -71,12 +71,12 @@ struct Int8 {
   }
 };
 #else
-// Widened to 16 bits: AVX2's own product of bytes is no faster, and it saturates.
+// Bytes are widened to 16 bits, since AVX2's byte multiply is no faster and saturates.
 struct Int8 {
   uint16_t word;
   using Sum = Ints;
   using Input = int16_t;
-  static constexpr int kPerLine = 2, kZero = 0;
+  static constexpr int kPerLine = 2, kZeroPoint = 0;
 
   static INLINE void read(const Int8* line, Ints* out) {
     UNROLLED for (int i = 0; i < kLineVectors; ++i, line += kLanes) {
@@ -95,7 +95,8 @@ struct Int8 {
 };
 #endif
 
-// A block of a quantised row: a word for each line, the scale, and what the sums start from.
+// The layout of one block of a quantised row: a 32-bit word for each line of weights, the scale,
+// and the initial value of the sums, which cancels the weights' zero point.
 // Quantised rows are [blocks][rows][kWords], so that a tile finds its rows at constant offsets.
 template <typename Storage>
 struct Block {
@@ -104,7 +105,7 @@ struct Block {
 };
 
 template <int kRows, int kVectors, typename Storage>
-APART void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* panels,
+NOINLINE void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* panels,
                                  int64_t blocks, const float* scales, const float* bias,
                                  Rows<float> out, Prefetch prefetch) {
   using Layout = Block<Storage>;
@@ -113,12 +114,12 @@ APART void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* 
     UNROLLED for (int v = 0; v < kVectors; ++v) totals[r][v] = Vec{};
   for (int64_t block = 0; block < blocks; ++block) {
     Rows<const float> x = {input[block], Layout::kWords};
-    // Totals that do not fit stay in memory, or the compiler would push the sums out instead.
+    // If both cannot fit in registers, spill the totals. GCC would spill the hotter sums instead.
     if (2 * kRows * kVectors > kRegisters * 3 / 4) asm volatile("" : "+m"(totals));
     Ints sums[kRows][kVectors];
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = Ints{} + (Storage::kZero ? load<int32_t>(x[r] + Layout::kStart) : 0);
+        sums[r][v] = Ints{} + (Storage::kZeroPoint ? load<int32_t>(x[r] + Layout::kStart) : 0);
     accumulate(sums, x, panels, block * Layout::kLines, Layout::kLines, prefetch);
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kVectors; ++v)

@@ -6,7 +6,8 @@
 
 namespace {
 
-// This many rows, or up to twice as many, stay in the cache while the weights pass them.
+// Input rows go in blocks of this many, or up to twice as many, which stay in the cache while all
+// the weights are multiplied with them.
 constexpr int64_t kBlockRows = 48;
 
 // `scales` and `bias` are as wide as the panels, padding included, and may be null.
@@ -23,7 +24,8 @@ struct Matrix {
     return depth * kPanelWidth;
   }
 
-  // Column c takes source[c * column_stride + k * depth_stride] at depth k. Not for 16-bit floats.
+  // Packs one panel. Column c takes source[c * column_stride + k * depth_stride] at depth k.
+  // 16-bit floats are packed by cpu.py instead.
   void pack(int64_t panel, const float* source, int64_t columns, int64_t column_stride,
             int64_t depth_stride) const {
     thread_local Scratch scratch;
@@ -46,7 +48,7 @@ struct Matrix {
               quantize_columns(reinterpret_cast<Vec*>(values + c), padded, target + c));
   }
 
-  // The rows in the form that `multiply` takes, valid until this thread's next call.
+  // Quantises the rows if the weights are integers. The result lasts until this thread's next call.
   Rows<const float> prepare(Rows<const float> x, int64_t rows) const {
     if constexpr (kIsInteger<Storage>) {
       thread_local Scratch scratch;
@@ -59,7 +61,7 @@ struct Matrix {
     return x;
   }
 
-  // `out` takes the columns of the panels first:end.
+  // Multiplies prepared rows with the panels in [first, end), and writes those columns to `out`.
   void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out) const {
     for (int64_t p = first; p < end; p += kMaxTilePanels) {
       int64_t count = std::min<int64_t>(kMaxTilePanels, end - p), column = p * kPanelWidth;
@@ -94,7 +96,7 @@ void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, in
   int64_t blocks = std::max<int64_t>(1, rows / kBlockRows), prepared = -1;
   int64_t panels = gated ? matrix.panels / 2 : matrix.panels;
   Rows<const float> input = {};
-  share(blocks * panels, kMaxTilePanels, [=](int64_t task, int64_t end) mutable {
+  parallel_for(blocks * panels, kMaxTilePanels, [=](int64_t task, int64_t end) mutable {
     alignas(64) float results[2 * kBlockRows][kColumns], ups[2 * kBlockRows][kColumns];
     for (int64_t count; task < end; task += count) {
       int64_t block = task / panels, first = task % panels;
@@ -108,8 +110,8 @@ void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, in
       int64_t column = first * kPanelWidth;
       int64_t width = std::min(count * kPanelWidth, out_width - column);
       for (int64_t row = 0; row < height; ++row) {
-        if (gated) gate_row(results[row], ups[row], results[row], width);
-        publish(results[row], out + (top + row) * out_width + column, width);
+        if (gated) silu_mul_row(results[row], ups[row], results[row], width);
+        stream_copy(results[row], out + (top + row) * out_width + column, width);
       }
     }
   });

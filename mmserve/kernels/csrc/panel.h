@@ -1,7 +1,9 @@
 // The one multiply-accumulate loop, shared by matmul and attention.
 //
-// A panel is [depth][16 columns]. Vector lanes run across columns, and each output is one chain
-// of multiply-adds along the depth, so neither blocking nor a vector's width changes a bit.
+// A panel is 16 columns of the right-hand matrix, laid out as [depth][16]; the depth is the K of
+// the matmul. Vector lanes run across columns, and each output is accumulated in order along the
+// depth, so neither blocking nor the vector width changes a bit. A tile is the rows and panels
+// whose sums are in registers together.
 #pragma once
 
 #include "storage.h"
@@ -14,8 +16,9 @@ constexpr int kMaxTilePanels = 4;
 template <typename Storage>
 constexpr bool kIsInteger = std::is_same_v<typename Storage::Sum, Ints>;
 
-// A tile's sums take up to three quarters of the registers. With AVX-512, a tall tile of integers
-// leaves half of those to its float totals. A short one waits for memory, so it stays wide.
+// How many panels a tile of this many rows spans. Its sums take up to three quarters of the
+// registers. With AVX-512, a tall integer tile is narrower, to make room for its float totals. A
+// short tile is bound by memory, so it stays wide.
 template <typename Storage>
 constexpr int tile_panels(int rows) {
   if (kLanes == 16) return kIsInteger<Storage> && rows > 4 ? 2 : 4;
@@ -39,10 +42,11 @@ constexpr Rows<const float> kFromZero = {kZeroLines, 0};
 template <typename Storage>
 struct Panel {
   const Storage* lines;
-  const Storage* upcoming;  // as many lines, to fetch from memory meanwhile
+  const Storage* upcoming;  // the next panel to be read, which is prefetched meanwhile
 };
 
-// A tile's share of that fetching, in bytes: where it starts, and how far it goes at each line.
+// The tiles of a panel split its prefetching: each starts at its own byte, and advances by `pace`
+// bytes for each line that it multiplies.
 struct Prefetch {
   int64_t start, pace;
 };
@@ -72,15 +76,15 @@ INLINE void accumulate(typename Storage::Sum (&sums)[kRows][kVectors], Rows<cons
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
-// Calls body with `count`, from 1 to kMost, as a constant.
-template <int kMost, typename Body>
+// Calls body with `count`, from 1 to kMax, as a compile-time constant.
+template <int kMax, typename Body>
 INLINE void with_constant(int count, Body body) {
-  if constexpr (kMost > 1)
-    if (count < kMost) return with_constant<kMost - 1>(count, body);
-  body(Constant<kMost>{});
+  if constexpr (kMax > 1)
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
+  body(Constant<kMax>{});
 }
 
-// Covers first:end with pieces of kWidth, then of half that, and so on: body(width, start).
+// Calls body(width, start) on pieces that cover [first, end): of kWidth, then half that, and so on.
 template <int kWidth, typename Body>
 INLINE void in_pieces(int first, int end, Body body) {
   for (; first + kWidth <= end; first += kWidth) body(Constant<kWidth>{}, first);
@@ -88,7 +92,7 @@ INLINE void in_pieces(int first, int end, Body body) {
 }
 
 // Calls body(height, width, first row, first panel, prefetch) for each tile, with constant sizes.
-// The tiles are of even height, as 4 + 4 rows run faster than 6 + 2.
+// The tiles are of nearly equal height, as 4 + 4 rows run faster than 6 + 2.
 template <typename Storage, typename Body>
 INLINE void for_each_tile(int rows, int panels, int64_t lines, Body body) {
   if (rows == 0) return;

@@ -1,4 +1,4 @@
-// The kernels, built for any processor, and the test for a better build.
+// The kernels, built for any processor, and the detection of which other builds can run.
 #include "bindings.h"
 
 #ifdef __x86_64__

@@ -9,11 +9,11 @@
 namespace {
 
 constexpr int kBlockVectors = kBlockDepth / kLanes;
-constexpr float kLeastScale = 1e-20f;  // zeros need an inverse, and tiny squares underflow
+constexpr float kMinScale = 1e-20f;  // so that a block of zeros has a scale that can be inverted
 
 // The Hadamard transform across kCount vectors, in each lane by itself.
 template <int kCount>
-INLINE void mix_vectors(Vec* v, int stride) {
+INLINE void hadamard_across_vectors(Vec* v, int stride) {
   UNROLLED for (int distance = 1; distance < kCount; distance *= 2)
     UNROLLED for (int i = 0; i < kCount; ++i) {
       if (i & distance) continue;
@@ -22,8 +22,8 @@ INLINE void mix_vectors(Vec* v, int stride) {
     }
 }
 
-// The same across one vector's lanes.
-INLINE Vec mix_lanes(Vec v) {
+// The Hadamard transform across one vector's lanes.
+INLINE Vec hadamard_across_lanes(Vec v) {
   UNROLLED for (uint32_t distance = 1; distance < kLanes; distance *= 2) {
     Vec signs = select((kLaneIds & distance) == 0, splat(1), splat(-1));
     v = fma(v, signs, swap_lanes(v, distance));
@@ -31,7 +31,7 @@ INLINE Vec mix_lanes(Vec v) {
   return v;
 }
 
-// The nearest integers, in the low bits of each lane.
+// Rounds a * b to the nearest integer, which is left in the low bits of each lane.
 INLINE Bits round_product(Vec a, Vec b) { return bit_cast<Bits>(fma(a, b, splat(kRounder))); }
 
 template <typename Narrow>
@@ -49,21 +49,21 @@ template <typename Storage>
 INLINE void quantize_block(const float* x, float* block) {
   Vec v[kBlockVectors];
   UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = load(x + i * kLanes);
-  // The rows come from memory, and a block's long chain of steps would hold up the next one's loads.
+  // Prefetch later blocks, whose loads would otherwise wait behind this block's dependent steps.
   UNROLLED for (int i = 0; i < kBlockDepth; i += 16) __builtin_prefetch(x + 8 * kBlockDepth + i);
   float scale;
   if constexpr (std::is_same_v<Storage, Int8>) {
-    UNROLLED for (Vec& lanes : v) lanes = mix_lanes(lanes);
-    mix_vectors<kBlockVectors>(v, 1);
+    UNROLLED for (Vec& lanes : v) lanes = hadamard_across_lanes(lanes);
+    hadamard_across_vectors<kBlockVectors>(v, 1);
     Vec peak = {};
     UNROLLED for (Vec lanes : v) peak = max(peak, abs(lanes));
     scale = max_lane(peak) * (1.0f / 127);
   } else {
     RowSum squares;
     UNROLLED for (Vec lanes : v) squares.add_square(lanes);
-    scale = std::sqrt(squares.total()) * (1 / Int16::kLongest);
+    scale = std::sqrt(squares.total()) * (1 / Int16::kMaxNorm);
   }
-  block[Block<Storage>::kScale] = scale = std::max(scale, kLeastScale);
+  block[Block<Storage>::kScale] = scale = std::max(scale, kMinScale);
 
   using Input = typename Storage::Input;
   Vec inverse = splat(1 / scale);
@@ -73,9 +73,9 @@ INLINE void quantize_block(const float* x, float* block) {
     store_low_bits<Input>(reinterpret_cast<Input*>(block) + i * kLanes, rounded);
     sum.add(bit_cast<Vec>(rounded) - kRounder);
   }
-  if (Storage::kZero) {
+  if (Storage::kZeroPoint) {
     int32_t start = bit_cast<int32_t>(sum.total() + kRounder) - bit_cast<int32_t>(kRounder);
-    block[Block<Storage>::kStart] = bit_cast<float>(uint32_t(start) * -Storage::kZero);
+    block[Block<Storage>::kStart] = bit_cast<float>(uint32_t(start) * -Storage::kZeroPoint);
   }
 }
 
@@ -91,7 +91,8 @@ void quantize_row(const float* x, int64_t depth, Rows<float> blocks) {
   quantize_row<Storage>(padded, kBlockDepth, blocks);
 }
 
-// Overwrites `values`, kLanes columns of a float panel of whole blocks. Returns their scales.
+// Quantises kLanes columns of a float panel into `lines`, and returns their scales. The depth is
+// a whole number of blocks. `values` is overwritten.
 template <typename Storage>
 Vec quantize_columns(Vec* values, int64_t depth, Storage* lines) {
   constexpr bool kIsInt8 = std::is_same_v<Storage, Int8>;
@@ -99,21 +100,23 @@ Vec quantize_columns(Vec* values, int64_t depth, Storage* lines) {
   for (int64_t first = 0; first < depth; first += kBlockDepth) {
     Vec *block = values + first * kLineVectors, size = {};
     if (kIsInt8) {  // as an 8 by 8 square: along its rows, then down its columns
-      for (int i = 0; i < 8; ++i) mix_vectors<8>(block + 8 * i * kLineVectors, kLineVectors);
-      for (int i = 0; i < 8; ++i) mix_vectors<8>(block + i * kLineVectors, 8 * kLineVectors);
+      for (int i = 0; i < 8; ++i)
+        hadamard_across_vectors<8>(block + 8 * i * kLineVectors, kLineVectors);
+      for (int i = 0; i < 8; ++i)
+        hadamard_across_vectors<8>(block + i * kLineVectors, 8 * kLineVectors);
     }
     for (int k = 0; k < kBlockDepth; ++k) {
       Vec v = block[k * kLineVectors];
       size = kIsInt8 ? max(size, abs(v)) : fma(v, v, size);
     }
-    peak = select(peak == peak, max(peak, size), peak);  // a NaN stays
+    peak = select(peak == peak, max(peak, size), peak);  // keeps a NaN
   }
   Vec scales;
   for (int i = 0; i < kLanes; ++i) {
-    float scale = kIsInt8 ? peak[i] / 127 : std::sqrt(peak[i]) / Int16::kLongest;
-    scales[i] = std::max(scale, kLeastScale);
+    float scale = kIsInt8 ? peak[i] / 127 : std::sqrt(peak[i]) / Int16::kMaxNorm;
+    scales[i] = std::max(scale, kMinScale);
   }
-  // With a power of two, nearly every bfloat16 weight is held exactly.
+  // Round the scale up to a power of two, so that nearly every bfloat16 weight is held exactly.
   Vec powers = bit_cast<Vec>((bit_cast<Bits>(scales) + 0x7fffff) & 0x7f800000);
   if (!kIsInt8) scales = select(scales == scales, powers, scales);
 
@@ -122,7 +125,7 @@ Vec quantize_columns(Vec* values, int64_t depth, Storage* lines) {
   for (int64_t k = 0; k < depth; lines += kPanelWidth) {
     Bits words = {};
     UNROLLED for (int i = 0; i < Storage::kPerLine; ++i, ++k) {
-      Bits rounded = round_product(values[k * kLineVectors], inverses) + Storage::kZero;
+      Bits rounded = round_product(values[k * kLineVectors], inverses) + Storage::kZeroPoint;
       words |= (rounded & ((1 << kBits) - 1)) << i * kBits;
     }
     store_low_bits<decltype(Storage::word)>(lines, words);

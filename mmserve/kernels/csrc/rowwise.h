@@ -24,10 +24,10 @@ void rms_norm_row(const float* x, const float* weight, float* out, int64_t width
     store_up_to(out + i, left, load_up_to(x + i, left) * scale * load_up_to(weight + i, left));
 }
 
-// With an addend, x is first increased by it in place.
+// If `addend` is not null, it is first added to x in place.
 void rms_norm(float* x, const float* addend, const float* weight, float* out, int64_t rows,
               int64_t width, float eps) {
-  publish_rows(out, rows, width, [=](int64_t row, float* normed) {
+  stream_rows(out, rows, width, [=](int64_t row, float* normed) {
     float* values = x + row * width;
     if (addend) add_row(values, addend + row * width, width);
     rms_norm_row(values, weight, normed, width, eps);
@@ -36,7 +36,7 @@ void rms_norm(float* x, const float* addend, const float* weight, float* out, in
 
 void layer_norm(const float* x, const float* weight, const float* bias, float* out, int64_t rows,
                 int64_t width, float eps) {
-  publish_rows(out, rows, width, [=](int64_t row, float* normed) {
+  stream_rows(out, rows, width, [=](int64_t row, float* normed) {
     const float* values = x + row * width;
     RowSum sum, squares;
     for (int64_t i = 0; i < width; i += kLanes) sum.add(load_up_to(values + i, width - i));
@@ -51,7 +51,7 @@ void layer_norm(const float* x, const float* weight, const float* bias, float* o
   });
 }
 
-INLINE void gate_row(const float* gates, const float* ups, float* out, int64_t width) {
+INLINE void silu_mul_row(const float* gates, const float* ups, float* out, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec gate = load_up_to(gates + i, width - i), up = load_up_to(ups + i, width - i);
     store_up_to(out + i, width - i, gate * sigmoid(gate) * up);
@@ -59,8 +59,8 @@ INLINE void gate_row(const float* gates, const float* ups, float* out, int64_t w
 }
 
 void silu_mul(const float* gate_up, float* out, int64_t rows, int64_t width) {
-  publish_rows(out, rows, width, [=](int64_t row, float* gated) {
-    gate_row(gate_up + 2 * row * width, gate_up + (2 * row + 1) * width, gated, width);
+  stream_rows(out, rows, width, [=](int64_t row, float* gated) {
+    silu_mul_row(gate_up + 2 * row * width, gate_up + (2 * row + 1) * width, gated, width);
   });
 }
 

@@ -6,15 +6,16 @@
 
 namespace {
 
-constexpr float kNoiseRange = 19.5f;  // the noise lies between -2.82 and 16.64
+// The noise lies between -2.82 and 16.64, so a score this far below the best can never win.
+constexpr float kNoiseRange = 19.5f;
 
 struct Noise {
   const float* temperatures;
-  const int64_t* streams;
-  const int32_t* steps;
+  const int64_t* rng_keys;
+  const int32_t* output_indexes;
 
   uint64_t key(int64_t row) const {
-    uint64_t z = streams[row] + steps[row] * uint64_t{0x9E3779B97F4A7C15};
+    uint64_t z = rng_keys[row] + output_indexes[row] * uint64_t{0x9E3779B97F4A7C15};
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
     z = (z ^ z >> 27) * 0x94D049BB133111EB;
     return z ^ z >> 31;
@@ -33,7 +34,7 @@ INLINE Vec gumbel(uint64_t key, Bits token_ids) {
   return -log(-log(uniform));
 }
 
-// The sum of exp(x - peak) over the x that reach `floor`.
+// The sum of exp(x - peak) over every x that is at least `floor`.
 INLINE float total_weight(const float* row, int64_t width, float peak, float floor) {
   RowSum sum;
   for (int64_t i = 0; i < width; i += kLanes) {
@@ -63,7 +64,7 @@ void top_k_row(const float* row, int64_t width, int64_t k, int64_t* best) {
   std::sort_heap(best, best + k, before);
 }
 
-// The lowest score that top-p keeps, of those that reach `floor`.
+// The lowest score that top-p keeps, among those that are at least `floor`.
 float top_p_floor(const float* scores, int64_t width, float peak, float floor, float top_p) {
   double total = total_weight(scores, width, peak, floor), reached = 0;
   // All tokens below this one together weigh less than what top-p drops, so they need no sorting.

@@ -20,11 +20,11 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-// For a function whose loop needs every register.
-#define APART __attribute__((noinline))
+// For a function whose loop needs every register, and would spill some if it were inlined.
+#define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-// Unnamed, so that the linker never merges one instruction set's code with another's.
+// The namespace is unnamed so that the linker never merges the code of two instruction sets.
 namespace {
 
 #if defined(__AVX512F__)
@@ -32,7 +32,7 @@ constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
 #else
-constexpr int kLanes = 4, kRegisters = 32;  // as on ARM, where the other builds cannot run
+constexpr int kLanes = 4, kRegisters = 32;  // NEON's sizes, since ARM depends most on this build
 #endif
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -142,13 +142,14 @@ INLINE float max_lane(Vec v) {
   return v[0];
 }
 
-// Adds up a row in 16 chains, element i in chain i % 16, whatever the width of a vector.
+// Adds up a row in 16 partial sums, with element i in sum i % 16. The order of the additions is
+// then the same for every vector width.
 class RowSum {
  public:
   INLINE void add(Vec v) { replace_first(parts_[0] + v); }
   INLINE void add_square(Vec v) { replace_first(fma(v, v, parts_[0])); }
 
-  // Chain i meets chain i + 8, then i + 4, and so on: the same pairs whichever part is first.
+  // Adds sums i and i + 8, then i and i + 4, and so on. Rotating `parts_` keeps those pairs.
   INLINE float total() const {
     Vec v = parts_[0];
     if constexpr (kParts > 1) v += parts_[kParts / 2];
@@ -163,12 +164,12 @@ class RowSum {
     parts_[kParts - 1] = sums;
   }
   static constexpr int kParts = 16 / kLanes;
-  Vec parts_[kParts] = {};  // they take turns
+  Vec parts_[kParts] = {};  // rotated by each addition, so the next one goes to parts_[0]
 };
 
-// Ignores NaN.
+// The largest element, ignoring NaN.
 INLINE float row_max(const float* row, int64_t width) {
-  Vec best = splat(-kInfinity), other = best;  // two chains hide the latency
+  Vec best = splat(-kInfinity), other = best;  // two independent maxima hide the latency
   int64_t i = 0;
   for (; i + 2 * kLanes <= width; i += 2 * kLanes)
     best = max(load(row + i), best), other = max(load(row + i + kLanes), other);
@@ -179,7 +180,7 @@ INLINE float row_max(const float* row, int64_t width) {
 // ln 2 in two parts, the first short enough that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// Within two units in the last place; exactly 0 below -87.
+// exp(x) for x <= 88, within two units in the last place. It is exactly 0 below -87.
 INLINE Vec exp_up_to_88(Vec x) {
   Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));

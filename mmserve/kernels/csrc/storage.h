@@ -1,4 +1,5 @@
-// The float types that weights and the KV cache are kept in, in lines of 16 columns.
+// The float types that weights and the KV cache are stored in. They are read and written a line at
+// a time, which is one row of a panel: 16 columns at one depth. See panel.h.
 #pragma once
 
 #include "simd.h"
@@ -13,7 +14,7 @@ struct Floating {
   static INLINE Vec multiply_add(Vec x, Vec line, Vec sum) { return fma(x, line, sum); }
 };
 
-// Each storage type reads and writes a panel's line of 16 columns, and knows a column's place in it.
+// Each storage type converts a line to and from floats. place(c) is column c's index in a line.
 struct Float32 : Floating {
   float value;
   static INLINE int place(int column) { return column; }
@@ -78,14 +79,16 @@ struct Float16 : Floating {
 #if defined(__AVX512F__)
     _mm256_storeu_epi16(halves, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(halves),
+                     _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
     vst1_u16(&halves->bits, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 #else
     for (int i = 0; i < kLanes; ++i) {
       float magnitude = std::fabs(v[i]);
       int exponent = std::max(std::ilogb(magnitude), -14), bits = 0x7e00;
-      if (v[i] == v[i]) bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent));
+      if (v[i] == v[i])
+        bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent));
       halves[i].bits = bits | std::signbit(v[i]) << 15;
     }
 #endif

@@ -1,4 +1,4 @@
-// Sharing work among OpenMP's threads.
+// Parallel loops on OpenMP's threads, and the memory that they work in.
 #pragma once
 
 #include <atomic>
@@ -14,9 +14,9 @@ INLINE int omp_get_thread_num() { return 0; }
 
 namespace {
 
-// Copies results to where other threads will read them, past the caches. Overwriting a line that
-// another core has read costs ten times as much where the cores are on different dies.
-INLINE void publish(const float* values, float* target, int64_t count) {
+// Copies results with non-temporal stores, which bypass the caches. An ordinary store to a cache
+// line that another core has read costs ten times as much when the cores are on different dies.
+INLINE void stream_copy(const float* values, float* target, int64_t count) {
   int64_t i = 0;
 #ifdef __AVX2__
   if (reinterpret_cast<intptr_t>(target) % 64 == 0)
@@ -31,49 +31,50 @@ INLINE void publish(const float* values, float* target, int64_t count) {
   if (i < count) std::copy(values + i, values + count, target + i);
 }
 
-// Other threads may see published values only after this.
-INLINE void finish_publishing() {
+// Non-temporal stores are sure to be visible to other threads only after this fence.
+INLINE void stream_fence() {
 #ifdef __AVX2__
   _mm_sfence();
 #endif
 }
 
-// Calls body(first, end) on pieces of 0:count, none longer than `step`. Each thread works through
-// a run of its own, and then helps with the others': cores that are shared differ in speed. Each
-// has its own copy of the body.
+// Calls body(first, end) on chunks of [0, count), none longer than `chunk`. Each thread finishes
+// its own range and then steals from the others, because cores on a shared machine differ in
+// speed. Each thread has its own copy of `body`, so a mutable one can cache things between chunks.
 template <typename Body>
-void share(int64_t count, int64_t step, Body body) {
-  struct alignas(64) Run {
+void parallel_for(int64_t count, int64_t chunk, Body body) {
+  struct alignas(64) Range {
     std::atomic<int64_t> next;
     int64_t end;
   };
-  constexpr int kMostThreads = 256;
-  Run runs[kMostThreads];
-  int threads = std::min(omp_get_max_threads(), kMostThreads);
+  constexpr int kMaxThreads = 256;
+  Range ranges[kMaxThreads];
+  int threads = std::min(omp_get_max_threads(), kMaxThreads);
   for (int i = 0; i < threads; ++i) {
-    runs[i].next.store(count * i / threads, std::memory_order_relaxed);
-    runs[i].end = count * (i + 1) / threads;
+    ranges[i].next.store(count * i / threads, std::memory_order_relaxed);
+    ranges[i].end = count * (i + 1) / threads;
   }
 #pragma omp parallel num_threads(threads) firstprivate(body)
   {
     for (int i = 0; i < threads; ++i) {
-      Run& run = runs[(omp_get_thread_num() + i) % threads];
-      for (int64_t first; run.next < run.end && (first = run.next.fetch_add(step)) < run.end;)
-        body(first, std::min(first + step, run.end));
+      Range& range = ranges[(omp_get_thread_num() + i) % threads];
+      int64_t first;
+      while (range.next < range.end && (first = range.next.fetch_add(chunk)) < range.end)
+        body(first, std::min(first + chunk, range.end));
     }
-    finish_publishing();
+    stream_fence();
   }
 }
 
-// Waking the other threads costs more than a small job does.
+// Calls body(row) for each row. A small job stays on this thread, as waking others costs more.
 template <typename Body>
 INLINE void for_each_row(int64_t rows, int64_t width, Body body) {
   auto piece = [=](int64_t first, int64_t end) {
     for (int64_t row = first; row < end; ++row) body(row);
   };
-  if (rows > 1 && rows * width >= 8192) return share(rows, ceil_div(16384, width), piece);
+  if (rows > 1 && rows * width >= 8192) return parallel_for(rows, ceil_div(16384, width), piece);
   piece(0, rows);
-  finish_publishing();
+  stream_fence();
 }
 
 // A thread's working memory, kept between calls. It starts on a cache line.
@@ -88,14 +89,14 @@ class Scratch {
   std::vector<float> memory_;
 };
 
-// body(row, values) makes one row of `out`.
+// body(row, values) computes one row in scratch memory, which is then streamed to `out`.
 template <typename Body>
-INLINE void publish_rows(float* out, int64_t rows, int64_t width, Body body) {
+INLINE void stream_rows(float* out, int64_t rows, int64_t width, Body body) {
   for_each_row(rows, width, [=](int64_t row) {
     thread_local Scratch scratch;
     float* values = scratch.floats(width);
     body(row, values);
-    publish(values, out + row * width, width);
+    stream_copy(values, out + row * width, width);
   });
 }
 

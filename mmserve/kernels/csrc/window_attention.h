@@ -23,7 +23,7 @@ class WindowHead {
 
   void attend(Rows<const float> q, int rows, Rows<float> out) {
     int64_t head_dim = keys_.depth, length = values_.depth;
-    // The spare line keeps the rows out of each other's sets in the cache.
+    // One line of padding keeps the rows of scores from mapping to the same cache sets.
     int64_t narrow = values_.panels * kPanelWidth, wide = (keys_.panels + 1) * kPanelWidth;
     Rows<float> vectors = {row_memory_.floats(rows * (narrow + wide)), narrow};
     Rows<float> scores = {vectors[rows], wide};
@@ -33,7 +33,7 @@ class WindowHead {
     float scale = 1 / std::sqrt(static_cast<float>(head_dim)), totals[kQueriesPerTask];
     for_rows([&](int row) { copy_scaled(q[row], scale, vectors[row], head_dim); });
     keys_.multiply(keys_.prepare(vectors, rows), rows, 0, keys_.panels, scores);
-    for_rows([&](int row) { totals[row] = exponentiate(scores[row], 0, length); });
+    for_rows([&](int row) { totals[row] = softmax_weights(scores[row], 0, length); });
     values_.multiply(values_.prepare(scores, rows), rows, 0, values_.panels, vectors);
     for_rows([&](int row) { copy_scaled(vectors[row], 1 / totals[row], out[row], head_dim); });
   }
@@ -52,10 +52,10 @@ class WindowHead {
 };
 
 // qkv is [patches][3][heads][head_dim], and `rotation` is [2][patches][head_dim / 2] or null.
-// A call does one of `parts` equal shares of the tasks. The first also rotates q and k.
+// A call does slice `part` of `parts` equal slices of the work. The first also rotates q and k.
 template <typename Storage>
 void varlen_attention(float* qkv, const float* rotation, const int32_t* starts, int64_t windows,
-                    int64_t heads, int64_t head_dim, float* out, int64_t part, int64_t parts) {
+                      int64_t heads, int64_t head_dim, float* out, int64_t part, int64_t parts) {
   int64_t patches = starts[windows], width = heads * head_dim, stride = 3 * width;
   if (rotation && part == 0)
     for_each_row(patches, stride, [=](int64_t patch) {
@@ -69,9 +69,9 @@ void varlen_attention(float* qkv, const float* rotation, const int32_t* starts, 
     for (int64_t head = 0, end = starts[window + 1]; head < heads; ++head)
       for (int64_t row = starts[window]; row < end; row += kQueriesPerTask)
         tasks.push_back({window, head, row, std::min(kQueriesPerTask, end - row)});
-  const float* held = nullptr;  // the keys that this thread has packed
+  const float* held = nullptr;  // the keys that this thread packed last
   int64_t first = tasks.size() * part / parts, last = tasks.size() * (part + 1) / parts;
-  share(last - first, 1, [=, &tasks](int64_t task, int64_t) mutable {
+  parallel_for(last - first, 1, [=, &tasks](int64_t task, int64_t) mutable {
     thread_local WindowHead<Storage> packed;
     auto [window, head, row, rows] = tasks[first + task];
     const float *q = qkv + head * head_dim, *k = q + starts[window] * stride + width;

@@ -1,1 +1,1 @@
-"""The Triton back end with FlashInfer's attention. A row's bits then follow its batch."""
+"""The Triton back end with FlashInfer's attention, which is not batch-invariant."""

@@ -40,7 +40,7 @@ class FlashInferKernels(TritonKernels):
         self._library = _import_flashinfer()
         super().__init__(device, dtype)
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        # The wrapper for single rows is on tensor cores, as the other refuses groups of 5 or 7.
+        # The decode wrapper uses tensor cores, as its other kernel refuses GQA groups of 5 or 7.
         self._decode = self._decode_wrapper()
         self._causal, self._masked = self._prefill_wrapper(), self._prefill_wrapper()
         self._graph_wrappers: dict[int, Any] = {}  # by the id of a batch, while it lives
@@ -63,10 +63,10 @@ class FlashInferKernels(TritonKernels):
     ) -> None:
         host = HostBatch(batch)
         needs_mask = host.needs_mask
-        if replayed:  # a graph holds one kind of kernel, and a row without a draft needs no mask
+        if replayed:  # a graph fixes its kernel, so all of its sequences are masked or none is
             needs_mask = np.full_like(needs_mask, batch.max_query_len > 1)
         self._planned, self._parts = batch, []
-        # Trees go apart from the rest, or a long prefill beside one would need a vast mask.
+        # Trees get their own call, or a long prefill in the batch would need a huge mask too.
         for masked in (False, True):
             sequences = np.flatnonzero(needs_mask == masked)
             if not len(sequences):
@@ -83,7 +83,7 @@ class FlashInferKernels(TritonKernels):
             self._parts.append((wrapper, rows))
 
     def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
-        if batch is not self._planned:  # a draft head's
+        if batch is not self._planned:  # a draft head's batch, which is never planned
             return super().attention(q, cache, layer, batch)
         by_head = q.unflatten(1, (-1, cache.head_dim))
         pages = cache.keys[layer], cache.values[layer]

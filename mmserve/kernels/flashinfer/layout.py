@@ -33,7 +33,7 @@ class HostBatch:
         arrays = AsyncHostCopy(
             batch.query_starts, batch.req_indexes, batch.lengths, batch.tree_starts, batch.paths
         ).wait()
-        starts, self._table_rows, lengths, tree_starts, self._paths = (
+        starts, self._req_indexes, lengths, tree_starts, self._paths = (
             array.astype(np.int64) for array in arrays
         )
         self._first_rows, self._row_counts = starts[:-1], np.diff(starts)
@@ -58,7 +58,7 @@ class HostBatch:
     def layout(self, sequences: Integers, masked: bool) -> PagedLayout:
         key_counts, device = self._key_counts[sequences], self._page_table.device
         page_counts = -(-key_counts // PAGE_SIZE)
-        req_indexes = np.repeat(self._table_rows[sequences], page_counts)
+        req_indexes = np.repeat(self._req_indexes[sequences], page_counts)
         columns = _runs(np.zeros_like(page_counts), page_counts)
         return PagedLayout(
             query_starts=torch.from_numpy(_starts(self._row_counts[sequences])).int(),

@@ -1,9 +1,9 @@
 """Paged grouped-query attention: one kernel for prefill, decode and draft trees.
 
 A row of the tile is one (token, query head) pair, and a program takes rows of one sequence and one
-KV head. Position p always sits in lane p % KEYS of its key tile, and a tile that a row cannot see
-changes none of its bits, so the other rows of the program do not matter. splits.py says how a
-context is cut, and which programs take which keys.
+KV head. Position p always sits in lane p % KEYS of its key tile, and a key tile that is masked for
+a row changes none of that row's bits. So a row does not depend on the program's other rows.
+splits.py says how a context is cut, and which programs take which keys.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mmserve.kernels.interface import AttentionBatch, KVCache
 from mmserve.kernels.triton.cache import PAGE, head_offset
-from mmserve.kernels.triton.softmax import empty_state, merge, result, weigh
+from mmserve.kernels.triton.softmax import empty_state, merge, result, softmax_weights
 from mmserve.kernels.triton.splits import (
     FIRST_PROGRAM,
     KEYS_EACH,
@@ -30,16 +30,16 @@ from mmserve.kernels.triton.splits import (
     split_start,
     store_state,
 )
-from mmserve.kernels.triton.tiles import AttentionTiles, Tile, cdiv, covering
+from mmserve.kernels.triton.tiles import AttentionTiles, Tile, block_size_for, cdiv
 
 TABLES = ["query_starts", "req_indexes", "page_table", "lengths", "tree_starts", "paths"]
 SIZES = ["num_sequences", "table_width", "path_width", "first_key", "group"]
-_MAX_SPLITS = 256  # of any context
+_MAX_SPLITS = 256  # no context has more
 _MERGE_PROGRAMS = 4096
 
 
 class AttentionShape(NamedTuple):
-    """What a tile is tuned for, beside the most rows of one sequence."""
+    """The tuner picks a tile for each of these shapes and each `max_query_len`."""
 
     heads: int
     kv_heads: int
@@ -52,7 +52,7 @@ class AttentionShape(NamedTuple):
 
 @triton.jit
 def _locate_tail(tree, token, positions):
-    """The node's length, and the page and place of its key at each position."""
+    """A tree node's length, and the page and offset of the key that it sees at each position."""
     pages, lengths, paths, path_width, tree_start = tree
     length = tl.load(lengths + token)
     in_tree = (positions >= tree_start) & (positions < length)
@@ -75,9 +75,9 @@ def _score(operands, page, place, present, KV_HEADS: tl.constexpr, HEAD_DIM: tl.
 
 
 @triton.jit
-def _fold(state, scores, values, SCALE: tl.constexpr):
+def _softmax_step(state, scores, values, SCALE: tl.constexpr):
     """One step of the online softmax."""
-    weights, decay, best, denominator = weigh(scores, state[0], state[1], SCALE)
+    weights, decay, best, denominator = softmax_weights(scores, state[0], state[1], SCALE)
     numerator = state[2] * decay[:, None]
     numerator = tl.dot(weights.to(values.dtype), values, numerator, input_precision="ieee")
     return best, denominator, numerator
@@ -85,7 +85,7 @@ def _fold(state, scores, values, SCALE: tl.constexpr):
 
 @triton.jit
 def _merge_at_edge(merged, state, start, split, SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr):
-    """If a new split begins at `start`, close the one before."""
+    """If a new split begins at `start`, merge the previous one into `merged`."""
     if start == split_start(split + 1, SPLIT, PER_DOUBLING):
         merged, state = merge(merged, state), empty_state(*state[2].shape)
         split += 1
@@ -98,7 +98,7 @@ def _attend(
     HEAD_DIM: tl.constexpr, SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr, KEYS: tl.constexpr,
     TREES: tl.constexpr,
 ):  # fmt: skip
-    """From the start of `split` to `end`. Gives the earlier splits, merged, and the last."""
+    """Attend from the start of `split` to `end`. Return the merged earlier splits and the last."""
     pages, _, _, _, tree_start = tree
     tokens, first_token, num_tokens, row_lengths, shortest = rows
     begin, lanes = split_start(split, SPLIT, PER_DOUBLING), tl.arange(0, KEYS)
@@ -108,8 +108,8 @@ def _attend(
     if TREES:
         common_end = tl.where(end > tree_start, tl.maximum(tree_start // KEYS * KEYS, begin), end)
 
-    # One flat loop over the splits, so that the pipeline of loads never restarts. It looks up
-    # pages a turn early, and Triton then fetches keys a whole tile ahead.
+    # One flat loop over the splits, so that the pipeline of loads never restarts. Pages are looked
+    # up one iteration early, which lets Triton prefetch keys a whole tile ahead.
     page = tl.load(pages + (begin + lanes) // PAGE, begin + lanes < common_end, other=0)
     for start in range(begin, common_end, KEYS):
         merged, state, split = _merge_at_edge(merged, state, start, split, SPLIT, PER_DOUBLING)
@@ -119,22 +119,26 @@ def _attend(
         if (start < first_key) | (start + KEYS > shortest):  # most tiles need no mask
             visible = present[None, :] & (positions[None, :] < row_lengths[:, None])
             scores = tl.where(visible, scores, -float("inf"))
-        state = _fold(state, scores, value_tile, SCALE)
+        state = _softmax_step(state, scores, value_tile, SCALE)
         page = tl.load(pages + (positions + KEYS) // PAGE, positions + KEYS < common_end, other=0)
 
     if TREES:
         # Each node then gathers its own tail, so its ancestors sit in the lanes of their positions.
-        # Tiles and tokens make one loop, as Triton does not fetch ahead in a deeper nest.
+        # Tiles and tokens share one loop, as Triton does not prefetch in nested loops.
         length, page, place = _locate_tail(tree, first_token, common_end + lanes)
-        for turn in range((end - common_end + KEYS - 1) // KEYS * num_tokens):
-            start = common_end + turn // num_tokens * KEYS
+        for iteration in range((end - common_end + KEYS - 1) // KEYS * num_tokens):
+            start = common_end + iteration // num_tokens * KEYS
             merged, state, split = _merge_at_edge(merged, state, start, split, SPLIT, PER_DOUBLING)
             present = (start + lanes >= first_key) & (start + lanes < length)
             scores, value_tile = _score(operands, page, place, present, KV_HEADS, HEAD_DIM)
-            visible = present[None, :] & (tokens[:, None] == first_token + turn % num_tokens)
-            state = _fold(state, tl.where(visible, scores, -float("inf")), value_tile, SCALE)
-            ahead = common_end + (turn + 1) // num_tokens * KEYS + lanes
-            length, page, place = _locate_tail(tree, first_token + (turn + 1) % num_tokens, ahead)
+            visible = present[None, :] & (tokens[:, None] == first_token + iteration % num_tokens)
+            state = _softmax_step(
+                state, tl.where(visible, scores, -float("inf")), value_tile, SCALE
+            )
+            ahead = common_end + (iteration + 1) // num_tokens * KEYS + lanes
+            length, page, place = _locate_tail(
+                tree, first_token + (iteration + 1) % num_tokens, ahead
+            )
     return merged, state
 
 
@@ -175,8 +179,8 @@ def attention_kernel(
     pages = page_table + tl.load(req_indexes + sequence).to(tl.int64) * table_width
     tree = pages, lengths, paths, path_width, tl.load(tree_starts + sequence)
 
-    # A lone worker takes the whole context in one turn. Any other takes the splits that start in
-    # its share of the keys, one at a time.
+    # A sequence's only worker takes the whole context in one iteration. With several, each takes
+    # the splits that start in its share of the keys, one at a time.
     is_alone, share = num_workers == 1, tl.load(entry + KEYS_EACH)
     first_key_of_share = program % num_workers * share
     first_split = count_splits(first_key_of_share, SPLIT, PER_DOUBLING)
@@ -204,7 +208,7 @@ def fill_schedule(
     tile: Tile,
     tiles: AttentionTiles,
 ) -> Tensor:
-    """One schedule serves every layer of a pass."""
+    """One schedule serves every layer of a forward pass."""
     schedule_kernel[(1,)](
         schedule, batch.query_starts, batch.tree_starts, len(schedule), batch.paths.shape[1],
         shape.heads // shape.kv_heads, shape.kv_heads, cdiv(tiles.programs, shape.kv_heads),
@@ -224,9 +228,9 @@ def attention(
     tile: Tile,
     tiles: AttentionTiles,
 ) -> Tensor:
-    """The grids and the workspace follow the batch's shapes alone, for CUDA graphs."""
+    """The grids and the workspace depend only on the batch's shapes, as CUDA graphs require."""
     heads, kv_heads, head_dim, _ = shape
-    group, num_sequences, dims = heads // kv_heads, len(schedule), covering(head_dim)
+    group, num_sequences, dims = heads // kv_heads, len(schedule), block_size_for(head_dim)
     row_tiles = min(
         len(q) * group // tile.rows + num_sequences,
         cdiv(batch.max_query_len * group, tile.rows) * num_sequences,

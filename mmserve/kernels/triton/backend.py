@@ -132,7 +132,7 @@ class TritonKernels:
     def plan_attention(
         self, batch: AttentionBatch, cache: KVCache, num_heads: int, replayed: bool
     ) -> None:
-        if batch not in self._schedules:  # a graph goes on reading the same one
+        if batch not in self._schedules:  # a CUDA graph keeps reading the same tensor
             self._schedules[batch] = new_schedule(batch)
         shape, tile = self._attention_tile(batch, cache, num_heads)
         fill_schedule(self._schedules[batch], batch, shape, tile, self.tiles.attention)
@@ -140,7 +140,7 @@ class TritonKernels:
     def attention(self, q: Tensor, cache: KVCache, layer: int, batch: AttentionBatch) -> Tensor:
         shape, tile = self._attention_tile(batch, cache, q.shape[1] // cache.head_dim)
         tiles = self.tiles.attention
-        if (schedule := self._schedules.get(batch)) is None:  # a draft head's
+        if (schedule := self._schedules.get(batch)) is None:  # a draft head's, never planned
             schedule = fill_schedule(new_schedule(batch), batch, shape, tile, tiles)
         return attention(q, cache, layer, batch, schedule, shape, tile, tiles)
 

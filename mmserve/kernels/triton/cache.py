@@ -7,14 +7,14 @@ from torch import Tensor
 
 from mmserve.config import PAGE_SIZE
 from mmserve.kernels.interface import KVCache
-from mmserve.kernels.triton.tiles import covering
+from mmserve.kernels.triton.tiles import block_size_for
 
 PAGE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
 def head_offset(page, place, kv_head, kv_heads, HEAD_DIM: tl.constexpr):
-    """Where one slot's head starts within a layer, which may hold over 2**31 elements."""
+    """Where one slot's head starts in a layer. In int64, as a layer may exceed 2**31 elements."""
     return ((page.to(tl.int64) * kv_heads + kv_head) * PAGE + place) * HEAD_DIM
 
 
@@ -30,7 +30,7 @@ def move_slots_kernel(
     keys, values, sources, targets, layer_size, num_moves,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, MOVES: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (sequences, KV heads, layers), so one program holds all that may overlap."""
+    """The grid is (sequences, KV heads, layers), so moves that overlap are in one program."""
     moves, dims = tl.arange(0, MOVES)[:, None], tl.arange(0, DIMS)[None, :]
     source = tl.load(sources + tl.program_id(0) * num_moves + moves, moves < num_moves, other=0)
     target = tl.load(targets + tl.program_id(0) * num_moves + moves, moves < num_moves, other=0)
@@ -51,5 +51,6 @@ def move_slots(cache: KVCache, sources: Tensor, targets: Tensor) -> None:
     keys, num_moves = cache.keys, sources.shape[-1]
     move_slots_kernel[sources.numel() // num_moves, cache.num_kv_heads, len(keys)](
         keys, cache.values, sources, targets, keys.stride(0), num_moves,
-        HEAD_DIM=cache.head_dim, DIMS=covering(cache.head_dim), MOVES=covering(num_moves),
+        HEAD_DIM=cache.head_dim, DIMS=block_size_for(cache.head_dim),
+        MOVES=block_size_for(num_moves),
     )  # fmt: skip

@@ -8,20 +8,20 @@ from mmserve.kernels.triton.tiles import Tile
 from mmserve.kernels.triton.windows import WindowShape
 
 KernelShape = MatmulShape | AttentionShape | WindowShape
-# By rising size: the tile for launches up to that size.
-Ladder = list[tuple[int, Tile]]
+# Pairs of (size, tile) by rising size. Each tile serves the launches up to its size.
+TileTable = list[tuple[int, Tile]]
 
 
 class TileChoices:
     def __init__(self) -> None:
-        self.tuned: dict[KernelShape, Ladder] = {}
-        self.launched: dict[KernelShape, int] = {}  # the largest size of each: what to tune for
+        self.tuned: dict[KernelShape, TileTable] = {}
+        self.launched: dict[KernelShape, int] = {}  # the largest size seen, for the tuner
 
     def pick(self, shape: KernelShape, size: int, reference: Tile) -> Tile:
         if size > self.launched.get(shape, 0):
             self.launched[shape] = size
-        if not (ladder := self.tuned.get(shape)):
+        if not (table := self.tuned.get(shape)):
             return reference
-        level = bisect_left(ladder, size, key=lambda entry: entry[0])
-        tile = ladder[min(level, len(ladder) - 1)][1]
+        level = bisect_left(table, size, key=lambda entry: entry[0])
+        tile = table[min(level, len(table) - 1)][1]
         return tile if shape.allows(tile, size) else reference

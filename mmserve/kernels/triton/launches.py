@@ -8,7 +8,7 @@ from triton.runtime.jit import KernelInterface
 
 @contextmanager
 def launches_skipped() -> Iterator[None]:
-    """For every thread, so only start-up may use it. A check in each launch would slow serving."""
+    """This affects every thread, so only start-up may use it. A flag would slow each launch."""
     launcher = KernelInterface.__getitem__
     KernelInterface.__getitem__ = lambda kernel, grid: lambda *arguments, **options: None
     try:

@@ -1,7 +1,7 @@
-"""x @ weight.T + bias, in an order that follows the number of input features alone.
+"""x @ weight.T + bias, summed in an order that depends only on the number of input features, K.
 
-An output is one chain along K or, if K is deep, the sum in order of a few such chains. Those parts
-may go to separate programs, or to separate ranks, with the same bits.
+An output is accumulated in order along K. A large K is cut into a few fixed parts, whose sums are
+then added in order. So the parts can go to separate programs (split-K) or ranks with the same bits.
 
 The kernel computes the transpose, weight @ x.T: Hopper's instructions need 64 rows on the left,
 but take any multiple of 8 on the right, so a small batch needs little padding.
@@ -19,10 +19,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from mmserve.kernels.interface import Matrix
 from mmserve.kernels.triton.activation import silu_mul
 from mmserve.kernels.triton.quantize import quantize_rows
-from mmserve.kernels.triton.tiles import MatmulTiles, Tile, Tiles, cdiv, covering
+from mmserve.kernels.triton.tiles import MatmulTiles, Tile, Tiles, block_size_for, cdiv
 
-# Row tiles that cross the weight together, few enough for their activations to stay in L2.
-BAND = tl.constexpr(8)
+# Tiles run in groups of this many row tiles, few enough for their activations to stay in L2.
+GROUP_ROWS = tl.constexpr(8)
 # A gated tile alternates this many gate rows with as many up rows. On tensor cores one thread
 # holds the rows i and i + 8 of a result, so the gate needs no exchange between threads.
 PAIRING = tl.constexpr(8)
@@ -30,12 +30,13 @@ MAX_SPLIT_K_BYTES = 2**26
 
 
 class MatmulShape(NamedTuple):
-    """What a tile is tuned for, beside the number of rows."""
+    """The tuner picks a tile for each of these shapes and each number of rows."""
 
     out_features: int
     in_features: int
     quantized: bool
-    # In the activations' type, in float32, silu(left half) * right half, or each part's sum.
+    # linear is in the activations' type and logits in float32. gated is silu(left half) * right
+    # half, and parts is the sum of each part of K.
     output: Literal["linear", "logits", "gated", "parts"]
     part_length: int
 
@@ -56,14 +57,14 @@ class MatmulShape(NamedTuple):
 
 
 def part_length(in_features: int, itemsize: int, tiles: MatmulTiles) -> int:
-    """Parts are whole steps. The deepest layers, which tend to run on 8 ranks, have 8."""
+    """A part is a whole number of K steps. The largest layers have 8 parts, to suit 8 ranks."""
     parts = 1 if in_features < tiles.deep else 4 if in_features < 4 * tiles.deep else 8
-    step = min(tiles.step_bytes // itemsize, covering(in_features))
+    step = min(tiles.step_bytes // itemsize, block_size_for(in_features))
     return cdiv(in_features, parts * step) * step
 
 
 @triton.jit
-def _chain(
+def _accumulate(
     operands, start, end, SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
@@ -115,18 +116,18 @@ def _store(targets, total, mask, accumulate):
 @triton.jit
 def _compute_tile(
     tile, x, weight, out, epilogue, accumulate, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, STEPS: tl.constexpr, WALKS_PARTS: tl.constexpr, TMA: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, LOOPS_OVER_PARTS: tl.constexpr, TMA: tl.constexpr,
     GATED: tl.constexpr, QUANTIZED: tl.constexpr,
 ):  # fmt: skip
     SUM: tl.constexpr = tl.int32 if QUANTIZED else tl.float32
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     num_rows, n, k, part_length = sizes
-    band_size = BAND * ((n + OUTPUTS - 1) // OUTPUTS)
-    first_tile, place = tile // band_size * BAND, tile % band_size
-    height = tl.minimum((num_rows + ROWS - 1) // ROWS - first_tile, BAND)
+    group_size = GROUP_ROWS * ((n + OUTPUTS - 1) // OUTPUTS)
+    first_tile, place = tile // group_size * GROUP_ROWS, tile % group_size
+    height = tl.minimum((num_rows + ROWS - 1) // ROWS - first_tile, GROUP_ROWS)
     first_row, first_column = (first_tile + place % height) * ROWS, place // height * OUTPUTS
     rows, lanes = first_row + tl.arange(0, ROWS)[None, :], tl.arange(0, COLUMNS)[:, None]
-    # The last column repeats to fill the tile, which spares the loop a mask.
+    # The last column repeats to fill the tile, so that the loop needs no mask.
     if GATED:
         columns = first_column + lanes // (2 * PAIRING) * PAIRING + lanes % PAIRING
         columns = tl.minimum(columns, n - 1) + lanes // PAIRING % 2 * n
@@ -137,15 +138,15 @@ def _compute_tile(
     else:
         operands = weight + columns.to(tl.int64) * k, x + rows.to(tl.int64) * k, rows < num_rows
 
-    if WALKS_PARTS:
+    if LOOPS_OVER_PARTS:
         total = tl.full((COLUMNS, ROWS), 0, SUM)
         for start in range(0, k, part_length):
             end = tl.minimum(start + part_length, k)
-            total += _chain(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+            total += _accumulate(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
     else:
         start = tl.program_id(1) * part_length
         end = tl.minimum(start + part_length, k)
-        total = _chain(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+        total = _accumulate(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
     if out.dtype.element_ty != tl.int32:
         total = _scale_and_bias(total, rows, rows < num_rows, columns, *epilogue)
     if GATED:
@@ -167,27 +168,28 @@ def matmul_kernel(
     x, weight, out, bias, has_bias, scales, row_scales, accumulate,
     num_tiles, num_rows, n_units, k_units, part_steps,
     N_UNIT: tl.constexpr, K_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, STEPS: tl.constexpr, WALKS_PARTS: tl.constexpr, TMA: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, LOOPS_OVER_PARTS: tl.constexpr, TMA: tl.constexpr,
     GATED: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """The grid is (programs, parts), and `out` is [parts, rows, n].
 
-    Sizes come in units that show their alignment, so that one binary serves many shapes.
+    Each size is passed as a count of constant units. That tells the compiler its alignment, and one
+    binary still serves many shapes.
     """
     QUANTIZED: tl.constexpr = scales is not None
     sizes = num_rows, n_units * N_UNIT, k_units * K_UNIT, part_steps * STEP
     epilogue = bias, has_bias, scales, row_scales
     if PERSISTENT:
-        # Flattened, a tile's first loads overlap with the stores of the one before.
+        # Flattening lets a tile's first loads overlap with the previous tile's stores.
         for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
             _compute_tile(
                 tile, x, weight, out, epilogue, accumulate, sizes,
-                ROWS, COLUMNS, STEP, STEPS, WALKS_PARTS, TMA, GATED, QUANTIZED,
+                ROWS, COLUMNS, STEP, STEPS, LOOPS_OVER_PARTS, TMA, GATED, QUANTIZED,
             )  # fmt: skip
     else:
         _compute_tile(
             tl.program_id(0), x, weight, out, epilogue, accumulate, sizes,
-            ROWS, COLUMNS, STEP, STEPS, WALKS_PARTS, TMA, GATED, QUANTIZED,
+            ROWS, COLUMNS, STEP, STEPS, LOOPS_OVER_PARTS, TMA, GATED, QUANTIZED,
         )  # fmt: skip
 
 
@@ -232,7 +234,7 @@ def matmul(
 
     split = tile.split_k or shape.output == "parts"
     sums = x.new_empty((shape.num_parts, num_rows, n), dtype=sum_dtype) if tile.split_k else out
-    step = min(tiles.matmul.step_bytes // x.itemsize, covering(k), shape.part_length)
+    step = min(tiles.matmul.step_bytes // x.itemsize, block_size_for(k), shape.part_length)
     n_unit, k_unit = math.gcd(n, 8), math.gcd(k, 16 // x.itemsize)
     outputs = tile.columns // 2 if gated else tile.columns
     programs = num_tiles = cdiv(num_rows, tile.rows) * cdiv(n, outputs)
@@ -247,7 +249,7 @@ def matmul(
         matrix.scales, row_scales, int(residual is not None and not split),
         num_tiles, num_rows, n // n_unit, k // k_unit, cdiv(shape.part_length, step),
         N_UNIT=n_unit, K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns, STEP=step,
-        STEPS=tile.steps, WALKS_PARTS=shape.num_parts > 1 and not split, TMA=tile.tma,
+        STEPS=tile.steps, LOOPS_OVER_PARTS=shape.num_parts > 1 and not split, TMA=tile.tma,
         GATED=gated, PERSISTENT=tile.persistent, **tile.options,
     )  # fmt: skip
     if tile.split_k:
@@ -273,5 +275,5 @@ def add_parts(
 
 
 def _bias_arguments(bias: Tensor | None, beside: Tensor) -> tuple[Tensor, int]:
-    """A flag and not None, so that one binary serves layers with and without a bias."""
+    """A missing bias is a flag and not None, so that one binary serves both cases."""
     return (beside.new_empty(1, dtype=torch.float32), 0) if bias is None else (bias, 1)

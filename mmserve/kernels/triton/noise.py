@@ -8,12 +8,12 @@ from torch import Tensor
 from mmserve.kernels.interface import Noise
 from mmserve.kernels.triton.tiles import Tile, cdiv
 
-NOISE_ARGUMENTS = ["temperatures", "streams", "steps"]
+NOISE_ARGUMENTS = ["temperatures", "rng_keys", "output_indexes"]
 
 
 @triton.jit
-def noise_key(stream, step):
-    key = stream.to(tl.uint64) + step.to(tl.uint64) * 0x9E3779B97F4A7C15
+def noise_key(rng_key, output_index):
+    key = rng_key.to(tl.uint64) + output_index.to(tl.uint64) * 0x9E3779B97F4A7C15
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
     key = (key ^ (key >> 27)) * 0x94D049BB133111EB
     return key ^ (key >> 31)
@@ -43,13 +43,13 @@ def perturb_kernel(
     num_rows,
     width,
     temperatures,
-    streams,
-    steps,
+    rng_keys,
+    output_indexes,
     token_ids,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    # The last row repeats to fill the tile, which spares a mask.
+    # The last row repeats to fill the tile, so that no row mask is needed.
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     rows = tl.minimum(rows, num_rows - 1)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -57,7 +57,7 @@ def perturb_kernel(
     ids = tl.load(token_ids + columns, columns < width, other=0)
     temperature = tl.load(temperatures + rows)
     is_random = temperature > 0
-    key = noise_key(tl.load(streams + rows), tl.load(steps + rows))
+    key = noise_key(tl.load(rng_keys + rows), tl.load(output_indexes + rows))
     perturbed = tl.div_rn(values, tl.where(is_random, temperature, 1.0)) + gumbel(key, ids)
     tl.store(out + rows * width + columns, tl.where(is_random, perturbed, values), columns < width)
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve.kernels.triton.tiles import Tile, cdiv, covering
+from mmserve.kernels.triton.tiles import Tile, block_size_for, cdiv
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -49,7 +49,7 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, til
         eps,
         WIDTH=width,
         ROWS=tile.rows,
-        COLUMNS=covering(width),
+        COLUMNS=block_size_for(width),
         **tile.options,
     )
     return out
@@ -76,6 +76,6 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, tile: Tile) 
     out = torch.empty_like(x)
     layer_norm_kernel[(cdiv(num_rows, tile.rows),)](
         x, weight, bias, out, num_rows, eps,
-        WIDTH=width, ROWS=tile.rows, COLUMNS=covering(width), **tile.options,
+        WIDTH=width, ROWS=tile.rows, COLUMNS=block_size_for(width), **tile.options,
     )  # fmt: skip
     return out

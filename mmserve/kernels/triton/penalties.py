@@ -10,22 +10,22 @@ from mmserve.kernels.triton.tiles import Tile, cdiv
 
 IN_PROMPT, IS_STOP = tl.constexpr(interface.IN_PROMPT), tl.constexpr(interface.IS_STOP)
 ONE_USE = tl.constexpr(interface.ONE_USE)
-SETTINGS = ["lines", "repetitions", "frequencies", "presences", "bans_stops", "drafts"]
+SETTINGS = ["state_indexes", "repetitions", "frequencies", "presences", "bans_stops", "drafts"]
 
 
 @triton.jit(
     do_not_specialize=["num_rows", "depth"], do_not_specialize_on_alignment=["logits", *SETTINGS]
 )
 def penalties_kernel(
-    logits, token_states, biases, lines, repetitions, frequencies, presences, bans_stops, drafts,
-    num_rows, vocab, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    logits, token_states, biases, state_indexes, repetitions, frequencies, presences, bans_stops,
+    drafts, num_rows, vocab, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     ids = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (rows < num_rows) & (ids < vocab)
     rows = tl.minimum(rows, num_rows - 1)
-    line = tl.load(lines + rows) * vocab + ids
-    states = tl.load(token_states + line, mask, other=0)
+    offsets = tl.load(state_indexes + rows) * vocab + ids
+    states = tl.load(token_states + offsets, mask, other=0)
     counts = states // ONE_USE
     for level in range(depth):
         counts += (tl.load(drafts + rows * depth + level) == ids).to(tl.int32)
@@ -35,7 +35,7 @@ def penalties_kernel(
     values = tl.where(values > 0, tl.div_rn(values, factors), values * factors)
     presence = tl.where(counts > 0, tl.load(presences + rows), 0.0)
     values -= counts.to(tl.float32) * tl.load(frequencies + rows) + presence
-    values += tl.load(biases + line, mask, other=0.0)
+    values += tl.load(biases + offsets, mask, other=0.0)
     banned = (states & IS_STOP != 0) & (tl.load(bans_stops + rows) != 0)
     tl.store(logits + rows * vocab + ids, tl.where(banned, -float("inf"), values), mask)
 
@@ -43,8 +43,8 @@ def penalties_kernel(
 def apply_penalties(logits: Tensor, penalties: Penalties, tile: Tile) -> Tensor:
     (num_rows, vocab), p = logits.shape, penalties
     penalties_kernel[cdiv(num_rows, tile.rows), cdiv(vocab, tile.columns)](
-        logits, p.token_states, p.biases, p.lines, p.repetition, p.frequency, p.presence,
-        p.bans_stops, p.drafts, num_rows, vocab, p.drafts.shape[1],
+        logits, p.token_states, p.biases, p.state_indexes, p.repetition, p.frequency,
+        p.presence, p.bans_stops, p.drafts, num_rows, vocab, p.drafts.shape[1],
         ROWS=tile.rows, COLUMNS=tile.columns, **tile.options,
     )  # fmt: skip
     return logits

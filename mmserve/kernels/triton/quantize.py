@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve.kernels.triton.tiles import Tile, cdiv, covering
+from mmserve.kernels.triton.tiles import Tile, block_size_for, cdiv
 
 BLOCK = tl.constexpr(64)
-ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding and subtracting this rounds to an integer
 
 
 @triton.jit
@@ -38,19 +38,19 @@ def quantize_kernel(
     # A maximum would skip NaN, and the integers would then hide it.
     sizes = tl.where(mixed == mixed, tl.abs(mixed), float("inf"))
     largest = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
-    levels = ((mixed * (127.0 / largest) + ROUNDER) - ROUNDER).to(tl.int8)
-    tl.store(out + rows * PADDED + columns, levels, (rows < num_rows) & (columns < PADDED))
+    quantized = ((mixed * (127.0 / largest) + ROUNDER) - ROUNDER).to(tl.int8)
+    tl.store(out + rows * PADDED + columns, quantized, (rows < num_rows) & (columns < PADDED))
     tl.store(scales + rows, largest / 127.0, rows < num_rows)
 
 
 def quantize_rows(x: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
-    """The levels, padded to whole blocks, and the float32 value of one level in each row."""
+    """The int8 values, padded to whole blocks, and each row's float32 scale."""
     num_rows, width = x.shape
     padded = width + -width % BLOCK.value
     out = x.new_empty((num_rows, padded), dtype=torch.int8)
     scales = x.new_empty(num_rows, dtype=torch.float32)
     quantize_kernel[(cdiv(num_rows, tile.rows),)](
         x, out, scales, num_rows, WIDTH=width, PADDED=padded, ROWS=tile.rows,
-        COLUMNS=covering(padded // BLOCK.value) * BLOCK.value, **tile.options,
+        COLUMNS=block_size_for(padded // BLOCK.value) * BLOCK.value, **tile.options,
     )  # fmt: skip
     return out, scales

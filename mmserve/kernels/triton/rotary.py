@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmserve.kernels.interface import KVCache
 from mmserve.kernels.triton.cache import PAGE, head_offset
-from mmserve.kernels.triton.tiles import Tile, cdiv, covering
+from mmserve.kernels.triton.tiles import Tile, block_size_for, cdiv
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
@@ -95,7 +95,7 @@ def rotate_and_store(
         KV_HEADS=cache.num_kv_heads,
         HEAD_DIM=cache.head_dim,
         ROWS=tile.rows,
-        COLUMNS=covering(cache.head_dim // 2),
+        COLUMNS=block_size_for(cache.head_dim // 2),
         **tile.options,
     )
     return q

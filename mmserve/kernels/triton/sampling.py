@@ -1,7 +1,9 @@
 """The sampler: take the winner over the whole vocabulary, and draw again if a filter drops it.
 
-Each filter keeps the tokens from some rank up, its floor. The noise is fixed, so a winner that is
-kept is also the winner among the kept. No filter drops the best token, which most often wins.
+Each filter keeps the tokens whose scores are at or above some floor. The noise is fixed, so an
+overall winner that is kept is also the winner among the kept tokens. No filter drops the best
+token, which wins most often, so most rows need no search. Scores are compared as ordinals (see
+`ordinal_of`), which can be bisected exactly.
 """
 
 import torch
@@ -18,22 +20,22 @@ from mmserve.kernels.triton.vocabulary import (
     id_in,
     load_scaled,
     load_summary,
-    rank_of,
+    ordinal_of,
     search_options,
     summarize,
     total_mass,
     value_in,
 )
 
-LOWEST_FINITE_RANK = tl.constexpr(-0x7F7FFFFF)
+LOWEST_FINITE_ORDINAL = tl.constexpr(-0x7F7FFFFF)
 
 
 @triton.jit
 def _list_blocks(row, floor):
-    """Write down which blocks reach `floor`, and return their number."""
-    _, _, _, peak_ranks, listed = row
-    reaches = (peak_ranks >= floor).to(tl.int32)
-    tl.debug_barrier()  # the last list has been read
+    """List the blocks that hold a score of `floor` or more, and return their number."""
+    _, _, _, peak_ordinals, listed = row
+    reaches = (peak_ordinals >= floor).to(tl.int32)
+    tl.debug_barrier()  # wait until the previous list has been read
     tl.store(listed + tl.cumsum(reaches, 0) - 1, tl.arange(0, reaches.shape[0]), reaches != 0)
     tl.debug_barrier()
     return tl.sum(reaches, 0)
@@ -47,12 +49,12 @@ def _load_listed(row, first, count, floor, ROWS: tl.constexpr, BLOCK: tl.constex
     blocks = tl.load(listed + places, places < count, other=(vocab + BLOCK - 1) // BLOCK)
     ids = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = load_scaled(row_logits, ids, vocab, temperature)
-    return ids, tl.where(rank_of(values) >= floor, values, -float("inf"))
+    return ids, tl.where(ordinal_of(values) >= floor, values, -float("inf"))
 
 
 @triton.jit
 def _weight_from(row, floor, best, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """The mass of the tokens ranked `floor` or better; with no `best`, their number."""
+    """The mass of the tokens at or above `floor`, or their number if `best` is None."""
     count = _list_blocks(row, floor)
     total = tl.full((ROWS, BLOCK), 0.0, tl.float32)
     for first in range(0, count, ROWS):
@@ -75,20 +77,20 @@ def _draw(row, floor, key, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _token_rank(row, token):
-    return rank_of(load_scaled(row[0], token, row[1], row[2]))
+def _token_ordinal(row, token):
+    return ordinal_of(load_scaled(row[0], token, row[1], row[2]))
 
 
 @triton.jit
 def _halfway(low, high):
-    """Rounded up. The sum could overflow."""
+    """The midpoint, rounded up, computed without a sum that could overflow."""
     return (low >> 1) + (high >> 1) + ((low | high) & 1)
 
 
 @triton.jit
-def _top_k_floor(row, k, best_rank, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """Bisect. No step reads more than k blocks, since more than k hold more than k tokens."""
-    low, high = tl.where(k == 1, best_rank, LOWEST_FINITE_RANK), best_rank
+def _top_k_floor(row, k, best_ordinal, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Bisect for the k-th best score. If over k blocks reach a trial, none needs to be read."""
+    low, high = tl.where(k == 1, best_ordinal, LOWEST_FINITE_ORDINAL), best_ordinal
     while low < high:
         trial = _halfway(low, high)
         count = tl.sum((row[3] >= trial).to(tl.int32), 0)
@@ -105,7 +107,7 @@ def _top_k_floor(row, k, best_rank, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 )
 def sample_kernel(
     logits, bests, masses, winners, lists, out,
-    temperatures, streams, steps, top_ks, top_ps, min_ps, vocab,
+    temperatures, rng_keys, output_indexes, top_ks, top_ps, min_ps, vocab,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0)
@@ -117,29 +119,29 @@ def sample_kernel(
         peaks = value_in(load_summary(bests, vocab, NO_ENTRY, BLOCK, BLOCKS))
         best = tl.max(peaks, 0)
         listed = lists + index * ((vocab + BLOCK - 1) // BLOCK)
-        row = logits + index.to(tl.int64) * vocab, vocab, temperature, rank_of(peaks), listed
-        key = noise_key(tl.load(streams + index), tl.load(steps + index))
-        rank, kept = _token_rank(row, token), rank_of(best)  # all from `kept` up are kept
-        if rank < kept:
-            floor = LOWEST_FINITE_RANK
+        row = logits + index.to(tl.int64) * vocab, vocab, temperature, ordinal_of(peaks), listed
+        key = noise_key(tl.load(rng_keys + index), tl.load(output_indexes + index))
+        ordinal, kept = _token_ordinal(row, token), ordinal_of(best)  # `kept` and above pass
+        if ordinal < kept:
+            floor = LOWEST_FINITE_ORDINAL
             mass = total_mass(load_summary(masses, vocab, 0.0, BLOCK, BLOCKS), peaks, best)
             if has_top_k:
                 floor = _top_k_floor(row, top_k, kept, ROWS, BLOCK)
                 mass = _weight_from(row, floor, best, ROWS, BLOCK)
             if min_p > 0:
-                floor = tl.maximum(floor, tl.minimum(rank_of(best + tl.log(min_p)), kept))
+                floor = tl.maximum(floor, tl.minimum(ordinal_of(best + tl.log(min_p)), kept))
             if top_p >= 1:
                 kept = floor
 
-            # top_p drops a token if the better ones reach its share. Every other trial halves
-            # what is still in doubt, so that no logits can make the search long.
+            # top_p drops a token if the better ones already hold top_p of the mass. Trials
+            # alternate between the drawn token and the midpoint, which bounds the search.
             halves = False
-            while rank < kept:
-                if rank < floor:
+            while ordinal < kept:
+                if ordinal < floor:
                     token = _draw(row, floor, key, ROWS, BLOCK)
-                    rank = _token_rank(row, token)
+                    ordinal = _token_ordinal(row, token)
                 else:
-                    trial = tl.where(halves, _halfway(floor, kept) - 1, rank)
+                    trial = tl.where(halves, _halfway(floor, kept) - 1, ordinal)
                     if _weight_from(row, trial + 1, best, ROWS, BLOCK) >= top_p * mass:
                         floor = trial + 1
                     else:

@@ -20,8 +20,8 @@ def empty_state(ROWS: tl.constexpr, DIMS: tl.constexpr):
 
 
 @triton.jit
-def weigh(scores, best, denominator, SCALE: tl.constexpr):
-    """The weights of a tile's scores, the decay of what came before, and the new statistics."""
+def softmax_weights(scores, best, denominator, SCALE: tl.constexpr):
+    """A tile's weights, the factor that rescales earlier sums, and the new best and denominator."""
     new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
     decay = tl.exp2(best - new_best)
     weights = tl.exp2(tl.fma(scores, SCALE, -new_best[:, None]))

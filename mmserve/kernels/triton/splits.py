@@ -1,11 +1,12 @@
 """How attention divides a context, and how programs share the splits of a long one.
 
 Positions are cut into splits. Each split is one online softmax, and the splits merge in order, so
-a sum follows positions alone. The first 2 * PER_DOUBLING splits have SPLIT keys each. After that
-their size doubles whenever the context does, which keeps their number small.
+the order of a sum depends only on positions. The first 2 * PER_DOUBLING splits have SPLIT keys
+each. After that their size doubles whenever the context does, which keeps their number small.
 
-A sequence that would take one program much longer than the rest of the batch gets several workers.
-They write each split's state to a workspace, and a second kernel does the same merges.
+A sequence that would take one program much longer than the rest of the batch gets several workers,
+as in flash-decoding. They write each split's state to a workspace as a record, and a second kernel
+merges the records in the order that a single worker would.
 """
 
 import triton
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from mmserve.kernels.triton.softmax import NO_SCORE, empty_state, merge, result
 
-SEQUENCES = tl.constexpr(256)  # that are read at once
+SEQUENCES = tl.constexpr(256)  # how many sequences a loop reads at once
 # The columns of the schedule, which has a row for each sequence.
 FIRST_PROGRAM, WORKERS, KEYS_EACH, FIRST_RECORD, RECORDS_EACH, SCHEDULE_WIDTH = map(
     tl.constexpr, range(6)
@@ -56,7 +57,7 @@ def schedule_kernel(
     schedule, query_starts, tree_starts, num_sequences, path_width, group, kv_heads,
     programs, records, ROWS: tl.constexpr, SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr,
 ):  # fmt: skip
-    """Give each sequence workers by its length, so that the keys make `programs` equal shares.
+    """Give each sequence workers in proportion to its keys, aiming at `programs` equal loads.
 
     That adds at most `programs` to the grid. A sequence whose states would not fit in the
     workspace's `records` gets one worker.
@@ -74,7 +75,7 @@ def schedule_kernel(
         splits = count_splits(keys, SPLIT, PER_DOUBLING)
         workers = tl.minimum((keys + share - 1) // share, splits).to(tl.int32)
         wanted = tl.where(workers > 1, rows.to(tl.int64) * kv_heads * splits, 0)
-        wanted = tl.where(wanted <= records, wanted, 0)  # or it would shut out all after it
+        wanted = tl.where(wanted <= records, wanted, 0)  # or later ones would get no room
         records_after = records_before + tl.cumsum(wanted, 0)
         workers = tl.where((wanted > 0) & (records_after <= records), workers, 1)
         own = row_tiles * workers
@@ -121,7 +122,7 @@ def merge_splits_kernel(
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, SPLIT: tl.constexpr, PER_DOUBLING: tl.constexpr,
     ROWS: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (sequences, programs that take turns at a sequence's pairs)."""
+    """The grid is (sequences, programs that share a sequence's (token, head) pairs)."""
     entry = schedule + tl.program_id(0) * SCHEDULE_WIDTH
     if tl.load(entry + WORKERS) == 1:
         return
@@ -134,7 +135,7 @@ def merge_splits_kernel(
         num_splits = count_splits(row_lengths, SPLIT, PER_DOUBLING)
         records, merged = first_records(entry, pairs), empty_state(ROWS, DIMS)
         for first in range(0, tl.max(num_splits, 0), UNROLL):
-            for i in tl.static_range(UNROLL):  # so that the loads wait together
+            for i in tl.static_range(UNROLL):  # unrolled, so that the loads overlap
                 record = workspace + (records + first + i) * (DIMS + 4)
                 written = first + i < num_splits
                 state = (

@@ -1,8 +1,8 @@
 """Every tile size, in one table.
 
 The matmul and the two attention kernels each have a reference tile, which defines their bits on a
-card, and candidates that may be faster. tuner.py lets a candidate stand in for the reference only
-after it has seen both give the same bits.
+GPU, and candidates that may be faster. tuner.py lets a candidate replace the reference only after
+it has seen both give the same bits.
 """
 
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def covering(size: int) -> int:
+def block_size_for(size: int) -> int:
     """The least block length that holds `size`: a power of two, and enough for `tl.dot`."""
     return max(16, 1 << (size - 1).bit_length())
 
@@ -37,12 +37,12 @@ class Tile:
     columns: int
     warps: int = 4
     stages: int = 1
-    # The matmul's:
-    steps: int = 1  # along K in each stage
+    # Only the matmul uses these four.
+    steps: int = 1  # K steps in each pipeline stage
     split_k: bool = False  # a program for each part of K
     tma: bool = False  # load through tensor descriptors
     persistent: bool = False  # one program for each multiprocessor, which loops over the tiles
-    # Paged attention's:
+    # Only paged attention uses this.
     trees: bool = True  # without the loop over draft trees, it needs fewer registers
 
     @property
@@ -52,7 +52,7 @@ class Tile:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
 
     def columns_for(self, width: int) -> int:
-        return min(self.columns, covering(width))
+        return min(self.columns, block_size_for(width))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class MatmulTiles:
     candidates: tuple[Tile, ...] = ()
     multiprocessors: int = 1
     # These two set the order of the sums.
-    step_bytes: int = _STEP_BYTES  # of one row, in one tensor-core product
+    step_bytes: int = _STEP_BYTES  # the bytes of one row that each `tl.dot` takes
     deep: int = 6144  # from this many input features, K is summed in parts
 
 
@@ -71,11 +71,11 @@ class AttentionTiles:
     merge: Tile  # (token, head) pairs by the splits that are read at once
     candidates: tuple[Tile, ...] = ()
     # These two set the order of the sums, with the number of keys in a tile. See splits.py.
-    split: int = 256  # keys; whole tiles
+    split: int = 256  # keys in a split, which must be whole tiles
     splits_per_doubling: int = 16
-    # These two only share out the work.
-    programs: int = 1024  # among which a batch's keys are divided
-    records: int = 2**17  # bounds the workspace: one for each split of each pair that is shared
+    # These two only divide the work, and change no bit.
+    programs: int = 1024  # how many programs share a batch's keys
+    records: int = 2**17  # the workspace's capacity, in states of one split of one pair
 
 
 @dataclass(frozen=True)
@@ -146,13 +146,16 @@ def _matmul_candidates(capability: int) -> tuple[Tile, ...]:
 
 
 def _attention_candidates(capability: int) -> tuple[Tile, ...]:
-    is_roomy = shared_memory(capability) > _USUAL_SHARED_MEMORY * 1024
+    has_large_shared_memory = shared_memory(capability) > _USUAL_SHARED_MEMORY * 1024
     # With the first, two programs fit in a multiprocessor.
-    tiles = Tile(64, 64, stages=2), Tile(128, 64, warps=8, stages=3 if is_roomy else 2)
+    tiles = (
+        Tile(64, 64, stages=2),
+        Tile(128, 64, warps=8, stages=3 if has_large_shared_memory else 2),
+    )
     return (*tiles, *(replace(tile, trees=False) for tile in (Tile(64, 64, stages=3), *tiles)))
 
 
-# The interpreter's time goes by the number of operations far more than by their size.
+# The interpreter's time depends on the number of operations far more than on their size.
 INTERPRETER_TILES = Tiles(
     matmul=MatmulTiles(Tile(64, 512), step_bytes=1024),
     attention=AttentionTiles(Tile(128, 128), merge=Tile(128, 1), programs=1),

@@ -1,8 +1,8 @@
-"""Times the candidate tiles on this card, for one model's shapes.
+"""Times the candidate tiles on this GPU, for one model's shapes.
 
 A candidate is accepted only if it gives the reference tile's bits at every size, so no choice made
-here can change an answer. On a card whose bits follow the tile's shape, every candidate of another
-shape is rejected, and the reference serves all row counts.
+here can change an answer. On a GPU whose bits depend on the tile's shape, every candidate of
+another shape is rejected, and the reference serves all row counts.
 """
 
 import logging
@@ -16,14 +16,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mmserve.kernels.triton.backend import TritonKernels
-from mmserve.kernels.triton.choices import KernelShape, Ladder
+from mmserve.kernels.triton.choices import KernelShape, TileTable
 from mmserve.kernels.triton.tiles import Tile
 from mmserve.kernels.triton.tuning_cache import TuningCache, cache_folder
 from mmserve.kernels.triton.workloads import Workload, workload_for
 
 logger = logging.getLogger("mmserve")
 
-TIME_LIMIT = 150.0  # seconds; a candidate under way may run over, and the whole must end in 180
+TIME_LIMIT = 150.0  # seconds, which leaves the last candidate time to finish within 180
 _MARGIN = 0.98  # a candidate must win by more than the noise, since each one costs a compilation
 
 Timer = Callable[[Callable[[], Tensor]], float]
@@ -34,7 +34,7 @@ class TuningReport:
     tuned: int = 0
     cached: int = 0
     unfinished: int = 0  # these use what was accepted so far, and the next start goes on
-    rejected: list[tuple[KernelShape, Tile]] = field(default_factory=list)  # for other bits
+    rejected: list[tuple[KernelShape, Tile]] = field(default_factory=list)  # their bits differed
     seconds: float = 0.0
 
     def __str__(self) -> str:
@@ -77,17 +77,17 @@ class Tuner:
         for shape, largest in shapes:
             if shape in tuned:
                 continue
-            ladder: Ladder = []
+            table: TileTable = []
             try:
-                ladder = self._ladder(shape, largest)
+                table = self._tune_shape(shape, largest)
             except torch.OutOfMemoryError:
                 logger.warning("too little memory to tune %s", shape)
                 self._report.unfinished += 1
-            tuned[shape] = ladder
+            tuned[shape] = table
         self._report.seconds = time.monotonic() - self._started
         return self._report
 
-    def _ladder(self, shape: KernelShape, largest: int) -> Ladder:
+    def _tune_shape(self, shape: KernelShape, largest: int) -> TileTable:
         if self._is_late():
             self._report.unfinished += 1
             return []
@@ -108,10 +108,10 @@ class Tuner:
                 seconds = self._timer(self._launcher(workload, tile, size))
                 if seconds < _MARGIN * best[size][0]:
                     best[size] = seconds, tile
-        ladder = [(size, tile) for size, (_, tile) in best.items()]
-        self._cache.write(shape, ladder)
+        table = [(size, tile) for size, (_, tile) in best.items()]
+        self._cache.write(shape, table)
         self._report.tuned += 1
-        return ladder
+        return table
 
     def _accepts(self, workload: Workload, tile: Tile) -> bool:
         for size in _sizes(workload, tile):
@@ -129,7 +129,7 @@ class Tuner:
         return True
 
     def _launcher(self, workload: Workload, tile: Tile, size: int) -> Callable[[], Tensor]:
-        """Through the back end's own operations, so that it runs the binary that serving will."""
+        """Launch through the back end's own methods, so that the binary is the one serving uses."""
         self._kernels.choices.tuned[workload.shape] = [(size, tile)]
         return workload.prepare(size)
 

@@ -1,4 +1,4 @@
-"""The tuner's choices on disk: a small JSON file for each card, set of versions and shape."""
+"""The tuner's choices on disk: a small JSON file for each GPU model, set of versions and shape."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import triton
 
-from mmserve.kernels.triton.choices import KernelShape, Ladder
+from mmserve.kernels.triton.choices import KernelShape, TileTable
 from mmserve.kernels.triton.tiles import Tile
 
 logger = logging.getLogger("mmserve")
@@ -40,8 +40,8 @@ class TuningCache:
             "dtype": str(dtype),
         }
 
-    def read(self, shape: KernelShape, sizes: Sequence[int], tiles: Sequence[Tile]) -> Ladder:
-        """Empty unless it has one of these tiles for each of these sizes."""
+    def read(self, shape: KernelShape, sizes: Sequence[int], tiles: Sequence[Tile]) -> TileTable:
+        """The stored choices, or none unless every size has a choice from among `tiles`."""
         file = self._file(shape)
         try:
             entries = json.loads(file.read_bytes())["choices"]
@@ -55,8 +55,8 @@ class TuningCache:
             return []
         return [(size, stored[size]) for size in sizes]
 
-    def write(self, shape: KernelShape, ladder: Ladder) -> None:
-        choices = [{"size": size, "tile": asdict(tile)} for size, tile in ladder]
+    def write(self, shape: KernelShape, table: TileTable) -> None:
+        choices = [{"size": size, "tile": asdict(tile)} for size, tile in table]
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             # Renamed into place, since other ranks and servers may be reading it.

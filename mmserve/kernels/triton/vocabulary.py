@@ -1,8 +1,8 @@
 """Reductions over the vocabulary, none of which sorts.
 
-One pass, spread over the card, summarises each block of BLOCK tokens. A program for each row then
+One pass, spread over the GPU, summarises each block of BLOCK tokens. A program for each row then
 works from the summaries, and reads again only the blocks that can matter. Logits are never
-specialised on alignment: it would set the order of a sum by the row's place in its tensor.
+specialised on alignment, or the order of a sum would depend on the row's place in its tensor.
 """
 
 import torch
@@ -12,15 +12,15 @@ from torch import Tensor
 
 from mmserve.kernels.interface import Noise
 from mmserve.kernels.triton.noise import NOISE_ARGUMENTS, gumbel, noise_key
-from mmserve.kernels.triton.tiles import Tiles, cdiv, covering
+from mmserve.kernels.triton.tiles import Tiles, block_size_for, cdiv
 
 LAST_ID = tl.constexpr(2**31 - 1)
 NO_ENTRY = tl.constexpr(-(2**63))
 
 
 @triton.jit
-def rank_of(value):
-    """An int32 that compares as the float does."""
+def ordinal_of(value):
+    """An int32 that sorts in the same order as the float."""
     bits = value.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # so that -0.0 ties with 0.0
 
@@ -28,7 +28,7 @@ def rank_of(value):
 @triton.jit
 def entry_of(values, ids):
     """An int64 that is greater for a greater value, and among equal values for a lower id."""
-    return (rank_of(values).to(tl.int64) << 32) | (ids ^ LAST_ID).to(tl.int64)
+    return (ordinal_of(values).to(tl.int64) << 32) | (ids ^ LAST_ID).to(tl.int64)
 
 
 @triton.jit
@@ -38,14 +38,14 @@ def id_in(entry):
 
 @triton.jit
 def value_in(entry):
-    rank = (entry >> 32).to(tl.int32)
-    size = tl.abs(rank).to(tl.float32, bitcast=True)
-    return tl.where(entry == NO_ENTRY, -float("inf"), tl.where(rank < 0, -size, size))
+    ordinal = (entry >> 32).to(tl.int32)
+    size = tl.abs(ordinal).to(tl.float32, bitcast=True)
+    return tl.where(entry == NO_ENTRY, -float("inf"), tl.where(ordinal < 0, -size, size))
 
 
 @triton.jit
 def load_scaled(row_logits, ids, vocab, temperature):
-    """logits / temperature. NaN is -inf, and so is an id past the end, which loses every tie."""
+    """logits / temperature. NaN becomes -inf, as does an id past the end, which loses ties."""
     values = tl.load(row_logits + ids, ids < vocab, other=-float("inf"))
     if temperature is not None:
         values = tl.div_rn(values, temperature)
@@ -69,7 +69,7 @@ def total_mass(masses, peaks, best):
     do_not_specialize=["vocab"], do_not_specialize_on_alignment=["logits", *NOISE_ARGUMENTS]
 )
 def summarize_kernel(
-    logits, bests, masses, winners, temperatures, streams, steps, vocab,
+    logits, bests, masses, winners, temperatures, rng_keys, output_indexes, vocab,
     BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     row, num_blocks = tl.program_id(0), (vocab + BLOCK - 1) // BLOCK
@@ -87,7 +87,7 @@ def summarize_kernel(
     tl.store(masses + places, tl.sum(weights, 1), exists)
     if temperatures is not None:
         if is_random:
-            key = noise_key(tl.load(streams + row), tl.load(steps + row))
+            key = noise_key(tl.load(rng_keys + row), tl.load(output_indexes + row))
             best = tl.max(entry_of(values + gumbel(key, ids), ids), 1)
         tl.store(winners + places, best, exists)
 
@@ -109,7 +109,7 @@ def summarize(logits: Tensor, noise: Noise | None, tiles: Tiles) -> tuple[Tensor
 
 
 def search_options(summary: Tensor, tiles: Tiles) -> dict[str, int]:
-    sizes = {"BLOCK": tiles.summary.columns, "BLOCKS": covering(summary.shape[1])}
+    sizes = {"BLOCK": tiles.summary.columns, "BLOCKS": block_size_for(summary.shape[1])}
     return sizes | tiles.search.options
 
 

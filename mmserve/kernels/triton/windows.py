@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve.kernels.triton.softmax import empty_state, result, weigh
-from mmserve.kernels.triton.tiles import Tile, Tiles, cdiv, covering
+from mmserve.kernels.triton.softmax import empty_state, result, softmax_weights
+from mmserve.kernels.triton.tiles import Tile, Tiles, block_size_for, cdiv
 
 
 class WindowShape(NamedTuple):
-    """What a tile is tuned for, beside the patches in the largest window."""
+    """The tuner picks a tile for each of these shapes and each size of the largest window."""
 
     heads: int
     head_dim: int
@@ -79,7 +79,7 @@ def window_attention_kernel(
             scores = tl.dot(high_queries, tl.trans(high_keys), scores, input_precision="ieee")
         if first + KEYS > length:
             scores = tl.where(exists[None, :], scores, -float("inf"))
-        weights, decay, best, denominator = weigh(scores, best, denominator, SCALE)
+        weights, decay, best, denominator = softmax_weights(scores, best, denominator, SCALE)
         weights = weights.to(low_keys.dtype)
         values = _load_dims(keys + width, exists, 0, LOW, HEAD_DIM)
         low_sum = tl.dot(weights, values, low_sum * decay[:, None], input_precision="ieee")
@@ -103,13 +103,14 @@ def varlen_attention(
         rotary = tiles.rotary
         rotate_patches_kernel[(cdiv(num_patches * 2 * heads, rotary.rows),)](
             qkv, rotation, num_patches, heads,
-            HALF=head_dim // 2, ROWS=rotary.rows, COLUMNS=covering(head_dim // 2), **rotary.options,
+            HALF=head_dim // 2, ROWS=rotary.rows, COLUMNS=block_size_for(head_dim // 2),
+            **rotary.options,
         )  # fmt: skip
-    low = covering(head_dim // 2 + 1)
+    low = block_size_for(head_dim // 2 + 1)
     out = qkv.new_empty((num_patches, heads * head_dim))
     window_attention_kernel[cdiv(longest, tile.rows), heads, len(starts) - 1](
         qkv, out, starts, SCALE=head_dim**-0.5 * math.log2(math.e), HEAD_DIM=head_dim,
-        LOW=low, HIGH=covering(head_dim - low) if head_dim > low else 0,
+        LOW=low, HIGH=block_size_for(head_dim - low) if head_dim > low else 0,
         ROWS=tile.rows, KEYS=tile.columns, **tile.options,
     )  # fmt: skip
     return out

@@ -14,12 +14,12 @@ from mmserve.kernels.triton.attention import AttentionShape
 from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.choices import KernelShape
 from mmserve.kernels.triton.matmul import MatmulShape
-from mmserve.kernels.triton.tiles import Tile, cdiv, covering
+from mmserve.kernels.triton.tiles import Tile, block_size_for, cdiv
 from mmserve.kernels.triton.windows import WindowShape
 
-# Close together where a card's last wave of programs may be nearly empty.
+# The sizes are dense where a GPU's last wave of programs may be nearly empty.
 MATMUL_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1536, 2048, 4096)
-# Attention's results are rounded to 16 bits, so it takes millions to show another order of sums.
+# Attention's results are rounded to 16 bits, so millions are needed to reveal a changed order.
 QUERY_LENGTHS, SEQUENCES, CONTEXT = (1, 2, 4, 8, 16, 32, 1024), 32, 2000
 WINDOW_LENGTHS, PATCHES = (64, 4000), 8000
 
@@ -85,8 +85,8 @@ class _Matmul(Workload):
         return partial(operations[self.shape.output], self._x[:size], self._matrix)
 
     def suits(self, tile: Tile, size: int) -> bool:
-        """Not tiles that would be mostly padding, or that would read the weights many times."""
-        return super().suits(tile, size) and min(size / 8, 128) <= tile.rows <= covering(size)
+        """Skip tiles that would be mostly padding, or that would read the weights many times."""
+        return super().suits(tile, size) and min(size / 8, 128) <= tile.rows <= block_size_for(size)
 
 
 class _Attention(Workload):
