@@ -4,6 +4,7 @@ A kernel can be recorded in a tape if its method touches tensors only through `s
 functions of native.py.
 """
 
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -112,8 +113,9 @@ class CpuKernels:
         self.instruction_set = choose_instruction_set(instruction_set)
         self._native: Any = load_extension(self.instruction_set)
         self._weight_memory = HugePages()
-        # Only x86 has an instruction that makes 16-bit integers faster than floats.
-        in_int16 = (in_int16 or dtype is not _FLOAT) and self.instruction_set.startswith("avx")
+        # Only x86 has an instruction that makes 16-bit integers faster than floats. All of its
+        # builds use them, so that they give the same bits.
+        in_int16 = (in_int16 or dtype is not _FLOAT) and platform.machine() == "x86_64"
         self.matmul_dtype = torch.int16 if in_int16 else _FLOAT
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:

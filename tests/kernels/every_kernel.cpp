@@ -92,6 +92,8 @@ int main() {
   Floats attended(55 * 2 * 72), qkv = noise(3 * attended.size()), rotation = noise(55 * 72);
   varlen_attention<Float32>(qkv.data(), rotation.data(), windows, 2, 2, 72, attended.data(), 0, 1);
   report("windows", 0, attended);
+  varlen_attention<Int16>(qkv.data(), rotation.data(), windows, 2, 2, 72, attended.data(), 0, 1);
+  report("windows", kInt16, attended);
 
   const int rows = 3, width = 1003;
   Floats logits = noise(rows * width, 4), perturbed = logits, sums(rows);

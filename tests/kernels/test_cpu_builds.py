@@ -1,4 +1,4 @@
-"""The CPU's integer matmul and window attention, on every build that this processor runs."""
+"""The CPU builds that this processor runs: their integer matmul, and their equal bits."""
 
 from itertools import accumulate
 
@@ -6,10 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mmserve.check.logit_edits import random_penalties
+from mmserve.check.pool import TREE, Pool, span, tree_query
+from mmserve.check.reference import ACTIVATIONS
 from mmserve.config import ConfigError
 from mmserve.kernels import load_kernels
 from mmserve.kernels.cpu import CpuKernels, instruction_sets
 from mmserve.kernels.huge_pages import HugePages
+from mmserve.kernels.interface import Filters, Noise
 from support.kernel_checks import (
     assert_close,
     assert_rows_are_independent,
@@ -116,21 +120,88 @@ def test_window_attention_matches_float64(build, dtype, head_dim, rotates):
     assert_threads_do_not_matter(kernels, attend)
 
 
-@pytest.mark.skipif("avx512" not in instruction_sets(), reason="needs a processor with avx512")
-@pytest.mark.parametrize(
-    ("dtype", "quantize"), [(torch.float32, False), (torch.float16, False), (torch.float16, True)]
-)
-def test_avx2_and_avx512_give_the_same_bits(dtype, quantize):
+def every_kernel(kernels, quantize):
+    """Each kernel's result by name, on inputs that are the same in every call."""
     torch.manual_seed(0)
-    x, weight, norm = torch.randn(31, 203), torch.randn(192, 203).bfloat16(), torch.randn(203)
+    x, norm = torch.randn(31, 203) * torch.logspace(-3, 1, 31)[:, None], torch.randn(203)
+    results = {
+        "rms_norm": kernels.rms_norm(x, norm, 1e-5),
+        "add_rms_norm": kernels.add_rms_norm(x.flip(0), x, norm, 1e-5),
+        "layer_norm": kernels.layer_norm(x, norm, norm.flip(0), 1e-5),
+        "silu_mul": kernels.silu_mul(torch.randn(31, 406) * 5),
+    }
+    results |= {name: kernels.activate(x.clone(), name) for name in ACTIVATIONS}
+    for stored in (torch.float32, torch.bfloat16, torch.float16):
+        matrix = kernels.pack(torch.randn(192, 203).to(stored), torch.randn(192), quantize)
+        results[f"linear {stored}"] = kernels.linear(x, matrix)
+        results[f"linear_silu_mul {stored}"] = kernels.linear_silu_mul(x, matrix)
+        results[f"add_linear {stored}"] = kernels.add_linear(torch.randn(31, 192), x, matrix)
 
+    qkv, rotation = torch.randn(70, 3, 2, 72), torch.randn(2, 70, 36)
+    results["varlen"] = kernels.varlen_attention(qkv, rotation, int32(kernels, [0, 5, 70]), 65)
+    pool = Pool(kernels, heads=4, kv_heads=2, head_dim=32, length=96)
+    # Small values reach float16's subnormals.
+    qkv = (
+        torch.randn(70, pool.width) * torch.logspace(-7, 1, pool.width)[torch.randperm(pool.width)]
+    )
+    inputs = qkv, torch.randn(70, 32), torch.randn(2, 32), 1e-5
+    q = kernels.rotate_and_store(*inputs, pool.cache, 1, pool.slots(0, range(70)))
+    tree = tree_query(pool, 0, 70, torch.randn(len(TREE), pool.width), range(len(TREE)))
+    results |= {"rotate_and_store": q, "attention": torch.cat(pool.attend(span(0, q, 0, 70), tree))}
+    results["cache"] = torch.cat([pool.cache.keys, pool.cache.values]).nan_to_num()
+
+    logits, rows = torch.randn(64, 1003) * 3, torch.arange(64)
+    noise = Noise(torch.rand(64) * 2, rows * 7919, rows.int())
+    filters = Filters((rows % 3 * 20).int(), torch.rand(64) * 1.3, torch.rand(64) * (rows % 2) / 9)
+    penalties = random_penalties(kernels.device, 64, 1003, depth=2)
+    return results | {
+        "sample": kernels.sample(logits, noise, filters),
+        "perturb": kernels.perturb(logits, noise, torch.arange(1003).int()),
+        "log_sum_exp": kernels.log_sum_exp(logits),
+        "top_k": kernels.top_k(logits.round(), 9),
+        "apply_penalties": kernels.apply_penalties(logits, penalties),
+    }
+
+
+@pytest.mark.parametrize("precision", ["auto", "float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("other", instruction_sets()[1:])
+def test_every_build_gives_the_bits_of_the_portable_one(other, precision, quantize, monkeypatch):
     def run(build):
-        kernels = CpuKernels(dtype, build)
-        qkv = kernels.linear(kernels.rms_norm(x, norm, 1e-5), kernels.pack(weight, None, quantize))
-        qkv = kernels.activate(qkv / 10, "gelu_tanh").view(31, 3, 2, 32)
-        return kernels.varlen_attention(qkv, None, int32(kernels, [0, 31]), 31)
+        monkeypatch.setenv("MMSERVE_CPU_KERNELS", build)
+        kernels = load_kernels("cpu", dtype=precision, quantize=quantize)
+        return {name: bits(result) for name, result in every_kernel(kernels, quantize).items()}
 
-    assert_same_bits(run("avx512"), run("avx2"))
+    expected, actual = run("portable"), run(other)
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+def bits(tensor):
+    assert not tensor.isnan().any()
+    return tensor.view(torch.uint8)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("a", "b", "c", "expected"),
+    [
+        # Each exact sum is so near halfway between two floats that a double rounds it onto that.
+        (1 + 2**-23, 2**-24 - 2**-47, 1 + 2**-23, 1 + 2**-23),
+        (1 + 2**-23, 2**-47 - 2**-24, 1 + 2**-23, 1 + 2**-23),
+        (1 + 2**-12, 1 + 2**-12, 2**-80, 1 + 2**-11 + 2**-23),
+        (2**-75 + 2**-98, 2**-75 - 2**-98, 2**-127 + 2**-149, 2**-127 + 2**-149),
+        (1 + 2**-12, 1 + 2**-12, 0, 1 + 2**-11),  # a true tie goes to the even float
+        (1 + 2**-23, 1 - 2**-23, -1, -(2**-46)),  # the product is not rounded
+    ],
+)
+def test_a_multiply_add_rounds_once(build, sign, a, b, c, expected):
+    kernels = CpuKernels(torch.float32, build)
+    # One column at a time, so that no other lane can send a vector down the careful path.
+    for lane in torch.eye(16):
+        matrix = kernels.pack(lane[:, None] * b, lane * sign * c)
+        assert torch.equal(
+            kernels.linear(torch.tensor([[sign * a]]), matrix)[0], lane * sign * expected
+        )
 
 
 def test_a_build_that_cannot_run_here_is_refused():

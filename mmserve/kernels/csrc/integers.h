@@ -18,6 +18,8 @@ INLINE Ints add_pair_products(Ints x, Ints line, Ints sum) {
 #elif defined(__AVX2__)
   Ints products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(line), "x"(x));
+#elif defined(__x86_64__)
+  sum += bit_cast<Ints>(_mm_madd_epi16(bit_cast<__m128i>(x), bit_cast<__m128i>(line)));
 #else
   auto low = [](Ints pairs) { return bit_cast<Ints>(bit_cast<Bits>(pairs) << 16) >> 16; };
   sum += low(x) * low(line) + (x >> 16) * (line >> 16);

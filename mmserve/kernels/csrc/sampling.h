@@ -68,13 +68,14 @@ void top_k_row(const float* row, int64_t width, int64_t k, int64_t* best) {
 float top_p_floor(const float* scores, int64_t width, float peak, float floor, float top_p) {
   double total = total_weight(scores, width, peak, floor), reached = 0;
   // All tokens below this one together weigh less than what top-p drops, so they need no sorting.
-  float negligible = std::max<float>(floor, peak + std::log((1 - top_p) * total / width));
+  float dropped_each = (1 - top_p) * total / width;
+  float negligible = std::max(floor, peak + std::log(dropped_each));
   std::vector<float> heap;
   for (int64_t i = 0; i < width; ++i)
     if (scores[i] >= negligible) heap.push_back(scores[i]);
   std::make_heap(heap.begin(), heap.end());
   for (auto end = heap.end(); end != heap.begin(); --end) {
-    reached += std::exp(heap[0] - peak);
+    reached += exp(splat(heap[0] - peak))[0];
     if (reached >= top_p * total) return heap[0];
     std::pop_heap(heap.begin(), end);
   }

@@ -1,5 +1,9 @@
 // Float arithmetic on one register of 4, 8 or 16 lanes. No lane's result depends on which lane it
 // is, and the build turns off contraction, so the only fused operations are those written as `fma`.
+//
+// Every build must give the same bits. So the kernels use only operations that IEEE 754 defines
+// exactly, and no approximate reciprocals. They avoid libm, which picks its code by the processor,
+// except for logf: each variant of glibc's gives the same result for every float.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +21,8 @@
 #pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__x86_64__)
+#include <emmintrin.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -96,6 +102,41 @@ INLINE void copy_scaled(const float* x, float factor, float* out, int64_t count)
     store_up_to(out + i, count - i, load_up_to(x + i, count - i) * factor);
 }
 
+#if defined(__x86_64__) && !defined(__AVX2__)
+// a + b, where an inexact sum is rounded to the neighbour whose last bit is 1. Unlike a sum that is
+// rounded to nearest, that can then be rounded to a float with no second error.
+INLINE double add_rounding_to_odd(double a, double b) {
+  double sum = a + b, b_part = sum - a;
+  double error = (a - (sum - b_part)) + (b - b_part);  // exact, or NaN if the sum is not finite
+  uint64_t bits = bit_cast<uint64_t>(sum);
+  if ((error > 0 || error < 0) && bits % 2 == 0) bits += (error > 0) == (sum > 0) ? 1 : -1;
+  return bit_cast<double>(bits);
+}
+
+NOINLINE __attribute__((cold)) Vec careful_fma(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = add_rounding_to_odd(double{a[i]} * b[i], c[i]);
+  return c;
+}
+
+// SSE2 has no fused multiply-add. The product of two floats is exact in a double, so only the sum
+// is rounded twice. That matters only if the double lands exactly halfway between two floats.
+INLINE Vec emulated_fma(Vec a, Vec b, Vec c) {
+  auto in_doubles = [](Vec a, Vec b, Vec c) {
+    return _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+  };
+  __m128d low = in_doubles(a, b, c);
+  __m128d high = in_doubles(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c));
+  Ints low_words = bit_cast<Ints>(_mm_shuffle_ps(bit_cast<Vec>(low), bit_cast<Vec>(high), 0x88));
+  Ints high_words = bit_cast<Ints>(_mm_shuffle_ps(bit_cast<Vec>(low), bit_cast<Vec>(high), 0xdd));
+  // A float drops the last 29 bits of a double, or more if it is subnormal: below 2**-126.
+  Ints is_halfway = (low_words & 0x1fffffff) == 0x10000000, magnitude = high_words & 0x7fffffff;
+  Ints is_subnormal = (magnitude > 0) & (magnitude < (1023 - 126) << 20);
+  if (_mm_movemask_ps(bit_cast<Vec>(is_halfway | is_subnormal))) return careful_fma(a, b, c);
+  return _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+}
+#endif
+
+// a * b + c, rounded once.
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -103,8 +144,11 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
+#elif defined(__x86_64__)
+  return emulated_fma(a, b, c);
 #else
-  return a * b + c;
+  for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
 #endif
 }
 
