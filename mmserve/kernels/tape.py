@@ -72,7 +72,8 @@ class Recorder:
                 raise NotRecordable("its result is not shaped like its input")
             if result is x or not isinstance(result.address, Buffer):
                 raise NotRecordable("its result is one of its inputs")
-            used = _variables_in(value for call in self._calls for value in call.arguments)
+            arguments = [value for call in self._calls for value in call.arguments]
+            used = _variables_in([*arguments, result.address])
             buffers = {id(each): each for each in used if isinstance(each, Buffer)}
             # A replay may start at any layer, so no layer can rely on an earlier one's scratch.
             if buffers.keys() & self._earlier_buffers.keys():
@@ -127,7 +128,7 @@ class Program:
         uses = [self._variables(call) for call in calls]
         self._offsets, self.scratch_width = _assign_scratch(uses)
         self._inputs = _InputReader({id(each): each for used in uses for each in used}.values())
-        self._struct_starts: dict[Any, int] = {}
+        self._struct_starts: dict[Any, int] = {}  # equal structs are stored once
         self._struct_words: list[tuple[int, int]] = []
         self._first_struct = sum(1 + len(call.arguments) for call in calls) + 1
         words = [word for call in calls for word in self._encode_call(call)]

@@ -1,7 +1,8 @@
 """One layer of a decoder: two norms, a mixer and a feed-forward part.
 
 A layer computes only through `Kernels`, because the CPU records its kernel calls at load and
-replays them. Any other operation on a tensor is refused then.
+replays them. Any other operation on a tensor, or a branch on the number of tokens, is refused then.
+The Python does not run again, so a layer must not depend on attributes that change after loading.
 """
 
 from collections.abc import Callable

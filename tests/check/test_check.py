@@ -228,7 +228,7 @@ def test_a_crash_in_a_timing_fails_only_if_it_is_ours():
 
 @pytest.mark.parametrize("quantize", [False, True])
 def test_a_wrong_result_gets_no_time(small, damage, quantize):
-    for operation in ("linear", "attention", "attend_windows"):
+    for operation in ("linear", "attention", "varlen_attention"):
         damage(operation, lambda result, *_: result * 1.05)
     report, kernels = Report(), CpuKernels(torch.float32)
     time_matmul(report, kernels, replace(small.decoder, vocab_size=256), quantize)

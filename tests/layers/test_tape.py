@@ -177,12 +177,13 @@ def test_a_result_of_another_width_fails_at_load():
         small_decoder(lambda mlp, x: KERNELS.silu_mul(x))
 
 
-def test_an_activation_kept_for_a_later_layer_fails_at_load():
+@pytest.mark.parametrize("use", [lambda x: KERNELS.linear(x, SQUARE), lambda x: x])
+def test_an_activation_kept_for_a_later_layer_fails_at_load(use):
     kept = []
 
     def make_layer(loader, config, index):
         layer = dense_layer(loader, config, index)
-        return replace(layer, feed_forward=lambda x: kept.append(x) or layer.feed_forward(kept[0]))
+        return replace(layer, feed_forward=lambda x: kept.append(x) or use(kept[0]))
 
     with pytest.raises(ConfigError, match=r"layer 1 .* an earlier layer kept"):
         small_decoder(make_layer=make_layer)
