@@ -72,8 +72,8 @@ def _read_choice(answer: Answer, choice: dict[str, Any], now: float) -> None:
     for call in delta.get("tool_calls") or ():
         text += "".join(call.get("function", {}).get(key) or "" for key in ("name", "arguments"))
     answer.text += text
-    # A token can have no text. But some servers send the role before they start work, and the
-    # reason in a chunk of its own.
+    # An empty chunk counts, since a token can have no text. The exceptions are the role, which some
+    # servers send before they start work, and a finish reason in a chunk of its own.
     is_extra = answer.token_times if choice.get("finish_reason") else delta.get("role")
     if text or not is_extra:
         answer.token_times.append(now)

@@ -19,7 +19,7 @@ async def request(pool, job, size, ctx=None):
         return await jobs.run(job, pool.text, size)
 
 
-def test_giants_run_one_at_a_time_and_a_hang_up_ends_them():
+def test_giants_run_one_at_a_time_and_a_disconnect_ends_them():
     started, may_stop, ran, ctx = threading.Event(), threading.Event(), [], PreprocessContext()
 
     def giant():

@@ -73,7 +73,7 @@ def test_an_image_that_needs_too_much_memory_is_refused(config):
         prompts.chat([user_turn(part | {"resized_width": 50000, "resized_height": 250})])
 
 
-def test_an_image_is_not_decoded_until_there_is_room_for_its_pixels(prompts):
+def test_an_image_is_not_decoded_until_the_pixel_budget_admits_it(prompts):
     budget, bodies = (
         Budget(SizeClass(math.inf, capacity=1)),
         Budget(SizeClass(math.inf, capacity=1)),
@@ -86,10 +86,10 @@ def test_an_image_is_not_decoded_until_there_is_room_for_its_pixels(prompts):
     leaving.memory.append(bodies.reserve(1))
     with ThreadPoolExecutor(2) as pool:
         never_decoded = pool.submit(prompts.chat, [user_turn(GIANT)], ctx=leaving)
-        wait_for(lambda: leaving.slot, "the wait for room")
+        wait_for(lambda: leaving.slot, "the wait for the budget")
         assert bodies.reserve(1).granted.done()
         answer = pool.submit(prompts.chat, [user_turn(PAGES[1])], ctx=last)
-        wait_for(lambda: last.slot, "the wait for room")
+        wait_for(lambda: last.slot, "the wait for the budget")
         leaving.cancel()
         assert isinstance(never_decoded.exception(), Cancelled) and not answer.done()
         first.release_pixels()
@@ -135,7 +135,7 @@ def test_a_decode_stops_partway():
     assert "load" in [entry.name for entry in caught.traceback]
 
 
-def test_a_hang_up_while_resizing_frees_the_pixels_at_once(prompts, monkeypatch):
+def test_a_disconnect_while_resizing_frees_the_pixels_at_once(prompts, monkeypatch):
     ctx, images, init = Impatient(10**9), [], DecodedImage.__init__
 
     def hang_up_soon(self, image, check):

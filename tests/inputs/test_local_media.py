@@ -14,7 +14,7 @@ from support.images import data_url, encoded, photo, summary, user_turn
 CAT = photo("cat", (200, 130))
 
 
-def resolve_images(messages):
+def loaded(messages):
     return local_media.load_media(MessageParser("qwen").parse(messages))
 
 
@@ -71,7 +71,7 @@ def test_every_source_gives_the_same_prompt(builder, image_host, tmp_path):
     for part in parts:
         messages = [system, user_turn(part, {"text": "what is this"})]
         before = copy.deepcopy(messages)
-        assert summary(builder.chat(resolve_images(messages))) == expected
+        assert summary(builder.chat(loaded(messages))) == expected
         assert messages == before
 
 
@@ -80,7 +80,7 @@ def test_every_source_gives_the_same_prompt(builder, image_host, tmp_path):
     [{"max_pixels": 9000}, {"min_pixels": 90000}, {"resized_height": 280, "resized_width": 420}],
 )
 def test_size_options_reach_the_one_resize(builder, options):
-    messages = resolve_images([user_turn({"type": "image", "image": CAT} | options)])
+    messages = loaded([user_turn({"type": "image", "image": CAT} | options)])
     expected = builder.chat([user_turn(CAT)], mm_processor_kwargs=options)
     assert summary(builder.chat(messages)) == summary(expected)
     assert summary(expected) != summary(builder.chat([user_turn(CAT)]))
@@ -90,14 +90,14 @@ def test_a_tiff_reaches_the_prompt_builder_with_all_its_pages(image_host, tmp_pa
     file = tmp_path / "scan.tiff"
     file.write_bytes(three_pages())
     for source in (file, file.as_uri(), f"{image_host}/pages"):
-        (part,) = resolve_images([user_turn({"type": "image", "image": source})]).media
+        (part,) = loaded([user_turn({"type": "image", "image": source})]).media
         assert part.source == three_pages()
 
 
 def test_detail_is_kept(builder):
     url = {"url": data_url(photo("coffee")), "detail": "low"}
     messages = [user_turn({"type": "image_url", "image_url": url})]
-    assert summary(builder.chat(resolve_images(messages))) == summary(builder.chat(messages))
+    assert summary(builder.chat(loaded(messages))) == summary(builder.chat(messages))
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,18 @@ def test_failed_downloads(image_host, monkeypatch, path, cause):
     if path in ("/stall", "/drip"):
         monkeypatch.setattr(local_media, "TIMEOUT_SECONDS", 1.0)
     with pytest.raises(RequestError, match=cause) as caught:
-        resolve_images([user_turn("what is", {"type": "image", "image": image_host + path})])
+        loaded([user_turn("what is", {"type": "image", "image": image_host + path})])
     assert caught.value.param == "messages[0].content[1]"
 
 
 def test_missing_file_and_video(tmp_path):
     with pytest.raises(RequestError, match=r"content\[0\].*No such file"):
-        resolve_images([user_turn({"type": "image", "image": tmp_path / "absent.png"})])
+        loaded([user_turn({"type": "image", "image": tmp_path / "absent.png"})])
     with pytest.raises(RequestError, match=r"content\[0\] is a video"):
-        resolve_images([user_turn({"type": "video", "video": ["frame.png"]})])
+        loaded([user_turn({"type": "video", "video": ["frame.png"]})])
 
 
 @pytest.mark.parametrize("messages", [None, [None], [user_turn({"type": "image"})]])
 def test_malformed_messages_are_refused(builder, messages):
     with pytest.raises(RequestError):
-        builder.chat(resolve_images(messages))
+        builder.chat(loaded(messages))

@@ -127,7 +127,7 @@ def test_many_parts_give_the_prompt_of_their_text(checkpoint):
 
 
 @pytest.mark.parametrize("name", ["words", "parts", "tools", "raw"])
-def test_a_hang_up_ends_the_work(builder, encoded, name):
+def test_a_disconnect_ends_the_work(builder, encoded, name):
     fields, ctx = HEAVY[name](), CountingContext(cancel_at=20)
     read = {"messages": builder.chat, "tools": builder.read_tools, "prompt": builder.text}
     with pytest.raises(Cancelled):
