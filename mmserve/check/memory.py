@@ -52,7 +52,8 @@ def check_memory(report: Report, subject: Subject, with_head: bool) -> str:
     if compiled:
         raise Mismatch(f"compiled after start-up: {', '.join(sorted(set(compiled)))}")
     return (
-        f"{verdict} with up to {max_load} decoding requests and a {largest.image_tokens}-token image; "
+        f"{verdict} with up to {max_load} decoding requests and a "
+        f"{largest.image_tokens}-token image; "
         f"{info.max_total_tokens} tokens of KV; nothing compiled after start-up"
     )
 

@@ -52,7 +52,7 @@ class DraftHead(ABC):
     def step(
         self, states: Tensor, embeddings: Tensor, cache: KVCache, metadata: AttentionMetadata
     ) -> tuple[Tensor, Tensor]:
-        """One draft step: each token's next hidden state, and its logits. May overwrite `states`."""
+        """One draft step: each token's next hidden state and logits. May overwrite `states`."""
         x, residual = self._combine(states, embeddings)
         x = self._attention(x, cache, 0, metadata)
         x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
