@@ -80,7 +80,7 @@ int main() {
     }
     decode(storage);
   }
-  for (int activation : {kGeluTanh, kQuickGelu}) {
+  for (int activation : {kGelu, kGeluTanh, kQuickGelu}) {
     Floats x = noise(3 * 77, 6);
     activate(x.data(), 3, 77, activation);
     report("activate", activation, x);

@@ -204,6 +204,18 @@ def test_a_multiply_add_rounds_once(build, sign, a, b, c, expected):
         )
 
 
+def test_gelu_is_within_a_unit_in_the_last_place_even_in_its_tail(build):
+    small = torch.logspace(-30, 0, 500)
+    x = torch.cat([torch.linspace(-12.9, 20, 50_000), small, -small])[None]
+    expected = float64(x) * torch.special.erfc(-float64(x) * 0.5**0.5) / 2
+    unit = 2 ** (expected.abs().log2().floor() - 23)
+    kernels = CpuKernels(torch.float32, build)
+    assert ((kernels.activate(x, "gelu") - expected).abs() / unit).max() < 0.7
+    extremes = torch.tensor([[0, -15, -3e38, -torch.inf, 3e38, torch.inf, torch.nan]])
+    activated = kernels.activate(extremes.clone(), "gelu")
+    torch.testing.assert_close(activated, extremes.relu(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_build_that_cannot_run_here_is_refused():
     with pytest.raises(ConfigError, match="cannot run the sve kernels"):
         CpuKernels(torch.float32, "sve")

@@ -64,14 +64,39 @@ void silu_mul(const float* gate_up, float* out, int64_t rows, int64_t width) {
   });
 }
 
+// The exact GELU, within 0.7 units in the last place. libm's erfc would depend on the processor.
+//
+// gelu(x) = max(x, 0) - |x| * Q(|x|), where Q is the upper tail of the normal distribution. Q spans
+// 47 orders of magnitude before the term vanishes in a float, but its 64th root is smooth enough
+// for one polynomial. Doubles keep the rounding errors small through the six squarings.
+INLINE Vec gelu(Vec x) {
+  constexpr float kLimit = 14.5f;
+  // Interpolates Q(kLimit * (u + 1) / 2) ** (1 / 64) at 21 Chebyshev nodes. Highest power first.
+  constexpr double kTerms[] = {
+      2.585756508207745e-05, -1.081771493627295e-05, -1.568861299240346e-04,
+      1.339435132085751e-04, 2.518270661957410e-04, -2.439118315387522e-04,
+      -2.206485625369078e-04, 1.942979822126258e-04, 2.056746731145456e-04,
+      -2.747306215511163e-04, 2.667440765637019e-04, -4.139008071315997e-04,
+      -2.351163553045390e-04, 9.296892569862153e-04, 7.290681370625002e-03,
+      -2.292527452118280e-02, -2.090197389936348e-02, 1.494237516569894e-01,
+      -3.412161784907818e-02, -5.299750270144392e-01, 6.336614910266978e-01,
+  };
+  typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+  Doubles size = __builtin_convertvector(select(abs(x) > kLimit, splat(kLimit), abs(x)), Doubles);
+  Doubles u = size * (2.0 / kLimit) - 1.0, tail = {};
+  _Pragma("GCC unroll 21") for (double term : kTerms) tail = tail * u + term;
+  UNROLLED for (int i = 0; i < 6; ++i) tail *= tail;
+  Doubles positive_part = __builtin_convertvector(max(x, Vec{}), Doubles);
+  return __builtin_convertvector(positive_part - size * tail, Vec);
+}
+
 enum Activation { kGelu, kGeluTanh, kQuickGelu };
 
 INLINE Vec activated(Vec x, int activation) {
   if (activation == kQuickGelu) return x * sigmoid(1.702f * x);
   // (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is 2 sqrt(2 / pi).
   if (activation == kGeluTanh) return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
-  for (int i = 0; i < kLanes; ++i) x[i] *= 0.5f * std::erfc(-0.70710678f * x[i]);
-  return x;
+  return gelu(x);
 }
 
 void activate(float* x, int64_t rows, int64_t width, int activation) {
