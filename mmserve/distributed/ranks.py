@@ -1,4 +1,4 @@
-"""The processes that share one model, and what passes between them during a step.
+"""The processes that size one model, and what passes between them during a step.
 
 Weights are sharded by output columns and the results are all-gathered, so each sum stays on one
 rank. There is no all-reduce, whose order would follow the number of ranks. The exception is a
@@ -30,11 +30,11 @@ class Ranks:
     group: Any = None  # torch.distributed's
 
     def split(self, total: int) -> list[int]:
-        return _even_shares(total, self.size)
+        return _split_evenly(total, self.size)
 
-    def own(self, shares: Sequence[int]) -> slice:
-        start = sum(shares[: self.rank])
-        return slice(start, start + shares[self.rank])
+    def shard(self, sizes: Sequence[int]) -> slice:
+        start = sum(sizes[: self.rank])
+        return slice(start, start + sizes[self.rank])
 
     def split_heads(self, config: DecoderConfig) -> tuple[list[int], slice]:
         """Each rank's number of query heads, and this rank's KV heads."""
@@ -43,22 +43,22 @@ class Ranks:
             raise ConfigError(f"{heads} attention heads cannot be spread over {self.size} ranks")
         group = heads // kv_heads
         if self.size <= kv_heads:
-            shares = self.split(kv_heads)
-            return [share * group for share in shares], self.own(shares)
+            sizes = self.split(kv_heads)
+            return [size * group for size in sizes], self.shard(sizes)
         # Several ranks hold one KV head, and divide its query heads.
-        holders = _even_shares(self.size, kv_heads)
+        holders = _split_evenly(self.size, kv_heads)
         kv_head = sum(end <= self.rank for end in accumulate(holders))
-        shares = [share for count in holders for share in _even_shares(group, count)]
-        return shares, slice(kv_head, kv_head + 1)
+        sizes = [size for count in holders for size in _split_evenly(group, count)]
+        return sizes, slice(kv_head, kv_head + 1)
 
-    def gather(self, columns: Tensor, shares: Sequence[int]) -> Tensor:
+    def gather(self, columns: Tensor, sizes: Sequence[int]) -> Tensor:
         """Every rank's columns, side by side."""
         if self.size == 1:
             return columns
-        if padding := max(shares) - columns.shape[1]:  # collectives take only equal sizes
+        if padding := max(sizes) - columns.shape[1]:  # collectives take only equal sizes
             columns = F.pad(columns, (0, padding))
-        parts = zip(self.gather_rows(columns).chunk(self.size), shares, strict=True)
-        return torch.cat([part[:, :share] for part, share in parts], dim=1)
+        parts = zip(self.gather_rows(columns).chunk(self.size), sizes, strict=True)
+        return torch.cat([part[:, :size] for part, size in parts], dim=1)
 
     def gather_rows(self, rows: Tensor) -> Tensor:
         """Every rank's tensor, end to end."""
@@ -85,7 +85,7 @@ class Ranks:
                 distributed.broadcast(tensor, source, self.group)
         return tensor
 
-    def least(self, value: int, device: torch.device) -> int:
+    def min_over_ranks(self, value: int, device: torch.device) -> int:
         if self.size == 1:
             return value
         return int(self.gather(torch.tensor([[value]], device=device), [1] * self.size).min())
@@ -94,5 +94,5 @@ class Ranks:
 SINGLE_RANK = Ranks()
 
 
-def _even_shares(total: int, count: int) -> list[int]:
+def _split_evenly(total: int, count: int) -> list[int]:
     return [total // count + (i < total % count) for i in range(count)]

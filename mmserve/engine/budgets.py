@@ -76,4 +76,6 @@ def budget_for(model: Model, options: EngineOptions) -> StepBudget:
     """Every rank calls this, and gets the budget of the smallest GPU."""
     device = model.kernels.device
     found = gpu.find_gpu(device)
-    return choose_budget(options, model.ranks.least(found.total_bytes, device) if found else None)
+    return choose_budget(
+        options, model.ranks.min_over_ranks(found.total_bytes, device) if found else None
+    )

@@ -47,7 +47,7 @@ def start_runner(
         sizes = plan.max_model_len, plan.kv_tokens // PAGE_SIZE
     else:
         sizes = longest, cpu_pool_pages(model, options, longest)
-    context, pages = (model.ranks.least(size, kernels.device) for size in sizes)
+    context, pages = (model.ranks.min_over_ranks(size, kernels.device) for size in sizes)
     if context < longest and not model.ranks.rank:
         logger.warning(
             f"The context is cut from the model's {longest} tokens to {context}, which is what "

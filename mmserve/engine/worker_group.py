@@ -72,7 +72,9 @@ class WorkerGroup:
         # The time-out also covers ranks that are slower to load their weights.
         group = distributed.new_group(timeout=STEP_TIMEOUT, backend="nccl" if on_gpu else "gloo")
         ranks = Ranks(self.ranks.rank, self.ranks.size, group)
-        ranks.least(0, torch.device("cuda" if on_gpu else "cpu"))  # NCCL connects on first use.
+        ranks.min_over_ranks(
+            0, torch.device("cuda" if on_gpu else "cpu")
+        )  # NCCL connects on first use.
         if self._rendezvous and not ranks.rank:
             shutil.rmtree(self._rendezvous.parent)  # The engine may be killed, so clean up now.
         return ranks

@@ -17,7 +17,7 @@ class Attention:
         # These two count the heads on this rank.
         self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
         self._shard_sizes = [count * dim for count in heads]
-        q = config.num_heads * dim, loader.ranks.own(self._shard_sizes)
+        q = config.num_heads * dim, loader.ranks.shard(self._shard_sizes)
         kv = config.num_kv_heads * dim, slice(kv_heads.start * dim, kv_heads.stop * dim)
         parts = {f"{prefix}.q_proj": q, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
         self.qkv = loader.matrix(parts, width, config.qkv_bias)

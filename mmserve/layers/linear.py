@@ -15,7 +15,7 @@ class Embedding:
         self._shard_sizes = loader.ranks.split(width)
         table = loader.weights.get("embed_tokens.weight", vocab_size, width)
         dtype = min(table.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
-        self._table = loader.hold(table[:, loader.ranks.own(self._shard_sizes)], dtype)
+        self._table = loader.hold(table[:, loader.ranks.shard(self._shard_sizes)], dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         columns = self._table.index_select(0, token_ids).to(self._dtype)
@@ -26,7 +26,9 @@ class Linear:
     def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool = False) -> None:
         self._kernels, self._ranks = loader.kernels, loader.ranks
         self._shard_sizes = loader.ranks.split(out)
-        self.matrix = loader.matrix({name: (out, loader.ranks.own(self._shard_sizes))}, width, bias)
+        self.matrix = loader.matrix(
+            {name: (out, loader.ranks.shard(self._shard_sizes))}, width, bias
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._ranks.gather(self._kernels.linear(x, self.matrix), self._shard_sizes)
@@ -49,7 +51,7 @@ class RowParallelLinear:
         shard = -(-width // self._part_length) // loader.ranks.size * self._part_length
         self.input_shard_sizes = [min(shard, width - start) for start in range(0, width, shard)]
         weight = loader.weights.get(f"{name}.weight", out, width)
-        self.matrix = loader.kernels.pack(weight[:, loader.ranks.own(self.input_shard_sizes)])
+        self.matrix = loader.kernels.pack(weight[:, loader.ranks.shard(self.input_shard_sizes)])
         loader.num_bytes += self.matrix.data.nbytes
         self._bias = None
         if bias:

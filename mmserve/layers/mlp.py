@@ -18,7 +18,7 @@ class Mlp:
         else:
             self.down = Linear(loader, f"{prefix}.down_proj", hidden, inner, bias)
             self._shard_sizes = loader.ranks.split(inner)
-        part = inner, loader.ranks.own(self._shard_sizes)
+        part = inner, loader.ranks.shard(self._shard_sizes)
         parts = {f"{prefix}.gate_proj": part, f"{prefix}.up_proj": part}
         self.gate_up = loader.matrix(parts, hidden, bias)
 

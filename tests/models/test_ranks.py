@@ -12,7 +12,7 @@ def test_each_rank_holds_just_the_kv_heads_of_its_query_heads(heads, kv_heads):
         covered = []
         for rank in range(size):
             shares, own_kv = Ranks(rank, size).split_heads(config)
-            own, held = range(heads)[Ranks(rank, size).own(shares)], range(kv_heads)[own_kv]
+            own, held = range(heads)[Ranks(rank, size).shard(shares)], range(kv_heads)[own_kv]
             assert len(own) and len(own) % len(held) == 0
             assert [head // group for head in own] == sorted(list(held) * (len(own) // len(held)))
             covered += own
