@@ -1,4 +1,4 @@
-"""The processes that size one model, and what passes between them during a step.
+"""The processes that share one model, and what passes between them during a step.
 
 Weights are sharded by output columns and the results are all-gathered, so each sum stays on one
 rank. There is no all-reduce, whose order would follow the number of ranks. The exception is a
