@@ -72,7 +72,8 @@ def _read(source: str | None, count: int) -> Iterable[_LazySample]:
         return _stand_in()
     path = Path(source).expanduser()
     if path.is_file() and path.suffix.lower() != ".parquet":
-        return (partial(_chat_sample, example) for example in read_examples(path))
+        examples = read_examples(path, keeps_opaque_parts=True)  # Another server may take them.
+        return (partial(_chat_sample, example) for example in examples)
     if path.is_dir():
         files = _files_under(path)
         shards = [file for file in files if file.suffix.lower() == ".parquet"]

@@ -34,7 +34,14 @@ class MediaPart:
         return self.detail == "low"
 
 
-Part = TextPart | MediaPart
+@dataclass(frozen=True, slots=True)
+class OpaquePart:
+    """A part that we cannot serve, such as audio. Only `mmserve bench` keeps one, to send it on."""
+
+    fields: Mapping[str, Any]
+
+
+Part = TextPart | MediaPart | OpaquePart
 # A string is kept as a string, because many templates render it differently from one text part.
 Content = str | tuple[Part, ...]
 

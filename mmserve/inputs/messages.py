@@ -18,6 +18,7 @@ from mmserve.inputs.conversation import (
     Conversation,
     MediaPart,
     Message,
+    OpaquePart,
     Part,
     TextPart,
     ToolCall,
@@ -42,6 +43,7 @@ _ROLES = ("system", "developer", "user", "assistant", *TOOL_RESULT_ROLES)
 _KNOWN_FIELDS = STANDARD_MESSAGE_FIELDS.union(
     ("role", "content", "refusal", "tool_calls", "function_call", "reasoning_content")
 )
+_TEXT_TYPES = ("text", "refusal", "thinking")
 _IMAGE_TYPES = ("image", "image_url")
 _IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
@@ -71,6 +73,7 @@ class MessageParser:
     # The non-standard fields to keep on messages and tool calls. None keeps them all.
     extra_fields: Container[str] | None = None
     limits: ParseLimits = field(default_factory=ParseLimits)
+    keeps_opaque_parts: bool = False  # Otherwise a part of an unknown type is refused.
 
     def parse(self, messages: object) -> Conversation:
         if not isinstance(messages, list | tuple) or not messages:
@@ -132,10 +135,14 @@ class MessageParser:
             part_param = f"{param}[{index}]"
             if not isinstance(part, Mapping):
                 raise _invalid(part_param, "must be an object with a type")
-            kind = self._part_type(part, part_param)
+            kind = self._part_type(part)
             if kind in _IMAGE_TYPES:
                 parts.append(self._image(part, kind, part_param))
-            elif kind not in ("text", "refusal", "thinking"):
+            elif kind not in _TEXT_TYPES and self.keeps_opaque_parts:
+                parts.append(OpaquePart(part))
+            elif kind == "video":
+                raise _invalid(part_param, "is a video: only images are supported")
+            elif kind not in _TEXT_TYPES:
                 problem = f"has the type {excerpt(kind)}; only text and image_url are supported"
                 raise _invalid(part_param, problem)
             elif not isinstance(text := part.get(kind), str):
@@ -146,7 +153,7 @@ class MessageParser:
                 parts.append(TextPart(self._text(text, role)))
         return tuple(parts) or "", thoughts
 
-    def _part_type(self, part: Mapping[str, Any], param: str) -> Any:
+    def _part_type(self, part: Mapping[str, Any]) -> Any:
         """Returns the part's type, which is also the key that holds its text or its source."""
         if self.dialect == "openai" or part.get("type") == "text":
             return part.get("type")
@@ -160,9 +167,7 @@ class MessageParser:
             is_video = "video" in part or part.get("type") == "video"
             if not is_video and extract_vision_info([{"content": [part]}]):
                 return "image_url" if "image_url" in part and "image" not in part else "image"
-        if "video" in part or part.get("type") == "video":
-            raise _invalid(param, "is a video: only images are supported")
-        return part.get("type", "text")
+        return "video" if "video" in part else part.get("type", "text")
 
     def _image(self, part: Mapping[str, Any], key: str, param: str) -> MediaPart:
         source, detail = part.get(key), part.get("detail")
@@ -243,6 +248,8 @@ def to_openai(
     def parts(part: Part) -> list[dict[str, Any]]:
         if isinstance(part, TextPart):
             return [{"type": "text", "text": part.text}]
+        if isinstance(part, OpaquePart):
+            return [dict(part.fields)]
         detail = {"detail": part.detail} if part.detail else {}
         return [
             {**part.options, "type": "image_url", "image_url": {"url": url, **detail}}

@@ -14,6 +14,7 @@ from mmserve.inputs.conversation import (
     Content,
     MediaPart,
     Message,
+    Part,
     TextPart,
     ToolCall,
     as_parts,
@@ -258,11 +259,7 @@ class ChatTemplate:
             ]
         if isinstance(message.content, str):
             return fields | {"content": message.content}
-        parts = [
-            {"type": p.modality} if isinstance(p, MediaPart) else {"type": "text", "text": p.text}
-            for p in message.content
-        ]
-        return fields | {"content": parts}
+        return fields | {"content": [_part_as_dict(part) for part in message.content]}
 
     def _readable(self, extra: Mapping[str, Any], standard: frozenset[str]) -> dict[str, Any]:
         return {k: v for k, v in extra.items() if k in standard or k in self.identifiers}
@@ -271,3 +268,10 @@ class ChatTemplate:
 def _printable(error: Exception) -> str:
     """Drops the tokenizer's marks, which are lone surrogates and cannot be sent as JSON."""
     return str(error)[:_MAX_ERROR_LENGTH].encode(errors="ignore").decode()
+
+
+def _part_as_dict(part: Part) -> dict[str, str]:
+    if isinstance(part, MediaPart):
+        return {"type": part.modality}
+    assert isinstance(part, TextPart)
+    return {"type": "text", "text": part.text}

@@ -11,6 +11,7 @@ from typing import Any
 from mmserve.config import ConfigError
 from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
 from mmserve.inputs.conversation import Conversation
+from mmserve.inputs.messages import MessageParser
 from mmserve.request import RequestError, SamplingParams, excerpt
 from mmserve.training.data_messages import MESSAGE_FIELDS, read_conversation
 
@@ -56,7 +57,8 @@ class Example:
         return {k: v for k, v in self.request_fields.items() if k in _PROMPT_FIELDS}
 
 
-def read_examples(file: Path) -> list[Example]:
+def read_examples(file: Path, keeps_opaque_parts: bool = False) -> list[Example]:
+    parser = MessageParser("dataset", keeps_opaque_parts=keeps_opaque_parts)
     examples: list[Example] = []
     copies: Counter[str] = Counter()
     for number, line in _lines(file):
@@ -67,7 +69,7 @@ def read_examples(file: Path) -> list[Example]:
                 "on each line: jq -c '.[]' converts it"
             )
         try:
-            examples.append(_parse(json.loads(line), place, file.parent, copies))
+            examples.append(_parse(json.loads(line), place, file.parent, parser, copies))
         except json.JSONDecodeError as error:
             raise ConfigError(
                 f"{place} is not one JSON object ({error.msg}: column {error.colno}). "
@@ -98,13 +100,14 @@ def _lines(file: Path) -> list[tuple[int, str]]:
         raise ConfigError(f"{file}:{line} is not UTF-8: save the file as UTF-8") from error
     # Not splitlines, which also splits on characters that JSON allows inside strings.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    lines = [
-        line.lstrip("\ufeff").strip() for line in lines
-    ]  # Concatenated files have several BOMs.
+    # Concatenated files have several byte-order marks.
+    lines = [line.lstrip("\ufeff").strip() for line in lines]
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
-def _parse(body: Any, place: str, folder: Path, copies: Counter[str]) -> Example:
+def _parse(
+    body: Any, place: str, folder: Path, parser: MessageParser, copies: Counter[str]
+) -> Example:
     if not isinstance(body, dict):
         raise RequestError('each line must be an object with a list of "messages"')
     if isinstance(body.get("body"), dict):
@@ -119,7 +122,7 @@ def _parse(body: Any, place: str, folder: Path, copies: Counter[str]) -> Example
     for key, value in body.items():
         if key in _REFUSED_FIELDS and value not in _REFUSED_FIELDS[key]:
             raise RequestError(f"{key} is not supported")
-    conversation, group_key = read_conversation(body, folder)
+    conversation, group_key = read_conversation(body, folder, parser)
 
     request = {key: value for key, value in body.items() if key in _REQUEST_FIELDS}
     # Data frames write 20 as 20.0 if a column has missing values.

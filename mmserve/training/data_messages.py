@@ -20,14 +20,15 @@ from mmserve.request import RequestError
 
 MESSAGE_FIELDS = {"messages", "conversations", "system", "images", "image"}
 
-_PARSER = MessageParser("dataset")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _IMAGE_TAG = "<image>"
 _PLACEHOLDER = MediaPart("image", source="", param="")
 _MAX_PATH_SHOWN = 300
 
 
-def read_conversation(body: dict[str, Any], folder: Path) -> tuple[Conversation, str]:
+def read_conversation(
+    body: dict[str, Any], folder: Path, parser: MessageParser
+) -> tuple[Conversation, str]:
     """Returns the conversation to answer, and the key that groups it with similar lines.
 
     The key is the first image's path or URL as written, or else the messages as written.
@@ -43,13 +44,13 @@ def read_conversation(body: dict[str, Any], folder: Path) -> tuple[Conversation,
     if not turns:
         raise RequestError("there is no message to answer")
 
-    conversation = _PARSER.parse(turns)
+    conversation = parser.parse(turns)
     for index, turn in enumerate(turns):
         _check_nothing_is_lost(turn, f"messages[{index}]")
     if (images := _one_of(body, "images", "image")) is not None:
         # The line's images also fill the placeholders of the answers that were dropped.
         dropped = [{"role": "assistant", "content": answer.get("content")} for answer in answers]
-        whole = _PARSER.parse(turns + dropped) if dropped else conversation
+        whole = parser.parse(turns + dropped) if dropped else conversation
         whole = _place_images(whole, images if isinstance(images, list) else [images])
         conversation = Conversation(whole.messages[: len(turns)])
     first_image = str(conversation.media[0].source) if conversation.media else None
@@ -58,7 +59,7 @@ def read_conversation(body: dict[str, Any], folder: Path) -> tuple[Conversation,
     messages = conversation.messages
     if system := body.get("system"):
         turns.insert(0, {"role": "system", "content": system})
-        messages = (_PARSER.parse_message(turns[0], "system"), *messages)
+        messages = (parser.parse_message(turns[0], "system"), *messages)
     conversation = Conversation(tuple(_renumbered(one, i) for i, one in enumerate(messages)))
     return conversation, first_image or json.dumps(turns, sort_keys=True)
 

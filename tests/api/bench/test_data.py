@@ -255,3 +255,14 @@ def test_bad_data_is_named_and_nothing_is_sent(bench, mock, tmp_path, name, cont
     bench(mock.url, dataset=folder, exits=message)
     bench(mock.url, dataset=folder / "missing", exits="missing is not a file, a folder")
     assert mock.bodies == []
+
+
+def test_a_part_that_only_another_server_takes_is_sent_as_it_is(tmp_path):
+    parts = [
+        {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
+        {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}},
+        {"type": "text", "text": "What happens?"},
+    ]
+    messages, file = [{"role": "user", "content": parts}], tmp_path / "requests.jsonl"
+    file.write_text(json.dumps({"messages": messages}))
+    assert load_dataset(str(file), 1, 0).samples[0]["messages"] == messages
