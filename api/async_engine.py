@@ -26,9 +26,9 @@ class Generation:
         arrival: float,
         max_unread: int,
         abort: Callable[[str], None],
-        on_prefilled: Callable[[], None] = lambda: None,
+        release_pixels: Callable[[], None] = lambda: None,
     ) -> None:
-        self._abort, self._on_prefilled = abort, on_prefilled
+        self._abort, self._release_pixels = abort, release_pixels
         self._max_unread = max_unread
         self._metrics, self._arrival = metrics, arrival
         n = requests[0].params.n
@@ -72,7 +72,7 @@ class Generation:
         first_choice, prompt_length = self._prompts[event.request_id]
         choice = first_choice + event.index
         if choice not in self._timers:
-            self._on_prefilled()
+            self._release_pixels()
             self._timers[choice] = ChoiceTimer(self._metrics, self._arrival, prompt_length)
         timer = self._timers.pop(choice) if event.finish_reason else self._timers[choice]
         timer.observe(event, now)
@@ -110,15 +110,15 @@ class AsyncEngine:
 
     @contextmanager
     def generate(
-        self, requests: Sequence[Request], arrival: float, on_prefilled: Callable[[], None]
+        self, requests: Sequence[Request], arrival: float, release_pixels: Callable[[], None]
     ) -> Iterator[Generation]:
         """Submits the requests, and aborts any that are unfinished when the block exits.
 
-        `on_prefilled` is called at each choice's first token, and at the end.
+        `release_pixels` is called at each choice's first token, and at the end.
         """
         self.check_open()
         generation = Generation(
-            requests, self._metrics, arrival, self._max_unread, self._engine.abort, on_prefilled
+            requests, self._metrics, arrival, self._max_unread, self._engine.abort, release_pixels
         )
         on_event = partial(self._post, asyncio.get_running_loop(), generation)
         self._generations.add(generation)
@@ -128,7 +128,7 @@ class AsyncEngine:
         finally:
             self._generations.remove(generation)
             generation.abort()
-            on_prefilled()
+            release_pixels()
 
     def close(self) -> None:
         """Ends every open request with an error, and refuses new ones."""

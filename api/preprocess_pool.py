@@ -33,9 +33,11 @@ class PreprocessPool:
         )
         # Many may run at once, because they mostly wait in the grammar compiler's own queue.
         self.grammars = Budget(SizeClass(16 * KIB, max_jobs=32), SizeClass(math.inf, max_jobs=8))
-        # Bytes of memory. A request holds one of each, so a single budget could deadlock.
+        # Bytes of memory. A request holds its body's while it waits for memory for its downloads,
+        # so one budget for both could deadlock.
         self.bodies, self.fetched = _memory_budget(), _memory_budget()
-        # Both reservations move here while a request waits for a download, a grammar or the engine.
+        # A request's reservations in `bodies` and `fetched` move here while it waits for a
+        # download, a grammar or the engine.
         self.waiting = Budget(SizeClass(256 * KIB), SizeClass(math.inf, capacity=128 * MIB))
         # Resized images, from before they are decoded until their prefill is done.
         capacity = 16 * MIB * (os.cpu_count() or 1)

@@ -31,7 +31,6 @@ from .parsing import AnyBody, parse_body
 from .preprocess_pool import JobRunner, PreprocessPool, Result
 from .responses import AnswerResponse, JsonResponse, error_response, until_disconnect
 from .schemas import (
-    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -110,34 +109,36 @@ class Routes:
         self._pool.close()
 
     async def chat(self, http: HttpRequest) -> Response:
-        def build(parsed: _Input[ChatBody], ctx: PreprocessContext) -> list[PendingRequest]:
-            body = parsed.body
-            params, options = body.sampling_params(), body.prompt_options()
-            return [
-                self._frontend.build_chat(
-                    parsed.conversation, params, cache_salt=body.cache_salt, ctx=ctx, **options
-                )
-            ]
+        return await self._generate(http, ChatBody, self._build_chat, ChatFormat)
 
-        return await self._generate(http, ChatBody, build, ChatFormat)
+    def _build_chat(self, parsed: _Input[ChatBody], ctx: PreprocessContext) -> list[PendingRequest]:
+        body = parsed.body
+        params, options = body.sampling_params(), body.prompt_options()
+        return [
+            self._frontend.build_chat(
+                parsed.conversation, params, cache_salt=body.cache_salt, ctx=ctx, **options
+            )
+        ]
 
     async def completions(self, http: HttpRequest) -> Response:
-        def build(parsed: _Input[CompletionBody], ctx: PreprocessContext) -> list[PendingRequest]:
-            body = parsed.body
-            if len(body.prompt) > (most := self._options.max_prompts):
-                raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
-            if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
-                message = f"logprobs takes at most {most} (--max-top-logprobs)"
-                raise RequestError(message, "logprobs")
-            return self._frontend.build_texts(
-                body.prompt,
-                body.sampling_params(),
-                add_special_tokens=body.add_special_tokens,
-                cache_salt=body.cache_salt,
-                ctx=ctx,
-            )
+        return await self._generate(http, CompletionBody, self._build_completions, CompletionFormat)
 
-        return await self._generate(http, CompletionBody, build, CompletionFormat)
+    def _build_completions(
+        self, parsed: _Input[CompletionBody], ctx: PreprocessContext
+    ) -> list[PendingRequest]:
+        body = parsed.body
+        if len(body.prompt) > (most := self._options.max_prompts):
+            raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
+        if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
+            message = f"logprobs takes at most {most} (--max-top-logprobs)"
+            raise RequestError(message, "logprobs")
+        return self._frontend.build_texts(
+            body.prompt,
+            body.sampling_params(),
+            add_special_tokens=body.add_special_tokens,
+            cache_salt=body.cache_salt,
+            ctx=ctx,
+        )
 
     async def tokenize(self, http: HttpRequest) -> Response:
         def respond(parsed: _Input[TokenizeBody], ctx: PreprocessContext) -> Response:
@@ -186,10 +187,11 @@ class Routes:
         build: Callable[[_Input[AnyGenerationBody], PreprocessContext], list[PendingRequest]],
         answer_format: type[AnswerFormat],
     ) -> Response:
+        """Runs `_read_input`, `build` and any grammar's compilation, and returns the response."""
         arrival = time.monotonic()
         ctx = PreprocessContext(pixel_budget=self._pool.pixels, waiting_budget=self._pool.waiting)
 
-        async def finish(parsed: _Input[AnyGenerationBody], jobs: JobRunner) -> Response:
+        async def build_response(parsed: _Input[AnyGenerationBody], jobs: JobRunner) -> Response:
             size = parsed.job_size
             pending = await jobs.run(partial(build, parsed, ctx), self._pool.text, size)
             job = partial(self._frontend.constrain_all, pending, ctx=ctx)
@@ -198,11 +200,12 @@ class Routes:
                 requests = await jobs.run(job, self._pool.grammars, size)
             else:
                 requests = job()
+            # Nothing is submitted yet: AnswerResponse enters this context once it is being sent.
             generate = self._async_engine.generate(requests, arrival, ctx.release_pixels)
             return AnswerResponse(generate, answer_format(requests, self._frontend), parsed.body)
 
         try:
-            return await self._prepare(http, schema, ctx, finish)
+            return await self._prepare(http, schema, ctx, build_response)
         except BaseException:
             ctx.cancel()
             ctx.release_pixels()
@@ -217,62 +220,70 @@ class Routes:
         """Serves a route that does not need the engine."""
         ctx = PreprocessContext(needs_pixels=False, waiting_budget=self._pool.waiting)
 
-        async def finish(parsed: _Input[AnyBody], jobs: JobRunner) -> Response:
+        async def build_response(parsed: _Input[AnyBody], jobs: JobRunner) -> Response:
             return await jobs.run(partial(respond, parsed, ctx), self._pool.text, parsed.job_size)
 
-        return await self._prepare(http, schema, ctx, finish)
+        return await self._prepare(http, schema, ctx, build_response)
 
     async def _prepare(
         self,
         http: HttpRequest,
         schema: type[AnyBody],
         ctx: PreprocessContext,
-        finish: Callable[[_Input[AnyBody], JobRunner], Awaitable[Result]],
+        build_response: Callable[[_Input[AnyBody], JobRunner], Awaitable[Result]],
     ) -> Result:
-        """Reads and parses the body, fetches its URLs and calls `finish`.
-
-        If the client disconnects, whichever step is running is cancelled.
-        """
-        pool, max_images = self._pool, self._engine_options.max_images
-
-        def parse() -> tuple[AnyBody, Conversation, MediaSurvey]:
-            body = parse_body(raw.take, schema, ctx)
-            self._check_model(body.model)
-            conversation = self._parse_conversation(body, ctx)
-            return body, conversation, survey_media(conversation)
-
-        async def prepare() -> Result:
-            with pool.prepare(ctx) as jobs:
-                memory = raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE
-                await jobs.hold(pool.bodies, memory)
-                size = raw.size // _CHEAP_BYTES + num_values
-                if size <= _TINY_JOB:
-                    body, conversation, media = parse()
-                else:
-                    # Parsing messages also tokenises the start of each text, to refuse early.
-                    size = min(raw.size, size + SAMPLE_CHARACTERS * num_values)
-                    body, conversation, media = await jobs.run(parse, pool.text, size)
-                fetched_bytes = 0
-                if media.links:
-                    ctx.move_to_waiting_budget()
-                    reserve_memory = partial(jobs.hold, pool.fetched)
-                    conversation, fetched_bytes = await fetch_media(
-                        conversation, media, self._options, max_images, reserve_memory
-                    )
-                text_bytes = raw.size - media.num_characters
-                job_size = text_bytes + (media.num_characters + fetched_bytes) // _CHEAP_BYTES
-                return await finish(_Input(body, conversation, job_size), jobs)
-
+        """Reads the input, then builds the response. A disconnect cancels whichever is running."""
         with closing(Spool()) as raw:
             num_values = await read_body(http, raw, self._options)
-            return await until_disconnect(http.receive, prepare())
 
-    def _parse_conversation(self, body: Body, ctx: PreprocessContext) -> Conversation:
+            async def run() -> Result:
+                with self._pool.prepare(ctx) as jobs:
+                    parsed = await self._read_input(raw, num_values, schema, ctx, jobs)
+                    return await build_response(parsed, jobs)
+
+            return await until_disconnect(http.receive, run())
+
+    async def _read_input(
+        self,
+        raw: Spool,
+        num_values: int,
+        schema: type[AnyBody],
+        ctx: PreprocessContext,
+        jobs: JobRunner,
+    ) -> _Input[AnyBody]:
+        """Parses the body, which has `num_values` JSON values, and fetches its URLs."""
+        pool, max_images = self._pool, self._engine_options.max_images
+        await jobs.hold(pool.bodies, raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE)
+        parse = partial(self._parse, raw, schema, ctx)
+        size = raw.size // _CHEAP_BYTES + num_values
+        if size <= _TINY_JOB:
+            body, conversation, media = parse()
+        else:
+            # Parsing messages also tokenises the start of each text, to refuse early.
+            size = min(raw.size, size + SAMPLE_CHARACTERS * num_values)
+            body, conversation, media = await jobs.run(parse, pool.text, size)
+        fetched_bytes = 0
+        if media.links:
+            ctx.move_to_waiting_budget()
+            reserve_memory = partial(jobs.hold, pool.fetched)
+            conversation, fetched_bytes = await fetch_media(
+                conversation, media, self._options, max_images, reserve_memory
+            )
+        text_bytes = raw.size - media.num_characters
+        job_size = text_bytes + (media.num_characters + fetched_bytes) // _CHEAP_BYTES
+        return _Input(body, conversation, job_size)
+
+    def _parse(
+        self, raw: Spool, schema: type[AnyBody], ctx: PreprocessContext
+    ) -> tuple[AnyBody, Conversation, MediaSurvey]:
+        body = parse_body(raw.take, schema, ctx)
+        self._check_model(body.model)
+        conversation = Conversation(())
         if isinstance(body, ChatBody):
-            return self._frontend.parse_chat(body.messages, ctx=ctx)
-        if isinstance(body, TokenizeBody) and body.messages and body.prompt is None:
-            return self._frontend.parse_chat_to_tokenize(body.messages, ctx)
-        return Conversation(())
+            conversation = self._frontend.parse_chat(body.messages, ctx=ctx)
+        elif isinstance(body, TokenizeBody) and body.messages and body.prompt is None:
+            conversation = self._frontend.parse_chat_to_tokenize(body.messages, ctx)
+        return body, conversation, survey_media(conversation)
 
     def _check_model(self, name: str | None) -> None:
         served = self._frontend.model_name

@@ -13,10 +13,10 @@ from dataclasses import replace
 import torch
 
 from mmserve.config import EngineOptions
-from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
 from mmserve.engine.messages import Update
 from mmserve.engine.process import freeze_gc
+from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
 from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.models.model_config import load_model_config
@@ -57,7 +57,7 @@ def main() -> None:
     engine.runner.sample = lambda host_copy, grammars: host_copy
     params = SamplingParams(max_tokens=(STEPS + 2) * new_tokens, temperature=0.6, ignore_eos=True)
     for number in range(BATCH_SIZE):
-        engine.add(admit(prompts.text(f"{number} {TEXT}"), params, config, engine.info))
+        engine.add(make_request(prompts.text(f"{number} {TEXT}"), params, config, engine.info))
     freeze_gc()
     seconds = []
     for _ in range(STEPS):

@@ -7,8 +7,8 @@ from threading import Event
 from typing import Any
 
 from mmserve.config import EngineOptions
-from mmserve.engine.admission import admit, admit_all, check_limits, check_token_ids
 from mmserve.engine.client import EngineClient
+from mmserve.engine.validation import check_limits, check_token_ids, make_request, make_requests
 from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.grammar.constraint import constrain, needs_grammar
 from mmserve.inputs.context import PreprocessContext
@@ -34,7 +34,7 @@ class PendingRequest:
     """A request whose prompt is built, but whose grammar is not yet compiled."""
 
     request: Request
-    original_params: SamplingParams  # Admission strips the output format from `request.params`.
+    original_params: SamplingParams  # Validation strips the output format from `request.params`.
     tools: Tools | None = None
     thinking: Thinking = "never"
 
@@ -96,7 +96,7 @@ class Frontend:
     def parse_chat_to_tokenize(self, messages: object, ctx: PreprocessContext) -> Conversation:
         """Like `parse_chat`, but with the higher length limit of `tokenize_chat`."""
         with self._tokenize_limit() as limit:
-            return self._prompts.parse(messages, max_tokens=limit, ctx=ctx)
+            return self._prompts.parse(messages, max_prompt_tokens=limit, ctx=ctx)
 
     def prepare_chat(
         self, conversation: Conversation, params: SamplingParams, **options: Any
@@ -128,12 +128,12 @@ class Frontend:
         prompt = self._prompts.chat(
             conversation,
             functions=functions,
-            max_tokens=self.info.capacity,
+            max_prompt_tokens=self.info.capacity,
             cache_salt=cache_salt,
             **prompt_options,
         )
         try:
-            request = admit(prompt, params, self._model, self.info, cache_salt)
+            request = make_request(prompt, params, self._model, self.info, cache_salt)
         except RequestError as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
@@ -155,7 +155,7 @@ class Frontend:
             else Prompt(list(prompt))
             for prompt in prompts
         )
-        requests = admit_all(tokenized, params, self._model, self.info, cache_salt)
+        requests = make_requests(tokenized, params, self._model, self.info, cache_salt)
         return [PendingRequest(request, params) for request in requests]
 
     def constrain(self, pending: PendingRequest, ctx: PreprocessContext | None = None) -> Request:
@@ -189,9 +189,9 @@ class Frontend:
         """Takes the options of `build_chat`, including those that do not change a prompt."""
         with self._tokenize_limit() as limit:
             ctx = prompt_options.get("ctx")
-            functions, _ = self._prompts.read_tools(tools, max_tokens=limit, ctx=ctx)
+            functions, _ = self._prompts.read_tools(tools, max_prompt_tokens=limit, ctx=ctx)
             prompt = self._prompts.chat(
-                conversation, functions=functions, max_tokens=limit, **prompt_options
+                conversation, functions=functions, max_prompt_tokens=limit, **prompt_options
             )
         return list(prompt.token_ids)
 

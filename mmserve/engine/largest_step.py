@@ -82,6 +82,6 @@ def _max_image_tokens(config: ModelConfig, options: EngineOptions) -> int | None
         return None
     try:
         family = vision_family(config)
-        return family.load_preprocessor(config, options.mm_processor_kwargs or {}).max_tokens
+        return family.load_preprocessor(config, options.mm_processor_kwargs or {}).max_span_tokens
     except RequestError as error:
         raise ConfigError(f"mm_processor_kwargs: {error}") from None

@@ -63,12 +63,14 @@ class PromptBuilder:
         self,
         messages: object,
         dialect: Dialect = "openai",
-        max_tokens: int | None = None,
+        max_prompt_tokens: int | None = None,
         ctx: PreprocessContext | None = None,
     ) -> Conversation:
-        """Validates messages, and stops as soon as they are clearly over `max_tokens`."""
+        """Validates messages, and stops as soon as they are clearly over `max_prompt_tokens`."""
         template, _ = self._chat_template()
-        length = LengthCheck(self._tokenizer, max_tokens, "messages", ctx or PreprocessContext())
+        length = LengthCheck(
+            self._tokenizer, max_prompt_tokens, "messages", ctx or PreprocessContext()
+        )
         return MessageParser(dialect, template.identifiers, length).parse(messages)
 
     def chat(
@@ -81,21 +83,21 @@ class PromptBuilder:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         reasoning_effort: str | None = None,
-        max_tokens: int | None = None,
+        max_prompt_tokens: int | None = None,
         cache_salt: str = "",
         ctx: PreprocessContext | None = None,
     ) -> Prompt:
         """Takes a conversation whose URLs and paths are already loaded, or OpenAI's messages.
 
-        `max_tokens` is the longest prompt that could be served, and only bounds the work here.
+        `max_prompt_tokens` is the longest that could be served, and only bounds the work here.
         A finished prompt is returned even if it is longer, so the caller can report its length.
         """
         template, renderer = self._chat_template()
         ctx = ctx or PreprocessContext()
         if not isinstance(messages, Conversation):
-            messages = self.parse(messages, max_tokens=max_tokens, ctx=ctx)
+            messages = self.parse(messages, max_prompt_tokens=max_prompt_tokens, ctx=ctx)
         conversation = self._images.check_and_split_pages(messages, ctx)
-        length = LengthCheck(self._tokenizer, max_tokens, "messages", ctx)
+        length = LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx)
         image_options = self._images.check_options(mm_processor_kwargs)
         variables = template.check_variables(chat_template_kwargs, length)
         if continue_final_message:
@@ -118,12 +120,12 @@ class PromptBuilder:
         if thinks and turned_off and options.add_generation_prompt:
             text += self._tokenizer.mark(reasoning.empty_thought(text))
 
-        LengthCheck(self._tokenizer, max_tokens, "messages", ctx).add_prompt(text)
+        LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx).add_prompt(text)
         token_ids = self._encode(text, "messages")
         prompt = Prompt(token_ids)
         if self._config.vision is not None:
             prompt = self._images.insert(
-                token_ids, conversation.media, image_options, max_tokens, cache_salt, ctx
+                token_ids, conversation.media, image_options, max_prompt_tokens, cache_salt, ctx
             )
         if thinks and continue_final_message:
             prompt = replace(prompt, thinking=reasoning.thinking_within(escaped[-1]))
@@ -133,14 +135,14 @@ class PromptBuilder:
         self,
         prompt: str,
         add_special_tokens: bool = True,
-        max_tokens: int | None = None,
+        max_prompt_tokens: int | None = None,
         ctx: PreprocessContext | None = None,
     ) -> Prompt:
         """Tokenises a completion's prompt. Unlike chat messages, it may hold special tokens."""
         if not isinstance(prompt, str):
             raise RequestError("prompt must be a string", "prompt")
         ctx = ctx or PreprocessContext()
-        LengthCheck(self._tokenizer, max_tokens, "prompt", ctx, raw=True).add_prompt(prompt)
+        LengthCheck(self._tokenizer, max_prompt_tokens, "prompt", ctx, raw=True).add_prompt(prompt)
         refuse_surrogates(prompt, "prompt", ctx.check_cancelled)
         return Prompt(self._encode(self._tokenizer.mark(prompt), "prompt", add_special_tokens))
 
@@ -149,13 +151,13 @@ class PromptBuilder:
         tools: object,
         choice: object = None,
         parallel: bool | None = None,
-        max_tokens: int | None = None,
+        max_prompt_tokens: int | None = None,
         ctx: PreprocessContext | None = None,
     ) -> tuple[Functions, Tools | None]:
         """Returns the functions to pass to `chat`, and the tools that the model may call."""
-        LengthCheck(self._tokenizer, max_tokens, "tools", ctx or PreprocessContext()).add_json(
-            tools
-        )
+        LengthCheck(
+            self._tokenizer, max_prompt_tokens, "tools", ctx or PreprocessContext()
+        ).add_json(tools)
         functions = parse_functions(tools, ctx)
         call_format = self._template.call_format if self._template else HERMES
         return functions, choose_tools(functions, choice, parallel, call_format)

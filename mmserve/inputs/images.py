@@ -102,7 +102,7 @@ class PromptImages:
         template_ids: list[int],
         images: Sequence[MediaPart],
         options: dict[str, Any],
-        max_tokens: int | None,
+        max_prompt_tokens: int | None,
         cache_salt: str,
         ctx: PreprocessContext,
     ) -> Prompt:
@@ -115,7 +115,7 @@ class PromptImages:
                 f"{places}; some templates take images only from the user",
                 "messages",
             )
-        loaded = self._load(images, options, len(template_ids), max_tokens, cache_salt, ctx)
+        loaded = self._load(images, options, len(template_ids), max_prompt_tokens, cache_salt, ctx)
         token_ids: list[int] = []
         spans: list[MediaSpan] = []
         for template_id in template_ids:
@@ -140,7 +140,7 @@ class PromptImages:
         parts: Sequence[MediaPart],
         options: dict[str, Any],
         num_template_tokens: int,
-        max_tokens: int | None,
+        max_prompt_tokens: int | None,
         cache_salt: str,
         ctx: PreprocessContext,
     ) -> Iterator[PreparedImage]:
@@ -152,9 +152,9 @@ class PromptImages:
         min_tokens = num_template_tokens
 
         def check_length() -> None:
-            if max_tokens is not None and min_tokens > max_tokens:
+            if max_prompt_tokens is not None and min_tokens > max_prompt_tokens:
                 problem = f"the prompt has at least {min_tokens} tokens"
-                raise context_exceeded(max_tokens, problem, "messages")
+                raise context_exceeded(max_prompt_tokens, problem, "messages")
 
         inspected = []
         digests: dict[int, bytes] = {}

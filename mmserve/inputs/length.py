@@ -29,14 +29,14 @@ class LengthCheck(ParseLimits):
     def __init__(
         self,
         tokenizer: Tokenizer,
-        max_tokens: int | None,
+        max_prompt_tokens: int | None,
         param: str,
         ctx: PreprocessContext,
         raw: bool = False,
     ) -> None:
         """`raw` is for a completion's prompt, in which unmarked special tokens are tokens too."""
         self._raw = raw
-        self._tokenizer, self._max_tokens, self._param = tokenizer, max_tokens, param
+        self._tokenizer, self._max_prompt_tokens, self._param = tokenizer, max_prompt_tokens, param
         self._ctx = ctx
         self._num_characters = self._num_tokens = 0
         self._uncounted = ""
@@ -53,16 +53,16 @@ class LengthCheck(ParseLimits):
         Before rendering, a sample is enough: a template is slow on many texts, not on long ones.
         """
         self.check_cancelled()
-        if self._max_tokens is None:
+        if self._max_prompt_tokens is None:
             return
         self._num_characters += len(text)
-        if self._num_characters > self._max_tokens * (self._tokenizer.longest_token + 1):
+        if self._num_characters > self._max_prompt_tokens * (self._tokenizer.longest_token + 1):
             raise self._too_long(f"at least {self._num_characters} characters")
         for start in range(0, min(num_sampled, len(text)), _PIECE):
             self._uncounted += text[start : min(start + _PIECE, num_sampled)]
             if len(self._uncounted) >= _PIECE:
                 self._count_piece()
-                if self._num_tokens > _MARGIN * self._max_tokens:
+                if self._num_tokens > _MARGIN * self._max_prompt_tokens:
                     raise self._too_long(f"about {self._num_tokens} tokens in a part of it alone")
 
     def add_json(self, value: object) -> None:
@@ -84,11 +84,11 @@ class LengthCheck(ParseLimits):
         """Refuses before json.loads, which holds the GIL and takes many times the text's size."""
         if len(text) > _SHORT:
             # Parsing drops spaces and escapes, but the commas and brackets reach the prompt.
-            alone = LengthCheck(self._tokenizer, self._max_tokens, self._param, self._ctx)
+            alone = LengthCheck(self._tokenizer, self._max_prompt_tokens, self._param, self._ctx)
             alone.add_prompt("".join(mark * text.count(mark) for mark in ",[{"))
 
     def check_num_messages(self, count: int) -> None:
-        if self._max_tokens is not None and count > self._max_tokens:
+        if self._max_prompt_tokens is not None and count > self._max_prompt_tokens:
             raise self._too_long(f"{count} messages")
 
     def _count_piece(self) -> None:
@@ -98,5 +98,5 @@ class LengthCheck(ParseLimits):
         self._num_tokens += len(self._tokenizer.encode(piece))
 
     def _too_long(self, size: str) -> RequestError:
-        assert self._max_tokens is not None
-        return context_exceeded(self._max_tokens, f"the prompt has {size}", self._param)
+        assert self._max_prompt_tokens is not None
+        return context_exceeded(self._max_prompt_tokens, f"the prompt has {size}", self._param)

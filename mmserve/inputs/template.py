@@ -1,6 +1,7 @@
 """Finds the chat template, probes what it supports, and renders it with special tokens marked."""
 
 import inspect
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,17 +40,19 @@ from mmserve.models.registry import servable_families
 from mmserve.request import HERMES, LLAMA, CallFormat, RequestError
 
 # The model generates these tags, so they stay tokens in earlier answers and in instructions.
+logger = logging.getLogger("mmserve")
 _ANSWER_TAGS = {reasoning.OPENING, reasoning.CLOSING, HERMES.opening, HERMES.closing}
 _MAX_ERROR_LENGTH = 400
 _MANY_PARTS = 1024
 
 _PROBE = "probe text"
 _SYSTEM_PROBE = [Message("system", _PROBE), Message("user", "?")]
-_CALL = ToolCall("probe_call", {}, {"id": "0", "type": "function"})
+_CALL_ID = "probe0001"  # Some templates insist on nine letters and digits.
+_CALL = ToolCall("probe_call", {}, {"id": _CALL_ID, "type": "function"})
 CALL_PROBE = [
     Message("user", "?"),
     Message("assistant", tool_calls=(_CALL,)),
-    Message("tool", _PROBE, extra={"tool_call_id": "0"}),
+    Message("tool", _PROBE, extra={"tool_call_id": _CALL_ID}),
 ]
 PROBE_TOOL_NAME = "probe_tool"
 PROBE_TOOL = {
@@ -132,7 +135,14 @@ class ChatTemplate:
         self.supports_thinking = "think>" in source
         self._supports_system = _PROBE in self._probe(self._adapted(_SYSTEM_PROBE))
         self._concatenates = self._reads_parts and self._concatenates_parts()
-        own_format = self._own_call_format()
+        own_format = self._own_call_format([HERMES, LLAMA, family.call_format(source)])
+        if not own_format and PROBE_TOOL_NAME in self._probe(
+            self._adapted(CALL_PROBE), tools=[PROBE_TOOL]
+        ):
+            logger.warning(
+                "the chat template writes tool calls in a format that is not supported, so tools "
+                "are described in a generic prompt, which the model may follow less well"
+            )
         self._supports_tools = own_format is not None
         self.call_format = own_format or family.call_format(source)
 
@@ -188,7 +198,8 @@ class ChatTemplate:
         """
         tags = tokenizer.tags - _ANSWER_TAGS
         written = {tag for tag in tags if tag in source or tag in RESULT_TAGS}
-        self._source = as_text(source, sorted(written))  # The probes then show only the others.
+        # Break up the tags that are written whole, so any left in a probe was built from pieces.
+        self._source = as_text(source, sorted(written))
         probes = (_SYSTEM_PROBE, CALL_PROBE[:2], CALL_PROBE)
         rendered = "".join(self._probe(self._adapted(messages)) for messages in probes)
         pieced = {tag for tag in tags if tag in rendered}
@@ -208,12 +219,12 @@ class ChatTemplate:
         whole = render(f" a  {_PROBE} ")
         return _PROBE in whole and render(" a ", "", f" {_PROBE} ") == whole
 
-    def _own_call_format(self) -> CallFormat | None:
+    def _own_call_format(self, formats: list[CallFormat]) -> CallFormat | None:
         """Returns the template's call format, if it renders tools, calls and results."""
         text = self._probe(self._adapted(CALL_PROBE), tools=[PROBE_TOOL])
         if PROBE_TOOL_NAME not in text or _PROBE not in text:
             return None
-        return next((known for known in (HERMES, LLAMA) if known.head("probe_call") in text), None)
+        return next((known for known in formats if known.head("probe_call") in text), None)
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
         return [message.with_content(self._adapt(message.content)) for message in messages]

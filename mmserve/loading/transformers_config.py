@@ -1,7 +1,9 @@
 """From config.json to transformers' config objects, and from those to our plain data."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 from mmserve.config import ConfigError, DecoderConfig
@@ -13,7 +15,7 @@ def config_errors(subject: str) -> Iterator[None]:
     """Turns any error that a bad setting causes into a ConfigError."""
     try:
         yield
-    except ConfigError:
+    except (ConfigError, ImportError):
         raise
     except Exception as error:  # transformers' validation errors share no base class with the rest
         reason = " ".join(f"{type(error).__name__}: {error}".split())
@@ -24,23 +26,42 @@ def parse_config(settings: dict[str, Any]) -> Any:
     """transformers fills in the defaults and converts older layouts. No remote code is run."""
     from transformers import CONFIG_MAPPING
 
-    return CONFIG_MAPPING[settings["model_type"]](**_normalised(settings))
+    config_class = CONFIG_MAPPING[settings["model_type"]]
+    if "text_config" in config_class.sub_configs and not settings.get("text_config"):
+        # A flat config. Only some of transformers' classes would look for the decoder's here.
+        flat = {k: v for k, v in settings.items() if k not in ("model_type", "vision_config")}
+        settings = {k: v for k, v in settings.items() if not k.startswith("rope_")}
+        settings["text_config"] = flat
+    return config_class(**_conformed(settings, config_class))
 
 
-def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
-    # transformers refuses some nulls that older releases wrote. For the KV heads, null means one
-    # for each query head, which is not the default.
-    settings = {
-        name: _normalised(value) if name in ("text_config", "vision_config") and value else value
-        for name, value in settings.items()
-        if value is not None or name == "num_key_value_heads"
-    }
+def _conformed(settings: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """transformers checks types strictly, and other tools write 1 for 1.0, and null for unset."""
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+    # The annotations are partly strings, so all are read as text.
+    annotations = {field.name: str(field.type) for field in fields(config_class)}
+    conformed = {}
+    for name, value in settings.items():
+        types = re.findall(r"\w+", annotations.get(name, ""))
+        if value and (sub_class := config_class.sub_configs.get(name)):
+            if sub_class is AutoConfig:
+                sub_class = (
+                    CONFIG_MAPPING[value["model_type"]]
+                    if "model_type" in value
+                    else PreTrainedConfig
+                )
+            value = _conformed(value, sub_class)
+        elif type(value) is int and "float" in types and "int" not in types:
+            value = float(value)
+        if value is not None or "None" in types:
+            conformed[name] = value
     # We read the EOS ids from the files. transformers would warn of any outside the vocabulary.
-    settings |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    conformed |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     if settings.get("rope_scaling") and settings.get("rope_parameters"):
         # A user has added YaRN by hand. transformers would drop the saved rope_theta for it.
-        settings["rope_scaling"] = rope_parameters(settings)
-    return settings
+        conformed["rope_scaling"] = rope_parameters(settings)
+    return conformed
 
 
 def decoder_config(
@@ -57,7 +78,7 @@ def decoder_config(
     """
     if config.hidden_act not in ("silu", "swish"):
         raise ConfigError(f"the activation {config.hidden_act!r} is not supported, only silu")
-    if any(kind != "full_attention" for kind in getattr(config, "layer_types", None) or ()):
+    if _has_sliding_window(config):
         raise ConfigError("sliding-window attention is not supported")
     num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
     if num_heads % num_kv_heads:
@@ -82,3 +103,11 @@ def decoder_config(
         max_positions=max_positions,
         **features,
     )
+
+
+def _has_sliding_window(config: Any) -> bool:
+    if layer_types := getattr(config, "layer_types", None):
+        return any(kind != "full_attention" for kind in layer_types)
+    # A model ignores the setting unless its config class declares it.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    return bool(window and window < config.max_position_embeddings)

@@ -30,7 +30,7 @@ def _read_config(folder: Path) -> ModelConfig:
     config = parse_config(settings)
     is_vlm = isinstance(family, VisionFamily)
     text_config = config.text_config if is_vlm else config
-    # The class's own model_type, since some checkpoints repeat the VLM's in their text_config.
+    # Read model_type from the class: in some checkpoints, the instance has the VLM's.
     text_family = find_text_family(type(text_config).model_type)
     # A VLM may state the flag beside its text_config, or inside it. Either one counts.
     flags = [level.get("tie_word_embeddings") for level in (settings, text_settings)]

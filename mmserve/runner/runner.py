@@ -266,7 +266,8 @@ class Runner:
     def _run_sample_stage(
         self, pending: PendingSample, grammars: Grammars | None = None
     ) -> SamplerOutput:
-        # Penalties, logprobs and grammars need no graph: they are launched while the decoder runs.
+        # With penalties, logprobs or a grammar, sampling runs eagerly. The decoder is still running
+        # on the GPU then, which hides the cost of the launches.
         graph_key = pending.drafts.graph_key if pending.drafts.flags == SamplingFlags() else None
         return self._run_stage("sample", graph_key, partial(self._sample, pending, grammars))
 

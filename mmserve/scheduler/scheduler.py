@@ -194,7 +194,7 @@ class Scheduler:
         decode_seqs = [
             sequence
             for sequence in self.running
-            # A step in flight adds at least one token. Skip a sequence for which that is the last.
+            # Skip a sequence if the step in flight is sure to take it to max_tokens.
             if sequence.is_decoding
             and (not sequence.num_pending_tokens or sequence.finisher.remaining > 1)
         ]

@@ -9,9 +9,9 @@ import torch
 from tqdm import tqdm
 
 from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions, ModelConfig
-from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
 from mmserve.engine.frontend import PendingRequest
+from mmserve.engine.validation import make_request
 from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.inputs import PromptBuilder
 from mmserve.inputs.local_media import load_media, name_files_in_errors
@@ -57,7 +57,7 @@ def answer_all(
         with name_files_in_errors(example.conversation):
             messages = load_media(example.conversation)
             prompt = prompts.chat(messages, functions=functions, **example.prompt_options)
-        request = admit(prompt, example.params, model.config, engine.info)
+        request = make_request(prompt, example.params, model.config, engine.info)
         pending = PendingRequest(request, example.params, tools, prompts.thinking(prompt))
         return replace(pending.constrain(compiler, options), id=example.name)
 

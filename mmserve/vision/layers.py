@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
@@ -150,7 +151,7 @@ class Merger:
     """Turns each token's patches into one vector of the decoder's width.
 
     It applies the norms, joins the patches, and runs the linear layers with a GELU between them.
-    Every layer but the last is as wide as the joined patches.
+    `inner_size` is the output of every layer but the last: by default, that of the joined patches.
     """
 
     def __init__(
@@ -161,13 +162,14 @@ class Merger:
         layers: Sequence[str],
         output_size: int,
         bias: bool = True,
+        inner_size: int | None = None,
     ) -> None:
         self._kernels, self._norms = loader.kernels, norms
         width = config.hidden_size * config.merge_size**2
-        sizes = [width] * (len(layers) - 1) + [output_size]
+        sizes = [width, *[inner_size or width] * (len(layers) - 1), output_size]
         self._matrices = [
-            loader.replicated_matrix([name], size, width, bias=bias)
-            for name, size in zip(layers, sizes, strict=True)
+            loader.replicated_matrix([name], out_features, in_features, bias=bias)
+            for name, (in_features, out_features) in zip(layers, pairwise(sizes), strict=True)
         ]
         self.flops_per_token = matmul_flops(*self._matrices)
 

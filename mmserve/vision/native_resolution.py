@@ -48,7 +48,9 @@ class NativeResolutionPreprocessor:
         token_pixels = self._token_side**2
         min_tokens, max_tokens = self._min_pixels / token_pixels, self._max_pixels / token_pixels
         enlarged = min_tokens + math.sqrt(min_tokens) * (math.sqrt(_MAX_ASPECT_RATIO) + 1) + 1
-        self.max_tokens = int(max(max_tokens, enlarged, math.sqrt(max_tokens * _MAX_ASPECT_RATIO)))
+        self.max_span_tokens = int(
+            max(max_tokens, enlarged, math.sqrt(max_tokens * _MAX_ASPECT_RATIO))
+        )
 
     def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
         counts = ("min_pixels", "max_pixels", "resized_height", "resized_width")

@@ -40,7 +40,7 @@ class Preprocessor(Protocol):
     """
 
     image_token: str
-    max_tokens: int  # the most that one span can have
+    max_span_tokens: int
 
     def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options in the form that `plan` and `prepare` take."""

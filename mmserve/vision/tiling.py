@@ -38,7 +38,7 @@ class TilePreprocessor:
         self._config, self._processor, self._output_size = config.vision, processor, output_size
         self.image_token, self._markup = image_token, markup
         self._tile = processor.max_image_size["longest_edge"]
-        self.max_tokens = (config.vision.position_table_side // config.vision.merge_size) ** 2
+        self.max_span_tokens = (config.vision.position_table_side // config.vision.merge_size) ** 2
         self._filter = resample_filter(processor.resample)
         options = self.check(options)
         self._splits = options.get("do_image_splitting", self._processor.do_image_splitting)
@@ -62,7 +62,7 @@ class TilePreprocessor:
             (width // self._tile) * (height // self._tile) if self._is_split(options, low) else 1
         )
         step = Resize(width, height, self._filter)
-        return ImagePlan(step, max(tiles, 1) * self.max_tokens)
+        return ImagePlan(step, max(tiles, 1) * self.max_span_tokens)
 
     def _is_split(self, options: dict[str, Any], low: bool) -> bool:
         return bool(self._splits and options.get("do_image_splitting", True) and not low)

@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 
-from mmserve.engine.admission import admit_all
 from mmserve.engine.messages import Submit
+from mmserve.engine.validation import make_requests
 from mmserve.finish import StopCriteria
 from mmserve.request import NAN_LOGITS, EngineError, Prompt, SamplingParams
 from mmserve.scheduler.sequence import Sequence
@@ -33,7 +33,7 @@ def num_alive(kind):
 def bulky_requests(harness, num_prompts=256):
     prompts = [Prompt([number % 100, 1, 2]) for number in range(num_prompts)]
     model, info = harness.model.config, harness.engine.info
-    return admit_all(prompts, SamplingParams(**BULKY), model, info, "salt" * 5_000_000)
+    return make_requests(prompts, SamplingParams(**BULKY), model, info, "salt" * 5_000_000)
 
 
 def test_a_request_exists_once_and_its_choices_only_while_they_run(qwen):

@@ -62,7 +62,7 @@ def test_images_that_cannot_fit_are_refused_by_their_headers(checkpoint, family)
     prompts = PromptBuilder(load_model_config(str(checkpoint(family))))
     text_tokens = len(prompts.chat([user_turn("hi")]).token_ids) + 4 * 256
     with pytest.raises(RequestError, match="maximum context length is") as caught:
-        prompts.chat([user_turn(*[GIANT] * 256)], max_tokens=text_tokens)
+        prompts.chat([user_turn(*[GIANT] * 256)], max_prompt_tokens=text_tokens)
     assert caught.value.code == "context_length_exceeded"
 
 

@@ -288,11 +288,11 @@ def test_templates_that_refuse_or_drop(with_template):
 def test_work_stops_once_the_prompt_cannot_fit(builder):
     builder = builder("qwen2_vl")
     length = len(builder.chat([user_turn(CAT, CAT)]).token_ids)
-    assert len(builder.chat([user_turn(CAT, CAT)], max_tokens=length).token_ids) == length
+    assert len(builder.chat([user_turn(CAT, CAT)], max_prompt_tokens=length).token_ids) == length
     with pytest.raises(RequestError, match=f"maximum context length is {length} tokens"):
-        builder.chat([user_turn(CAT, CAT, b"never decoded")], max_tokens=length)
+        builder.chat([user_turn(CAT, CAT, b"never decoded")], max_prompt_tokens=length)
     with pytest.raises(RequestError, match="characters"):
-        builder.chat([user_turn("cat " * 10000)], max_tokens=100)
+        builder.chat([user_turn("cat " * 10000)], max_prompt_tokens=100)
 
 
 def test_choosing_a_template(config, builder, with_template):

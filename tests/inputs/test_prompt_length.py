@@ -89,7 +89,7 @@ def test_what_cannot_fit_is_refused_early(builder, encoded, name):
     fields, ctx = HEAVY[name](), CountingContext()
     read = {"messages": builder.chat, "tools": builder.read_tools, "prompt": builder.text}
     with pytest.raises(RequestError, match=f"maximum context length is {CONTEXT} tokens") as caught:
-        read[next(iter(fields))](**fields, max_tokens=CONTEXT, ctx=ctx)
+        read[next(iter(fields))](**fields, max_prompt_tokens=CONTEXT, ctx=ctx)
     assert (caught.value.code, caught.value.param) == (
         "context_length_exceeded",
         next(iter(fields)),
@@ -104,14 +104,14 @@ def test_what_just_fits_has_the_tokens_of_one_pass(builder, folder):
     for text in (mixed, LONG_TOKEN * 3000, " assistant" * 20000):
         messages = [{"role": "user", "content": text}]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert builder.chat(messages, max_tokens=len(expected)).token_ids == expected
-    assert len(builder.text("<|im_start|>" * 20000, max_tokens=20000).token_ids) == 20000
+        assert builder.chat(messages, max_prompt_tokens=len(expected)).token_ids == expected
+    assert len(builder.text("<|im_start|>" * 20000, max_prompt_tokens=20000).token_ids) == 20000
 
 
 def test_text_that_the_template_drops_does_not_count(builder):
     def ids(content="so", **fields):
         messages = [*HELLO, {"role": "assistant", "content": content, **fields}, *HELLO]
-        return builder.chat(messages, max_tokens=100).token_ids
+        return builder.chat(messages, max_prompt_tokens=100).token_ids
 
     thought = "hm " * 100_000
     assert ids(f"<think>{thought}</think>so") == ids(reasoning_content=thought) == ids()
@@ -131,5 +131,5 @@ def test_a_disconnect_ends_the_work(builder, encoded, name):
     fields, ctx = HEAVY[name](), CountingContext(cancel_at=20)
     read = {"messages": builder.chat, "tools": builder.read_tools, "prompt": builder.text}
     with pytest.raises(Cancelled):
-        read[next(iter(fields))](**fields, max_tokens=10**8, ctx=ctx)
+        read[next(iter(fields))](**fields, max_prompt_tokens=10**8, ctx=ctx)
     assert len(encoded) < 20 and max(encoded, default=0) < 2 * CONTEXT

@@ -10,8 +10,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from mmserve.config import ConfigError
 from mmserve.loading.folder import fetch_weights
+from mmserve.loading.transformers_config import decoder_config, parse_config
 from mmserve.models.model_config import load_model_config
 from support.checkpoints import FAMILIES
+from support.families import ROWS
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "model-configs"
 needs_published = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published configs")
@@ -41,8 +43,8 @@ def test_both_layouts_agree(checkpoint, family):
 def test_omitted_settings_take_transformers_defaults(load, family):
     expected = load(transformers.AutoConfig.for_model(family).to_dict())
     bare = {"model_type": family}
-    if family == "idefics3":  # only with no text_config at all is the epsilon not Llama's
-        bare["text_config"] = {"rms_norm_eps": 1e-5}
+    if text := ROWS[family].text.get("model_type"):  # the epsilon is not the text model's default
+        bare["text_config"] = {"model_type": text, "rms_norm_eps": 1e-5}
     assert load(bare) == replace(expected, eos_token_ids=frozenset())  # an EOS is never guessed
 
 
@@ -67,6 +69,26 @@ def test_rope_equals_transformers_to_the_bit(load, scaling):
     expected = LlamaRotaryEmbedding(transformers.AutoConfig.from_pretrained(config.path))
     assert list(config.decoder.rope.inverse_frequencies) == expected.inv_freq.tolist()
     assert config.decoder.rope.amplitude == pytest.approx(expected.attention_scaling, rel=1e-12)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3"])
+def test_a_flat_config_holds_the_decoders_settings(load, family):
+    assert load({"model_type": family, "num_hidden_layers": 3}).decoder.num_layers == 3
+
+
+def test_a_null_keeps_its_meaning_where_it_has_one():
+    nulls = {"sliding_window": None, "hidden_act": None}
+    config = parse_config({"model_type": "mistral", "initializer_range": 1} | nulls)
+    assert (config.sliding_window, config.hidden_act) == (None, "silu")
+    settings = {"model_type": "qwen2", "num_attention_heads": 4, "num_key_value_heads": None}
+    assert parse_config(settings).num_key_value_heads == 4
+
+
+def test_a_sliding_window_is_refused_if_the_model_has_one():
+    with pytest.raises(ConfigError, match="sliding-window"):
+        decoder_config(parse_config({"model_type": "mistral", "sliding_window": 32}))
+    for model_type, window in ("mistral", None), ("mistral", 10**6), ("llama", 32):
+        assert decoder_config(parse_config({"model_type": model_type, "sliding_window": window}))
 
 
 def test_yarn_stretches_the_context(load):
@@ -131,9 +153,9 @@ def test_a_default_that_is_not_applied_is_named(load, caplog, setting):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gemma3"}, "'gemma3' is not supported.*SmolVLM.*qwen2_5_vl"),
+        ({"model_type": "bert"}, "'bert' is not supported.*SmolVLM.*qwen2_5_vl"),
         ({"model_type": "qwen3_vl_moe", "text_config": {"num_experts": 8}}, "mixture-of-experts"),
-        ({"model_type": "idefics3", "text_config": {"model_type": "mistral"}}, "not mistral"),
+        ({"model_type": "idefics3", "text_config": {"model_type": "bert"}}, "not bert"),
         ({"model_type": "qwen2_vl", "vision_config": {"hidden_act": "relu"}}, "'relu'"),
         ({"model_type": "qwen2_vl", "text_config": {"head_dim": 64}}, "mrope_section"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),

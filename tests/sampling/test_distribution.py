@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mmserve.config import EngineOptions
-from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
+from mmserve.engine.validation import make_request
 from mmserve.kernels import load_kernels
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, SamplingParams
@@ -147,7 +147,7 @@ def test_answers_through_a_draft_tree_follow_the_target(checkpoint, tmp_path):
     asked = {"max_tokens": 4, "temperature": temperature, "ignore_eos": True, "n": 100}
     for seed in range(30):
         params = SamplingParams(seed=seed, logit_bias=dict.fromkeys(token_ids, 100), **asked)
-        engine.add(admit(Prompt(prompt), params, config, engine.info))
+        engine.add(make_request(Prompt(prompt), params, config, engine.info))
     answers = defaultdict(tuple)
     while not engine.is_idle:
         for delta in engine.step():

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mmserve.config import EngineOptions
-from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
+from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
 from mmserve.models.model_config import load_model_config
 from mmserve.request import SamplingParams
@@ -56,7 +56,7 @@ class Target:
 
     def request(self, engine, messages, **params):
         params = SamplingParams(ignore_eos=True, **params)
-        return admit(self.prompts.chat(messages), params, self.config, engine.info)
+        return make_request(self.prompts.chat(messages), params, self.config, engine.info)
 
 
 @pytest.fixture(scope="module")

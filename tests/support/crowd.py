@@ -1,5 +1,6 @@
 """Random requests, and ways to run them alone and in a crowd."""
 
+from support.families import ROWS
 from support.images import photo, user_turn
 from support.training import WORDS
 
@@ -23,8 +24,7 @@ def random_requests(harness, rng, count, with_images=True):
         parts = [rng.choice(openings), *rng.sample(pictures, rng.randint(0, 2) * with_images)]
         parts.append(" ".join(rng.choices(WORDS, k=rng.randint(1, 12))))
         params = {"seed": rng.randrange(99), "n": rng.choice([1, 1, 3]), **rng.choice(SAMPLING)}
-        vision = harness.model.config.vision
-        processor = {"size": {"longest_edge": 128}} if vision and vision.tiled else None
+        processor = ROWS[harness.model.config.family].small_images
         requests.append(
             harness.request(user_turn(*parts), processor, max_tokens=rng.randint(1, 60), **params)
         )

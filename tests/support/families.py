@@ -85,6 +85,7 @@ class Row:
     settings: dict = field(default_factory=dict)  # beside text_config and vision_config
     token_settings: dict[str, str] = field(default_factory=dict)  # those that are a token's id
     processor: Callable | None = None  # takes the tokenizer and the chat template, as keywords
+    small_images: dict | None = None  # processor options, where the defaults give many tokens
     # How the published checkpoints differ from what transformers saves today:
     flat_config: bool = False  # no text_config, and min_pixels and max_pixels for the size
     published_names: dict[str, str] = field(default_factory=dict)  # tensors' prefixes
@@ -167,6 +168,7 @@ _IDEFICS3 = Row(
     text={"model_type": "llama"},
     vision=_SIGLIP | {"image_size": TILE_SIZE, "patch_size": 8},
     settings={"scale_factor": 2},
+    small_images={"size": {"longest_edge": 2 * TILE_SIZE}},
     token_settings={"image_token_id": "<image>"},
     processor=partial(_tile_processor, "Idefics3"),
 )

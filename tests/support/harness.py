@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass, field, replace
 
 from mmserve.config import EngineOptions
-from mmserve.engine.admission import admit
 from mmserve.engine.core import Engine
+from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, SamplingParams, Usage
@@ -76,7 +76,7 @@ class Harness:
             prompt = Prompt(list(prompt))
         defaults = {"temperature": 0, "max_tokens": 24, "logprobs": True, "top_logprobs": 2}
         params = SamplingParams(**defaults | params)
-        return admit(prompt, params, self.model.config, self.engine.info, cache_salt)
+        return make_request(prompt, params, self.model.config, self.engine.info, cache_salt)
 
     def add(self, request):
         """Returns the choices' answers, which fill as the engine steps."""

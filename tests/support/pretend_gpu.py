@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmserve.config import GIB, EngineOptions
 from mmserve.distributed.ranks import SINGLE_RANK
-from mmserve.engine.admission import admit
 from mmserve.engine.budgets import BUDGETS
 from mmserve.engine.core import Engine
+from mmserve.engine.validation import make_request
 from mmserve.loading.weights import MetaWeights
 from mmserve.models.model_config import load_model_config
 from mmserve.request import MediaSpan, Prompt, SamplingParams
@@ -172,7 +172,7 @@ class MetaEngine:
             images.append(MediaSpan(len(token_ids), rows * columns, digest, pixels, (1, *grid)))
             token_ids += [0] * (rows * columns)
         params = SamplingParams(**{"max_tokens": 500} | params)
-        request = admit(
+        request = make_request(
             Prompt(token_ids, tuple(images)), params, self.model.config, self.engine.info
         )
         self.engine.add(replace(request, grammar=self._grammar if grammar else None))

@@ -35,24 +35,24 @@ def check_limits(params: SamplingParams, options: EngineOptions) -> None:
             raise RequestError(f"{name} takes at most {limit} ({option}), not {value}", name)
 
 
-def admit(
+def make_request(
     prompt: Prompt,
     params: SamplingParams,
     model: ModelConfig,
     info: EngineInfo,
     cache_salt: str = "",
 ) -> Request:
-    return admit_all([prompt], params, model, info, cache_salt)[0]
+    return make_requests([prompt], params, model, info, cache_salt)[0]
 
 
-def admit_all(
+def make_requests(
     prompts: Iterable[Prompt],
     params: SamplingParams,
     model: ModelConfig,
     info: EngineInfo,
     cache_salt: str = "",
 ) -> list[Request]:
-    """Admits one client's prompts, which share one copy of the stops, biases and salt."""
+    """Validates one client's prompts, which share one copy of the stops, biases and salt."""
     if not isinstance(cache_salt, str):
         raise RequestError("cache_salt must be a string", "cache_salt")
     if cache_salt:  # It is hashed here, since it may be megabytes long.
