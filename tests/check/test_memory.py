@@ -32,7 +32,7 @@ def subject(checkpoint, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "detail"),
     [
-        (None, "peak 20.00 GiB (plan 20.70) with up to 2 streams"),
+        (None, "peak 20.00 GiB (plan 20.70) with up to 2 decoding requests"),
         ("peak", "peak 21.00 GiB (plan 20.70)"),
         ("out of memory", "ran out of memory"),
         ("compiles", "compiled after start-up: a_kernel"),
