@@ -18,7 +18,7 @@ from mmserve.loading.weights import DummyWeights, Weights
 from mmserve.models.checkpoint import check_all_read, open_weights
 from mmserve.models.registry import find_text_family, vision_family
 from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head
-from mmserve.spec.head_files import UNUSED_TENSORS, bundled_head, find_head, read_head
+from mmserve.spec.head_files import bundled_head, find_head, read_head
 from mmserve.vision.tower import Tower
 
 
@@ -86,7 +86,7 @@ def _load_head(
         config, weights = read_head(folder, target, options)
         loader = replace(target_loader, weights=weights, num_bytes=0)
         head = (Eagle3Head if config.is_eagle3 else Eagle1Head)(config, weights, decoder, loader)
-        weights.check_all_read(UNUSED_TENSORS)
+        weights.check_all_read(config.unused_tensors)
         return head, loader.num_bytes
     except ConfigError as error:
         raise ConfigError(f"cannot use the draft head {options.draft}: {error}") from error

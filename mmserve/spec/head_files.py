@@ -20,8 +20,7 @@ logger = logging.getLogger("mmserve")
 FORMAT_VERSION = 1  # of the heads that mmserve writes; it stands under "mmserve" in config.json
 BUNDLED_HEADS = Path(__file__).with_name("heads")
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
-# Trainers save these for their own use, or for the settings in _NOT_APPLIED.
-UNUSED_TENSORS = ("t2d", "d2t", "verifier_*", "mask_hidden")
+_UNUSED_TENSORS = ("t2d", "d2t", "verifier_*")  # trainers save these for their own use
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _NOT_APPLIED = ("parallel_drafting", "eh_proj_before_attn", "use_mtp_layernorm")
 
@@ -37,6 +36,7 @@ class HeadConfig:
     norm_before_fc: bool
     fc_norm: bool
     norm_output: bool
+    unused_tensors: tuple[str, ...]  # glob patterns
 
 
 def target_token_ids(
@@ -165,6 +165,8 @@ def _head_config(
         norm_before_fc=settings.get("norm_before_fc", "input_norm.weight" in weights),
         fc_norm=settings.get("fc_norm", "fc_norm.0.weight" in weights),
         norm_output=any(settings.get(name) for name in ("norm_output", "return_hidden_post_norm")),
+        # A setting that is not applied may bring tensors of its own, and has had its warning.
+        unused_tensors=("*",) if any(map(settings.get, _NOT_APPLIED)) else _UNUSED_TENSORS,
     )
 
 

@@ -123,6 +123,13 @@ def test_so_is_one_in_a_draft_head(checkpoint, tmp_path):
         Harness(checkpoint("qwen2"), head)
 
 
+def test_a_heads_setting_that_is_not_applied_may_bring_tensors(checkpoint, tmp_path, caplog):
+    target = checkpoint("qwen2")
+    head = write_random_head(target, tmp_path / "head", "specforge", parallel_drafting=True)
+    harness = Harness(target, with_tensors(head, tmp_path / "more", mask_hidden=torch.ones(1)))
+    assert harness.model.head and "parallel_drafting=True is not applied" in caplog.text
+
+
 def test_saved_buffers_are_no_error(checkpoint, tmp_path):
     buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     plain, old = (
