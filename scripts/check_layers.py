@@ -16,7 +16,7 @@ ROWS = [
     ["layers", "sampling", "grammar", "scheduler"],
     ["loading"],
     ["kernels", "distributed", "finish"],
-    ["config", "request"],
+    ["config", "request", "bounded_cache"],
 ]
 WITHOUT_TORCH = {"scheduler", "finish", "config", "request"}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}

@@ -17,7 +17,7 @@ from typing import IO
 
 import psutil
 
-from mmserve.grammar.cache import GrammarCache
+from mmserve.bounded_cache import BoundedCache
 from mmserve.request import Cancelled, EngineError, Grammar, RequestError
 
 PID_BYTES = 8
@@ -57,7 +57,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: list[bytes], timeout: float) -> None:
         self._vocabulary, self._timeout = vocabulary, timeout
-        self._cache: GrammarCache[Grammar] = GrammarCache(
+        self._cache: BoundedCache[Grammar] = BoundedCache(
             _CACHE_BYTES, _CACHE_ENTRIES, lambda grammar: len(grammar.data)
         )
         self._jobs: dict[bytes, _Job] = {}

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from mmserve.grammar.cache import GrammarCache
+from mmserve.bounded_cache import BoundedCache
 from mmserve.request import Grammar
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class MatcherLoader:
         self._vocabulary_lock = threading.Lock()
         # A grammar's size is known only once it has loaded, so it enters the cache only then.
         self._in_flight: dict[bytes, Future[Loaded]] = {}
-        self._cache: GrammarCache[Future[Loaded]] = GrammarCache(
+        self._cache: BoundedCache[Future[Loaded]] = BoundedCache(
             _CACHE_BYTES, _CACHE_ENTRIES, lambda future: future.result().num_bytes
         )
         self._cache_lock = threading.Lock()

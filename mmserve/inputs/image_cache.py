@@ -1,11 +1,8 @@
 """Caches preprocessed images, since a chat resends all of its images with every turn."""
 
 import hashlib
-import threading
-from collections.abc import Hashable
 
-from cachetools import LRUCache
-
+from mmserve.bounded_cache import BoundedCache
 from mmserve.vision.preprocess import PreparedImage
 
 _PIECE_LENGTH = 2**20
@@ -13,27 +10,9 @@ _MAX_BYTES = 128 * 2**20
 _MAX_IMAGES = 256  # Keeping thousands of small images would only make memory creep up.
 
 
-class ImageCache:
-    """A thread-safe LRU cache, bounded in both bytes and images."""
-
+class ImageCache(BoundedCache[PreparedImage]):
     def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
-        self._images = LRUCache[Hashable, PreparedImage](max_bytes, getsizeof=_size)
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> PreparedImage | None:
-        with self._lock:
-            return self._images.get(key)
-
-    def put(self, key: Hashable, image: PreparedImage) -> None:
-        with self._lock:
-            if _size(image) <= self._images.maxsize:
-                self._images[key] = image
-            if len(self._images) > _MAX_IMAGES:
-                self._images.popitem()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._images.clear()
+        super().__init__(max_bytes, _MAX_IMAGES, _size)
 
 
 def digest_of(source: str | bytes) -> bytes:

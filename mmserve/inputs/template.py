@@ -39,8 +39,9 @@ from mmserve.models.family import TextFamily
 from mmserve.models.registry import servable_families
 from mmserve.request import HERMES, LLAMA, CallFormat, RequestError
 
-# The model generates these tags, so they stay tokens in earlier answers and in instructions.
 logger = logging.getLogger("mmserve")
+
+# The model generates these tags, so they stay tokens in earlier answers and in instructions.
 _ANSWER_TAGS = {reasoning.OPENING, reasoning.CLOSING, HERMES.opening, HERMES.closing}
 _MAX_ERROR_LENGTH = 400
 _MANY_PARTS = 1024
@@ -135,16 +136,16 @@ class ChatTemplate:
         self.supports_thinking = "think>" in source
         self._supports_system = _PROBE in self._probe(self._adapted(_SYSTEM_PROBE))
         self._concatenates = self._reads_parts and self._concatenates_parts()
-        own_format = self._own_call_format([HERMES, LLAMA, family.call_format(source)])
-        if not own_format and PROBE_TOOL_NAME in self._probe(
-            self._adapted(CALL_PROBE), tools=[PROBE_TOOL]
-        ):
+        family_format = family.call_format(source)
+        with_tools = self._probe(self._adapted(CALL_PROBE), tools=[PROBE_TOOL])
+        own_format = _call_format_in(with_tools, [HERMES, LLAMA, family_format])
+        if not own_format and PROBE_TOOL_NAME in with_tools:
             logger.warning(
                 "the chat template writes tool calls in a format that is not supported, so tools "
                 "are described in a generic prompt, which the model may follow less well"
             )
         self._supports_tools = own_format is not None
-        self.call_format = own_format or family.call_format(source)
+        self.call_format = own_format or family_format
 
     def check_variables(self, variables: object, length: LengthCheck) -> Mapping[str, Any]:
         param = "chat_template_kwargs"
@@ -219,13 +220,6 @@ class ChatTemplate:
         whole = render(f" a  {_PROBE} ")
         return _PROBE in whole and render(" a ", "", f" {_PROBE} ") == whole
 
-    def _own_call_format(self, formats: list[CallFormat]) -> CallFormat | None:
-        """Returns the template's call format, if it renders tools, calls and results."""
-        text = self._probe(self._adapted(CALL_PROBE), tools=[PROBE_TOOL])
-        if PROBE_TOOL_NAME not in text or _PROBE not in text:
-            return None
-        return next((known for known in formats if known.head("probe_call") in text), None)
-
     def _adapted(self, messages: list[Message]) -> list[Message]:
         return [message.with_content(self._adapt(message.content)) for message in messages]
 
@@ -274,6 +268,13 @@ class ChatTemplate:
 
     def _readable(self, extra: Mapping[str, Any], standard: frozenset[str]) -> dict[str, Any]:
         return {k: v for k, v in extra.items() if k in standard or k in self.identifiers}
+
+
+def _call_format_in(text: str, formats: list[CallFormat]) -> CallFormat | None:
+    """Returns the format of the rendered CALL_PROBE, if that shows the tool, call and result."""
+    if PROBE_TOOL_NAME not in text or _PROBE not in text:
+        return None
+    return next((known for known in formats if known.head("probe_call") in text), None)
 
 
 def _printable(error: Exception) -> str:

@@ -14,8 +14,7 @@ class Attention:
         self._kernels, self._ranks, self._eps = loader.kernels, loader.ranks, config.rms_norm_eps
         dim = config.head_dim
         heads, kv_heads = loader.ranks.split_heads(config)
-        # These two count the heads on this rank.
-        self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
+        self.num_kv_heads = kv_heads.stop - kv_heads.start  # on this rank
         self._shard_sizes = [count * dim for count in heads]
         q = config.num_heads * dim, loader.ranks.shard(self._shard_sizes)
         kv = config.num_kv_heads * dim, slice(kv_heads.start * dim, kv_heads.stop * dim)

@@ -1,6 +1,5 @@
 """Embeddings and linear layers. Each holds one rank's shard of its weights."""
 
-import torch
 from torch import Tensor
 
 from mmserve.kernels.interface import SumsInParts
@@ -53,9 +52,7 @@ class RowParallelLinear:
         weight = loader.weights.get(f"{name}.weight", out, width)
         self.matrix = loader.kernels.pack(weight[:, loader.ranks.shard(self.input_shard_sizes)])
         loader.num_bytes += self.matrix.data.nbytes
-        self._bias = None
-        if bias:
-            self._bias = loader.hold(loader.weights.get(f"{name}.bias", out), torch.float32)
+        self._bias = loader.tensor(f"{name}.bias", out) if bias else None
 
     @staticmethod
     def is_cheaper(loader: Loader, out: int, width: int) -> bool:

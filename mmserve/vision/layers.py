@@ -151,7 +151,6 @@ class Merger:
     """Turns each token's patches into one vector of the decoder's width.
 
     It applies the norms, joins the patches, and runs the linear layers with a GELU between them.
-    `inner_size` is the output of every layer but the last: by default, that of the joined patches.
     """
 
     def __init__(
@@ -162,11 +161,10 @@ class Merger:
         layers: Sequence[str],
         output_size: int,
         bias: bool = True,
-        inner_size: int | None = None,
     ) -> None:
         self._kernels, self._norms = loader.kernels, norms
         width = config.hidden_size * config.merge_size**2
-        sizes = [width, *[inner_size or width] * (len(layers) - 1), output_size]
+        sizes = [*[width] * len(layers), output_size]
         self._matrices = [
             loader.replicated_matrix([name], out_features, in_features, bias=bias)
             for name, (in_features, out_features) in zip(layers, pairwise(sizes), strict=True)

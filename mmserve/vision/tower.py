@@ -48,6 +48,10 @@ class Tower:
         self._patch_embedding, self._position_embedding = patch_embedding, position_embedding
         self._blocks, self._merger = blocks, merger
         self._deepstack_mergers = dict(zip(config.deepstack_layers, deepstack_mergers, strict=True))
+        if config.rope_theta:
+            per_axis = config.hidden_size // config.num_heads // 4
+            exponents = -np.arange(per_axis) / per_axis
+            self._frequencies = portable_math.powers(config.rope_theta, exponents)
 
     def encode(self, *spans: MediaSpan) -> Tensor:
         """One row for each of the spans' tokens: its embedding, then its DeepStack features."""
@@ -127,8 +131,6 @@ class Tower:
 
     def _rotation(self, coordinates: NDArray[np.int64]) -> Tensor:
         """[2, patches, head_dim / 2], cosines and sines: half turn by row and half by column."""
-        per_axis = self._config.hidden_size // self._config.num_heads // 4
-        frequencies = portable_math.powers(self._config.rope_theta, -np.arange(per_axis) / per_axis)
-        angles = np.outer(np.arange(coordinates.max() + 1), frequencies)
+        angles = np.outer(np.arange(coordinates.max() + 1), self._frequencies)
         table = self._upload(np.stack(portable_math.cos_sin(angles)).astype(np.float32))
         return table[:, self._upload(coordinates.T)].flatten(2)

@@ -143,7 +143,6 @@ def test_a_back_end_that_cannot_run_is_refused_and_leaves_no_process(qwen, monke
 def test_the_engine_needs_no_web_or_grammar_packages():
     absent = ["fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "transformers", "torchvision"]
     absent += ["cachetools"]
-    absent += ["cachetools"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import mmserve.engine.process"
     subprocess.run([sys.executable, "-P", "-c", code + ", mmserve.engine.llm"], check=True)
 

@@ -4,8 +4,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from mmserve.bounded_cache import BoundedCache
 from mmserve.grammar import loader as loader_module
-from mmserve.grammar.cache import GrammarCache
 from mmserve.grammar.loader import MatcherLoader
 from mmserve.grammar.matcher import Vocabulary
 from mmserve.request import Grammar
@@ -24,7 +24,7 @@ def finishing_loads(loader):
 
 
 def test_the_least_recently_used_entries_make_room_by_size():
-    cache = GrammarCache(10, 100, len)
+    cache = BoundedCache(10, 100, len)
     cache.put(b"a", "aaaa")
     cache.put(b"b", "bbbb")
     assert cache.get(b"a") == "aaaa"
