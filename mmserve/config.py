@@ -151,9 +151,49 @@ class TrainingOptions:
 
 @dataclass(frozen=True)
 class RopeConfig:
-    inverse_frequencies: tuple[float, ...]  # head_dim / 2 float32 values, scaling applied
+    inverse_frequencies: tuple[float, ...]  # rotary_dim / 2 float32 values, scaling applied
     axes: tuple[int, ...]  # each frequency's M-RoPE axis: 0 time, 1 height, 2 width
     amplitude: float = 1.0  # YaRN scales cos and sin
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's first dimensions rotate."""
+        return 2 * len(self.axes)
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    """The sizes of a Gated DeltaNet layer. Value heads share key heads, in equal groups."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int  # the tokens that the convolution spans, the present one included
+
+    @property
+    def conv_width(self) -> int:
+        """The channels that are convolved: q, k and v."""
+        return 2 * self.num_key_heads * self.key_dim + self.output_width
+
+    @property
+    def output_width(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def input_width(self) -> int:
+        """q, k, v, z, b and a."""
+        return self.conv_width + self.output_width + 2 * self.num_value_heads
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    num_experts: int
+    experts_per_token: int
+    intermediate_size: int  # of one expert
+    normalize: bool = True  # The chosen experts' weights are scaled to sum to 1.
+    shared_intermediate_size: int = 0  # of the gated expert that every token uses, if there is one
+    dense_layers: tuple[int, ...] = ()  # those that have a plain MLP instead
 
 
 @dataclass(frozen=True)
@@ -173,6 +213,15 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     tie_word_embeddings: bool = False
+    output_gate: bool = False  # q_proj also gives a gate for the attention's output
+    zero_centered_norms: bool = False  # RMSNorm multiplies by 1 + weight
+    moe: MoeConfig | None = None
+    delta_net: DeltaNetConfig | None = None
+    recurrent_layers: tuple[int, ...] = ()  # those that have Gated DeltaNet in attention's place
+
+    @property
+    def num_attention_layers(self) -> int:
+        return self.num_layers - len(self.recurrent_layers)
 
 
 @dataclass(frozen=True)

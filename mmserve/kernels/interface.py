@@ -13,10 +13,18 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from mmserve.config import DeltaNetConfig
+
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 # An entry of `Penalties.token_states` is the sum of these two flags, where they apply, and of
 # ONE_USE for each time that the token occurs in the output.
 IN_PROMPT, IS_STOP, ONE_USE = 1, 2, 4
+# The columns of `state_slots`, which say what a recurrent layer does at each row. -1 is nothing.
+READ = 0  # the slot that a sequence starts from, or else zeros. Only its first row's counts.
+WRITE = 1  # a slot that gets the state after this row
+SNAPSHOT = 2  # another such slot
+DRAFT = 3  # the row of `StateCache.drafts` that keeps this row's inputs for a replay
+STATE_COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,44 @@ class Matrix:
     out_features: int
     in_features: int
     scales: Tensor | None = None  # float32, one for each output, if the weights are integers
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Equally shaped linear layers without biases, in the layout of the back end."""
+
+    matrix: Matrix  # all of their weights
+    num_experts: int
+    out_features: int  # of one expert
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each row's experts, the best first. A back end may add its own grouping by expert."""
+
+    experts: Tensor  # int32 [rows, k]
+    weights: Tensor  # float32 [rows, k]
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """What a Gated DeltaNet layer holds beside its projections. All float32."""
+
+    conv: Tensor  # [conv_size, conv_width], the oldest token's first
+    a_log: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [value_dim]
+    eps: float
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """The states of all recurrent layers. A slot holds a running sequence's, or a snapshot."""
+
+    recurrent: Tensor  # float32 [slots, layers, value heads, key_dim * value_dim], in any order
+    conv: Tensor  # float32 [slots, layers, conv_size - 1, conv_width]: the last inputs, in order
+    drafts: Tensor  # [layers, rows, any]: the inputs of a step's draft rows
+    config: DeltaNetConfig  # with this rank's heads
 
 
 @dataclass(frozen=True)
@@ -69,9 +115,10 @@ class AttentionBatch:
 class AttentionMetadata:
     """What every layer needs to know about the batch of one forward pass."""
 
-    cos_sin: Tensor  # float32 [rows, head_dim]: the rotary embedding of each row's position
+    cos_sin: Tensor  # float32 [rows, rotary_dim]: the rotary embedding of each row's position
     slots: Tensor  # int32 [rows]: where each row's key and value are stored (vLLM's slot_mapping)
     attention: AttentionBatch
+    state_slots: Tensor | None = None  # int32 [rows, STATE_COLUMNS], if there are recurrent layers
 
 
 # A decoder layer takes (residual, x, cache, its index, metadata), and returns the next layer's x.
@@ -167,6 +214,9 @@ class Kernels(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """silu(left half) * right half."""
 
+    def sigmoid_mul(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        """x * sigmoid(gate) + addend, in place in x. `gate` is like x, or one column wide."""
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """Apply a vision tower's activation in place, and return x."""
 
@@ -185,8 +235,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Norm and rotate q and k, store k and v, and return q as [rows, heads * head_dim].
 
-        `cos_sin` is float32 [rows, head_dim], cosines then sines; element i pairs with
-        i + head_dim / 2. `qk_norm` is [2, head_dim], the per-head RMS weights of q and k.
+        `cos_sin` is float32 [rows, rotary_dim], cosines then sines. Element i pairs with
+        i + rotary_dim / 2, and those from rotary_dim on do not rotate.
+        `qk_norm` is [2, head_dim], the per-head RMS weights of q and k.
         `slots` is int32 [rows]; a negative slot stores nothing.
         """
 
@@ -207,6 +258,68 @@ class Kernels(Protocol):
 
         Each sequence's sources are all read before any of its targets is written. Two sequences
         may name the same slot only if it moves onto itself.
+        """
+
+    def new_states(
+        self, config: DeltaNetConfig, layers: int, slots: int, draft_rows: int
+    ) -> StateCache:
+        """Allocate uninitialised states. Raise ConfigError for sizes that the kernels lack."""
+
+    def delta_net(
+        self,
+        x: Tensor,
+        weights: DeltaNetWeights,
+        states: StateCache,
+        layer: int,
+        batch: AttentionBatch,
+        state_slots: Tensor,
+    ) -> Tensor:
+        """Gated DeltaNet between its projections: [rows, input_width] to [rows, output_width].
+
+        x holds all heads' q, then k, v, z, b and a. For each token, in float32:
+
+            q, k, v = silu(causal convolution of q, k, v)
+            q, k = q / sqrt(sum(q * q) + 1e-6) / sqrt(key_dim), k / sqrt(sum(k * k) + 1e-6)
+            S = exp(-exp(a_log) * softplus(a + dt_bias)) * S
+            S = S + outer(k, sigmoid(b) * (v - k @ S))
+            out = rms_norm(q @ S) * silu(z)
+
+        A sequence's first row follows the state in its READ slot. Any other row follows the row
+        that `batch` gives for the position before it, so a tree's node follows its parent, which
+        is an earlier row. Prefill, decoding and verification all use this one recurrence, and a
+        stored state is not rounded, so a token's bits do not depend on where a batch ends.
+
+        A sequence may WRITE the slot that it READs, at its last row. No other written slot is
+        read or written twice in a call. A sequence with a tree (`batch.paths`) writes none.
+        """
+
+    def replay_delta_net(
+        self, weights: DeltaNetWeights, states: StateCache, layer: int, state_slots: Tensor
+    ) -> None:
+        """Advance states over accepted drafts, to the bits that `delta_net` would have stored.
+
+        `state_slots` is int32 [sequences, path length, STATE_COLUMNS]. Here DRAFT names the kept
+        inputs to read, and a sequence's path ends before the first -1 in that column.
+        """
+
+    def pack_experts(self, weight: Tensor, quantize: bool = False) -> Experts:
+        """As `pack`, for [experts, out, in] weights, which need not be contiguous."""
+
+    def route(self, logits: Tensor, k: int, normalize: bool) -> Routing:
+        """The k best of float32 [rows, experts] logits, with their softmax probabilities.
+
+        Ties go to the lowest expert. With `normalize`, the softmax is over those k alone. Even a
+        row of NaN gets k different experts.
+        """
+
+    def experts_silu_mul(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        """[rows, k * out / 2]: the bits of `linear_silu_mul` with each of the row's experts."""
+
+    def experts_sum(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        """[rows, k * in] to [rows, out]: the weighted sum of each part's `logits` in its expert.
+
+        The k terms are added in the routing's order, in float32. The time of both expert kernels
+        follows the experts that are in use, and not the number that exist.
         """
 
     def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
