@@ -52,6 +52,68 @@ THINKING = """\
 {{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}{% endif %}"""
 
+# Like Qwen3.5's: calls are XML with Python's scalars, reasoning before the last question is dropped
+# unless `preserve_thinking`, and the prompt opens <think>. Like 3.8's, it takes only some efforts.
+XML_TOOLS_TEMPLATE = """\
+{% macro show(m) %}
+{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}
+{% if part.type == 'text' %}{{ part.text }}
+{%- elif m.role == 'system' %}{{ raise_exception('no pictures in instructions') }}
+{%- else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}
+{% endfor %}{% endif %}
+{% endmacro %}
+{% set thinks = enable_thinking is not false %}
+{% if thinks and reasoning_effort is defined %}
+{% if reasoning_effort not in ('low', 'medium', 'xhigh') %}{{ raise_exception('no such effort') }}
+{% endif %}
+<|im_start|>system
+Effort: {{ reasoning_effort }}<|im_end|>
+{% endif %}
+{% if tools %}
+<|im_start|>system
+Tools: {{ tools | tojson }}<|im_end|>
+{% endif %}
+{% set question = namespace(index=-1) %}
+{% for m in messages %}{% if m.role == 'user' %}{% set question.index = loop.index0 %}{% endif %}
+{% endfor %}
+{% if question.index < 0 %}{{ raise_exception('nobody asked') }}{% endif %}
+{% for m in messages %}
+{% set text = show(m) | trim %}
+{% if m.role == 'user' or (m.role == 'system' and loop.first) %}
+<|im_start|>{{ m.role }}
+{{ text }}<|im_end|>
+{% elif m.role == 'tool' %}
+<|im_start|>user
+<tool_response>
+{{ text }}
+</tool_response><|im_end|>
+{% elif m.role == 'assistant' %}
+{% set thought, _, text = text.rpartition('</think>') %}
+{% set text = text | trim %}
+<|im_start|>assistant
+{% if preserve_thinking or loop.index0 > question.index %}
+<think>
+{{ m.reasoning_content | default(thought.replace('<think>', '')) | trim }}
+</think>
+
+{% endif %}
+{{ text }}{% for call in m.tool_calls %}
+{{ '\\n' if not loop.first else '\\n\\n' if text }}<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}
+<parameter={{ key }}>
+{{ value | tojson if value is iterable and value is not string else value }}
+</parameter>
+{% endfor %}
+</function>
+</tool_call>{% endfor %}<|im_end|>
+{% else %}{{ raise_exception('no place for this role') }}{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+<think>
+{{ '' if thinks else '\\n</think>\\n\\n' }}{% endif %}"""
+
 
 def published_templates():
     """Each different one, by the name of a model that has it."""
