@@ -25,8 +25,8 @@ def int32(kernels: Kernels, values: Any) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32).to(kernels.device)
 
 
-def random_cos_sin(kernels: Kernels, rows: int, head_dim: int) -> Tensor:
-    angles = torch.rand(rows, head_dim // 2) * 7
+def random_cos_sin(kernels: Kernels, rows: int, rotary_dim: int) -> Tensor:
+    angles = torch.rand(rows, rotary_dim // 2) * 7
     return torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device)
 
 
@@ -39,6 +39,28 @@ class Query:
     lengths: list[int]
     tree_start: int | None = None
     paths: list[list[int]] = field(default_factory=list)
+
+
+def attention_batch(
+    kernels: Kernels, queries: Sequence[Query], page_table: Tensor, first_key: int = 0
+) -> AttentionBatch:
+    counts = [len(query.q) for query in queries]
+    paths = [path for query in queries for path in query.paths or [[]] * len(query.q)]
+    depth = max(map(len, paths))
+    tree_starts = [
+        max(query.lengths, default=0) if query.tree_start is None else query.tree_start
+        for query in queries
+    ]
+    return AttentionBatch(
+        query_starts=int32(kernels, [0, *accumulate(counts)]),
+        req_indexes=int32(kernels, [query.sequence for query in queries]),
+        page_table=int32(kernels, page_table),
+        lengths=int32(kernels, [length for query in queries for length in query.lengths]),
+        tree_starts=int32(kernels, tree_starts),
+        paths=int32(kernels, [path + [-1] * (depth - len(path)) for path in paths]),
+        max_query_len=max(counts),
+        first_key=first_key,
+    )
 
 
 class Pool:
@@ -75,23 +97,7 @@ class Pool:
         return self.kernels.rotate_and_store(qkv, no_rotation, None, 0.0, self.cache, layer, slots)
 
     def batch(self, queries: Sequence[Query], first_key: int = 0) -> AttentionBatch:
-        counts = [len(query.q) for query in queries]
-        paths = [path for query in queries for path in query.paths or [[]] * len(query.q)]
-        depth = max(map(len, paths))
-        tree_starts = [
-            max(query.lengths, default=0) if query.tree_start is None else query.tree_start
-            for query in queries
-        ]
-        return AttentionBatch(
-            query_starts=int32(self.kernels, [0, *accumulate(counts)]),
-            req_indexes=int32(self.kernels, [query.sequence for query in queries]),
-            page_table=int32(self.kernels, self.page_table),
-            lengths=int32(self.kernels, [length for query in queries for length in query.lengths]),
-            tree_starts=int32(self.kernels, tree_starts),
-            paths=int32(self.kernels, [path + [-1] * (depth - len(path)) for path in paths]),
-            max_query_len=max(counts),
-            first_key=first_key,
-        )
+        return attention_batch(self.kernels, queries, self.page_table, first_key)
 
     def attend(self, *queries: Query, first_key: int = 0, layer: int = 1) -> tuple[Tensor, ...]:
         """Run one batch, and return the result for each query."""

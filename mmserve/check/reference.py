@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.kernels.interface import IN_PROMPT, IS_STOP, ONE_USE, Activation, Kernels, Penalties
+from mmserve.config import DeltaNetConfig
+from mmserve.kernels.interface import (
+    IN_PROMPT,
+    IS_STOP,
+    ONE_USE,
+    Activation,
+    DeltaNetWeights,
+    Kernels,
+    Penalties,
+)
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -61,12 +70,16 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def sigmoid_mul(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+    return float64(x) * float64(gate).sigmoid() + (0 if addend is None else float64(addend))
+
+
 def rotation(x: Tensor, cos_sin: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
     """x is [rows, heads, head_dim]."""
     x = float64(x) if norm_weight is None else rms_norm(x, norm_weight, eps)
     cos, sin = float64(cos_sin)[:, None].chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, unrotated = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unrotated], dim=-1)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, first_key: int = 0, causal: bool = True) -> Tensor:
@@ -79,6 +92,57 @@ def attention(q: Tensor, k: Tensor, v: Tensor, first_key: int = 0, causal: bool 
     visible[:, :first_key] = False
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, float64(v)).flatten(1)
+
+
+def delta_net(x: Tensor, weights: DeltaNetWeights, config: DeltaNetConfig) -> Tensor:
+    """Gated DeltaNet over one sequence, from its first token."""
+    heads, key_width = config.num_value_heads, config.num_key_heads * config.key_dim
+    qkv, z, b, a = float64(x).split([config.conv_width, config.output_width, heads, heads], dim=1)
+    windows = F.pad(qkv, (0, 0, config.conv_size - 1, 0)).unfold(0, config.conv_size, 1)
+    qkv = F.silu((windows * float64(weights.conv).T).sum(-1))
+    q, k, v = qkv.split([key_width, key_width, config.output_width], dim=1)
+
+    def unit_keys(keys: Tensor) -> Tensor:
+        keys = keys.unflatten(1, (-1, config.key_dim))
+        keys = keys / (keys.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+        return keys.repeat_interleave(heads // config.num_key_heads, dim=1)
+
+    q, k, v = unit_keys(q) * config.key_dim**-0.5, unit_keys(k), v.unflatten(1, (heads, -1))
+    decay = torch.exp(-float64(weights.a_log).exp() * F.softplus(a + float64(weights.dt_bias)))
+    state, read = v.new_zeros(heads, config.key_dim, config.value_dim), torch.empty_like(v)
+    for t in range(len(x)):
+        state *= decay[t, :, None, None]
+        change = b[t, :, None].sigmoid() * (v[t] - torch.einsum("hk,hkv->hv", k[t], state))
+        state += k[t, :, :, None] * change[:, None]
+        read[t] = torch.einsum("hk,hkv->hv", q[t], state)
+    return rms_norm(read, weights.norm, weights.eps).flatten(1) * F.silu(z)
+
+
+def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights."""
+    logits = float64(logits)
+    experts = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
+    weights = logits.softmax(1).gather(1, experts)
+    return experts, weights / weights.sum(1, keepdim=True) if normalize else weights
+
+
+def experts_linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+    """[rows, k, in] to [rows, k, out], each part in its own expert of [experts, out, in]."""
+    x, experts = float64(x), experts.cpu()
+    out = x.new_empty(*experts.shape, weight.shape[1])
+    for expert in set(experts.flatten().tolist()):
+        out[experts == expert] = x[experts == expert] @ float64(weight[expert]).T
+    return out
+
+
+def experts_silu_mul(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+    gate_up = experts_linear(x[:, None].expand(-1, experts.shape[1], -1), experts, weight)
+    return silu_mul(gate_up.flatten(0, 1)).view(len(x), -1)
+
+
+def experts_sum(x: Tensor, experts: Tensor, weights: Tensor, weight: Tensor) -> Tensor:
+    terms = experts_linear(x.unflatten(1, (experts.shape[1], -1)), experts, weight)
+    return (terms * float64(weights)[:, :, None]).sum(1)
 
 
 def penalised(logits: Tensor, penalties: Penalties) -> Tensor:

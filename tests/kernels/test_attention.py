@@ -46,10 +46,14 @@ def prefill(pool, sequence, length, layer=1):
 
 
 @pytest.mark.parametrize("with_norm", [False, True])
-@pytest.mark.parametrize("shape", [(3, 1, 16), (6, 2, 48), (7, 1, 128)], ids=str)
-def test_rotate_and_store_matches_float64(kernels, shape, with_norm):
+@pytest.mark.parametrize(
+    ("shape", "rotary_dim"),
+    [((3, 1, 16), 16), ((6, 2, 48), 48), ((7, 1, 128), 128), ((4, 2, 256), 64), ((2, 1, 48), 12)],
+    ids=str,
+)
+def test_rotate_and_store_matches_float64(kernels, shape, rotary_dim, with_norm):
     pool, rows = Pool(kernels, *shape), 19
-    qkv, cos_sin = normal(kernels, rows, pool.width), random_cos_sin(kernels, rows, pool.head_dim)
+    qkv, cos_sin = normal(kernels, rows, pool.width), random_cos_sin(kernels, rows, rotary_dim)
     qk_norm = torch.rand(2, pool.head_dim).to(kernels.device) + 0.5 if with_norm else None
     q_norm, k_norm = qk_norm if with_norm else (None, None)
     q, k, v = pool.split(qkv)
@@ -78,15 +82,16 @@ def test_only_the_given_slots_and_layer_are_written(kernels):
         assert torch.equal(written, expected)
 
 
-def test_rotary_rows_are_independent(kernels):
+@pytest.mark.parametrize(("rotary_dim", "rows"), [(48, 110), (12, 20)])
+def test_rotary_rows_are_independent(kernels, rotary_dim, rows):
     pool = Pool(kernels, 3, 1, 48)
     qk_norm = normal(kernels, 2, 48, dtype=torch.float32)
 
     def rotate(qkv, cos_sin, slots):
         return kernels.rotate_and_store(qkv, cos_sin, qk_norm, EPS, pool.cache, 0, slots)
 
-    qkv, cos_sin = normal(kernels, 110, pool.width), random_cos_sin(kernels, 110, 48)
-    assert_rows_are_independent(kernels, rotate, qkv, cos_sin, pool.slots(0, range(110)))
+    qkv, cos_sin = normal(kernels, rows, pool.width), random_cos_sin(kernels, rows, rotary_dim)
+    assert_rows_are_independent(kernels, rotate, qkv, cos_sin, pool.slots(0, range(rows)))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -143,6 +148,20 @@ def test_a_long_context_decodes_as_it_prefills(kernels):
         step = span(0, q, position, position + 1)
         assert_same_bits(pool.attend(step)[0][0], chunk[position - 505])
     assert_threads_do_not_matter(kernels, lambda: pool.attend(step)[0])
+
+
+def test_heads_of_256_match_float64_and_keep_their_bits(kernels):
+    pool, start, path = Pool(kernels, 4, 1, 256, sequences=2), 126, ancestry(TREE, len(TREE) - 1)
+    qkv, q = prefill(pool, 0, start + len(path))
+    (whole,) = pool.attend(span(0, q, 100, len(q)))
+    assert_close(whole, reference_attention(pool, *pool.split(qkv))[100:])
+    assert_same_bits(pool.attend(span(0, q, len(q) - 1, len(q)))[0], whole[-1:])
+
+    pool.store(1, range(start), qkv[:start])
+    nodes = normal(kernels, len(TREE), pool.width)
+    nodes[path] = qkv[start:]
+    (tree,) = pool.attend(tree_query(pool, 1, start, nodes, range(len(TREE))))
+    assert_same_bits(tree[path], whole[-len(path) :])
 
 
 def test_batch_mates_and_their_order_do_not_matter(kernels):

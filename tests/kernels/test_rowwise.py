@@ -59,6 +59,16 @@ def test_silu_mul_matches_float64(kernels, width):
     assert_close(kernels.silu_mul(gate_up), reference.silu_mul(gate_up))
 
 
+@pytest.mark.parametrize(("width", "gate_width"), [(1, 1), (37, 37), (37, 1), (1100, 1100)])
+@pytest.mark.parametrize("with_addend", [False, True])
+def test_sigmoid_mul_matches_float64_in_place(kernels, with_addend, width, gate_width):
+    x, gate = normal(kernels, 5, width), wide_ranging(kernels, 5, gate_width)
+    addend = normal(kernels, 5, width) if with_addend else None
+    expected = reference.sigmoid_mul(x, gate, addend)
+    assert kernels.sigmoid_mul(x, gate, addend) is x
+    assert_close(x, expected)
+
+
 @pytest.mark.parametrize("width", [37, 1100])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_match_float64_in_place(kernels, activation, width):
@@ -80,6 +90,12 @@ def test_norm_rows_are_independent(kernels):
 
 def test_silu_mul_rows_are_independent(kernels):
     assert_rows_are_independent(kernels, kernels.silu_mul, normal(kernels, 70, 2 * 203))
+
+
+@pytest.mark.parametrize("gate_width", [1, 203])
+def test_sigmoid_mul_rows_are_independent(kernels, gate_width):
+    x, gate, addend = (normal(kernels, 20, width) for width in (203, gate_width, 203))
+    assert_rows_are_independent(kernels, kernels.sigmoid_mul, x, gate, addend)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
