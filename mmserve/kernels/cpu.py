@@ -10,15 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.config import PAGE_SIZE, ConfigError
+from mmserve.config import PAGE_SIZE, ConfigError, DeltaNetConfig
+from mmserve.kernels.cpu_weights import PANEL_WIDTH, PackedMatrix, WeightPacker
 from mmserve.kernels.huge_pages import HugePages
 from mmserve.kernels.interface import (
     Activation,
     AttentionBatch,
     AttentionMetadata,
+    CacheGroups,
+    DeltaNetWeights,
+    Experts,
     Filters,
     KVCache,
     Layer,
@@ -26,9 +29,12 @@ from mmserve.kernels.interface import (
     Matrix,
     Noise,
     Penalties,
+    Routing,
+    StateCache,
 )
 from mmserve.kernels.layer_tape import LayerTape
 from mmserve.kernels.native import (
+    STORAGE_CODES,
     address,
     choose_instruction_set,
     load_extension,
@@ -39,11 +45,6 @@ from mmserve.kernels.native import (
 from mmserve.kernels.native import instruction_sets as instruction_sets
 from mmserve.kernels.tape import Recorder
 
-_PANEL_WIDTH = 16
-_BLOCK_DEPTH = 64
-_PACKED_AT_ONCE = 1024  # output columns, which bounds the temporary float32 copy
-_STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8)
-_STORAGE_CODES = {dtype: code for code, dtype in enumerate(_STORAGE_TYPES)}
 _ACTIVATION_CODES = {"gelu": 0, "gelu_tanh": 1, "quick_gelu": 2}
 _FLOAT = torch.float32
 
@@ -54,11 +55,6 @@ def _noise_addresses(noise: Noise) -> tuple[int, int, int]:
         address(noise.rng_keys, torch.int64),
         address(noise.output_indexes, torch.int32),
     )
-
-
-def _matrix_struct(data: Tensor, scales: Tensor | None, bias: Tensor | None, *shape: int) -> bytes:
-    addresses = data.data_ptr(), address(scales), address(bias)
-    return pack_struct(_STORAGE_CODES[data.dtype], *addresses, *shape)
 
 
 def _batch_struct(batch: AttentionBatch) -> bytes:
@@ -73,20 +69,36 @@ def _batch_struct(batch: AttentionBatch) -> bytes:
     )
 
 
-# These two carry their packed C++ structs (see csrc/dispatch.h), so that no call has to build one.
-@dataclass(frozen=True)
-class _Matrix(Matrix):
-    struct: bytes = b""
+def _states_struct(states: StateCache) -> bytes:
+    config = states.config
+    return pack_struct(
+        *map(address, (states.recurrent, states.conv, states.drafts)),
+        *states.drafts.shape[:2],
+        config.num_key_heads,
+        config.num_value_heads,
+        config.key_dim,
+        config.value_dim,
+        config.conv_size,
+    )
+
+
+def _delta_net_struct(weights: DeltaNetWeights) -> bytes:
+    return pack_struct(*map(address, (weights.conv, weights.a_log, weights.dt_bias, weights.norm)))
+
+
+def _check_width(x: Tensor, in_features: int) -> None:
+    if x.shape[1] != in_features:
+        raise ValueError(f"{x.shape[1]} input features for a layer of {in_features}")
 
 
 @dataclass(frozen=True)
 class _Cache(KVCache):
-    struct: bytes
+    struct: bytes  # the AnyCache of csrc/dispatch.h, so that no call has to build one
 
 
 def _wrap_cache(keys: Tensor, values: Tensor, num_kv_heads: int, head_dim: int) -> KVCache:
     addresses, head_shape = (keys.data_ptr(), values.data_ptr()), (num_kv_heads, head_dim)
-    packed = pack_struct(_STORAGE_CODES[keys.dtype], *addresses, *keys.shape[:2], *head_shape)
+    packed = pack_struct(STORAGE_CODES[keys.dtype], *addresses, *keys.shape[:2], *head_shape)
     return _Cache(keys, values, *head_shape, packed)
 
 
@@ -112,51 +124,27 @@ class CpuKernels:
         self._weight_dtype, self.cache_dtype = dtype, cache_dtype or dtype
         self.instruction_set = choose_instruction_set(instruction_set)
         self._native: Any = load_extension(self.instruction_set)
-        self._weight_memory = HugePages()
+        self._packer = WeightPacker(self._native)
         # Only x86 has an instruction that makes 16-bit integers faster than floats. All of its
         # builds use them, so that they give the same bits.
         in_int16 = (in_int16 or dtype is not _FLOAT) and platform.machine() == "x86_64"
         self.matmul_dtype = torch.int16 if in_int16 else _FLOAT
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
-        columns, depth = weight.shape
-        if bias is not None:
-            bias = F.pad(bias.float(), (0, -columns % _PANEL_WIDTH))
+        return self._packer.pack(weight, bias, self._storage_dtype(weight, quantize))
+
+    def _storage_dtype(self, weight: Tensor, quantize: bool) -> torch.dtype:
         if quantize or self.matmul_dtype is torch.int16:
-            data, scales = self._pack_integers(weight, torch.int8 if quantize else torch.int16)
-        else:
-            data, scales = self._pack_floats(weight), None
-        packed = _matrix_struct(data, scales, bias, columns, depth)
-        return _Matrix(data, bias, columns, depth, scales, packed)
-
-    def _pack_floats(self, weight: Tensor) -> Tensor:
-        dtype = self._weight_dtype if weight.dtype is _FLOAT else weight.dtype
-        if padding := -len(weight) % _PANEL_WIDTH:
-            weight = F.pad(weight, (0, 0, 0, padding))
-        halves = weight.reshape(-1, 2, _PANEL_WIDTH // 2, weight.shape[1])
-        # bfloat16 interleaves a panel's two halves: see storage.h.
-        panels = halves.permute((0, 3, 2, 1) if dtype is torch.bfloat16 else (0, 3, 1, 2))
-        return self._weight_memory.empty(*panels.shape, dtype=dtype).copy_(panels)
-
-    def _pack_integers(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        columns, depth = weight.shape
-        columns, depth = columns + -columns % _PANEL_WIDTH, depth + -depth % _BLOCK_DEPTH
-        data = self._weight_memory.empty(columns, depth, dtype=dtype)
-        scales = self._weight_memory.empty(columns, dtype=_FLOAT)
-        for first in range(0, len(weight), _PACKED_AT_ONCE):
-            part = weight[first : first + _PACKED_AT_ONCE].float().contiguous()
-            target = _matrix_struct(data[first:], scales[first:], None, *part.shape)
-            self._native.pack_integers(target, address(part))
-        return data, scales
+            return torch.int8 if quantize else torch.int16
+        return self._weight_dtype if weight.dtype is _FLOAT else weight.dtype
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._linear(x, matrix, gated=False)
 
     def _linear(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
-        rows, depth = x.shape
-        if depth != matrix.in_features:
-            raise ValueError(f"{depth} input features for a layer of {matrix.in_features}")
-        assert isinstance(matrix, _Matrix)
+        _check_width(x, matrix.in_features)
+        rows = x.shape[0]
+        assert isinstance(matrix, PackedMatrix)
         out = new_output(rows, matrix.out_features // 2 if gated else matrix.out_features)
         self._native.linear(matrix.struct, address(x), rows, out.data_ptr(), gated)
         return out
@@ -165,7 +153,7 @@ class CpuKernels:
         return self.linear(x, matrix)
 
     def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.out_features % (2 * _PANEL_WIDTH):  # fusing needs `up` to start on a panel
+        if matrix.out_features % (2 * PANEL_WIDTH):  # fusing needs `up` to start on a panel
             return self.silu_mul(self.linear(x, matrix))
         return self._linear(x, matrix, gated=True)
 
@@ -198,6 +186,15 @@ class CpuKernels:
         out = new_output(rows, width // 2)
         self._native.silu_mul(address(gate_up), out.data_ptr(), rows, width // 2)
         return out
+
+    def sigmoid_mul(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        if gate.shape[1] not in (1, x.shape[1]):
+            raise ValueError(f"a gate of {gate.shape[1]} columns for {x.shape[1]} features")
+        if addend is not None:
+            _check_width(addend, x.shape[1])
+        inputs = address(x), address(gate), gate.shape[1], address(addend)
+        self._native.sigmoid_mul(*inputs, *x.shape)
+        return x
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         self._native.activate(address(x), *x.shape, _ACTIVATION_CODES[activation])
@@ -235,8 +232,8 @@ class CpuKernels:
         )
 
     def new_cache(self, layers: int, pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        if head_dim % _PANEL_WIDTH:
-            raise ConfigError(f"head_dim must be a multiple of {_PANEL_WIDTH}, not {head_dim}")
+        if head_dim % PANEL_WIDTH:
+            raise ConfigError(f"head_dim must be a multiple of {PANEL_WIDTH}, not {head_dim}")
         shape = layers, pages, num_kv_heads, head_dim * PAGE_SIZE
         keys, values = (HugePages().empty(*shape, dtype=self.cache_dtype) for _ in range(2))
         return _wrap_cache(keys, values, num_kv_heads, head_dim)
@@ -260,6 +257,7 @@ class CpuKernels:
             layer,
             address(qkv),
             address(cos_sin),
+            cos_sin.shape[1],
             address(qk_norm),
             eps,
             address(slots, torch.int32),
@@ -297,15 +295,106 @@ class CpuKernels:
         layers: range,
         residual: Tensor,
         x: Tensor,
-        cache: KVCache,
+        caches: CacheGroups,
         metadata: AttentionMetadata,
     ) -> Tensor:
-        return tape.replay(self._native, layers, residual, x, cache, metadata)
+        return tape.replay(self._native, layers, residual, x, caches, metadata)
 
     def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         assert isinstance(cache, _Cache)
         slots = address(sources, torch.int32), address(targets, torch.int32)
         self._native.move_slots(cache.struct, *slots, sources.numel())
+
+    def new_states(
+        self, config: DeltaNetConfig, layers: int, slots: int, draft_rows: int
+    ) -> StateCache:
+        if config.key_dim % PANEL_WIDTH or config.value_dim % PANEL_WIDTH:
+            raise ConfigError(
+                f"Gated DeltaNet's key_dim and value_dim must be multiples of {PANEL_WIDTH}, "
+                f"not {config.key_dim} and {config.value_dim}"
+            )
+        shapes = (
+            (slots, layers, config.num_value_heads, config.key_dim * config.value_dim),
+            (slots, layers, config.conv_size - 1, config.conv_width),
+            (layers, draft_rows, config.input_width - config.output_width),  # a replay needs no z
+        )
+        recurrent, conv, drafts = (HugePages().empty(*shape, dtype=_FLOAT) for shape in shapes)
+        return StateCache(recurrent, conv, drafts, config)
+
+    def delta_net(
+        self,
+        x: Tensor,
+        weights: DeltaNetWeights,
+        states: StateCache,
+        layer: int,
+        batch: AttentionBatch,
+        state_slots: Tensor,
+    ) -> Tensor:
+        _check_width(x, states.config.input_width)
+        out = new_output(x.shape[0], states.config.output_width)
+        self._native.delta_net(
+            address(x),
+            _delta_net_struct(weights),
+            weights.eps,
+            _states_struct(states),
+            layer,
+            _batch_struct(batch),
+            address(state_slots, torch.int32),
+            out.data_ptr(),
+            x.shape[0],
+        )
+        return out
+
+    def replay_delta_net(
+        self, weights: DeltaNetWeights, states: StateCache, layer: int, state_slots: Tensor
+    ) -> None:
+        paths = address(state_slots, torch.int32), *state_slots.shape[:2]
+        self._native.replay_delta_net(
+            _delta_net_struct(weights), _states_struct(states), layer, *paths
+        )
+
+    def pack_experts(self, weight: Tensor, quantize: bool = False) -> Experts:
+        matrix = self._packer.pack_stack(weight, self._storage_dtype(weight, quantize))
+        return Experts(matrix, *weight.shape[:2])
+
+    def route(self, logits: Tensor, k: int, normalize: bool) -> Routing:
+        rows, width = logits.shape
+        if not 0 < k <= width:
+            raise ValueError(f"cannot route to {k} of {width} experts")
+        experts, weights = new_output(rows, k, torch.int32), new_output(rows, k)
+        outputs = experts.data_ptr(), weights.data_ptr()
+        self._native.route(address(logits), *outputs, rows, width, k, normalize)
+        return Routing(experts, weights)
+
+    def experts_silu_mul(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        return self._grouped_linear(x, routing, experts, gated=True)
+
+    def experts_sum(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        parts = self._grouped_linear(x, routing, experts, gated=False)
+        rows, k, width = x.shape[0], routing.experts.shape[1], experts.out_features
+        out = new_output(rows, width)
+        inputs = parts.data_ptr(), address(routing.weights)
+        self._native.weighted_sum(*inputs, out.data_ptr(), rows, k, width)
+        return out
+
+    def _grouped_linear(self, x: Tensor, routing: Routing, experts: Experts, gated: bool) -> Tensor:
+        """A row's experts share its input if `gated`, and otherwise each has a part of it."""
+        rows, k, matrix = x.shape[0], routing.experts.shape[1], experts.matrix
+        _check_width(x, matrix.in_features * (1 if gated else k))
+        assert isinstance(matrix, PackedMatrix)
+        out = new_output(rows, k * (experts.out_features // 2 if gated else experts.out_features))
+        self._native.grouped_linear(
+            matrix.struct,
+            experts.num_experts,
+            experts.out_features,
+            address(x),
+            address(routing.experts, torch.int32),
+            rows,
+            k,
+            out.data_ptr(),
+            gated,
+        )
+        return out
 
     def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
         p = penalties

@@ -15,6 +15,10 @@ from torch import Tensor
 from mmserve.config import ConfigError
 from mmserve.kernels.placeholders import Buffer, NotRecordable, Placeholder, Struct, TokenCount
 
+# The types that weights and the KV cache are stored in, numbered as in csrc/dispatch.h.
+_STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8)
+STORAGE_CODES = {dtype: code for code, dtype in enumerate(_STORAGE_TYPES)}
+
 
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, the best last."""

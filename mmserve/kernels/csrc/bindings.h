@@ -3,6 +3,7 @@
 
 #include "python.h"
 // Python's header has to come first.
+#include "delta_net.h"
 #include "dispatch.h"
 #include "penalties.h"
 #include "sampling.h"
@@ -16,10 +17,11 @@ using Indexes = const int32_t*;
 
 Module bind_kernels(const char* name) {
   Module module(name);
-  module.def("pack_integers", +[](const AnyMatrix* matrix, In weight) {
+  module.def("pack_integers", +[](const AnyMatrix* matrix, In weight, Size column_stride,
+                                  Size depth_stride) {
     matrix->visit([&](auto typed) {
       if constexpr (kIsInteger<std::remove_pointer_t<decltype(typed.lines)>>)
-        pack_integers(weight, matrix->columns, typed);
+        pack_integers(weight, matrix->columns, column_stride, depth_stride, typed);
     });
   });
   module.def("linear", any_linear);
@@ -29,6 +31,7 @@ Module bind_kernels(const char* name) {
   module.def("rms_norm", rms_norm);
   module.def("layer_norm", layer_norm);
   module.def("silu_mul", silu_mul);
+  module.def("sigmoid_mul", sigmoid_mul);
   module.def("activate", activate);
   module.def("rotate_and_store", any_rotate_and_store);
   module.def("attention", any_attention);
@@ -38,6 +41,11 @@ Module bind_kernels(const char* name) {
       move_slots(typed, cache->layers, cache->pages, sources, targets, count);
     });
   });
+  module.def("delta_net", delta_net);
+  module.def("replay_delta_net", replay_delta_net);
+  module.def("route", route);
+  module.def("grouped_linear", any_grouped_linear);
+  module.def("weighted_sum", weighted_sum);
   module.def("apply_penalties", apply_penalties);
   module.def("apply_bitmask", apply_bitmask);
   module.def("sample", +[](In logits, In temperatures, const int64_t* rng_keys,

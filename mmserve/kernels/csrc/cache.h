@@ -39,21 +39,23 @@ void rotate(const float* x, const float* cosines, const float* sines, float* out
 }
 
 INLINE void norm_and_rotate(const float* x, const float* norm_weight, float eps,
-                            const float* cos_sin, float* out, int64_t head_dim) {
+                            const float* cos_sin, int64_t rotary_dim, float* out,
+                            int64_t head_dim) {
   if (norm_weight) rms_norm_row(x, norm_weight, out, head_dim, eps), x = out;
-  rotate(x, cos_sin, cos_sin + head_dim / 2, out, head_dim / 2);
+  else std::copy(x + rotary_dim, x + head_dim, out + rotary_dim);
+  rotate(x, cos_sin, cos_sin + rotary_dim / 2, out, rotary_dim / 2);
 }
 
 template <typename Storage>
-void rotate_and_store(const float* qkv, const float* cos_sin, const float* qk_norm, float eps,
-                      LayerCache<Storage> cache, const int32_t* slots, float* q, int64_t rows,
-                      int64_t heads) {
+void rotate_and_store(const float* qkv, const float* cos_sin, int64_t rotary_dim,
+                      const float* qk_norm, float eps, LayerCache<Storage> cache,
+                      const int32_t* slots, float* q, int64_t rows, int64_t heads) {
   int64_t head_dim = cache.head_dim, width = (heads + 2 * cache.kv_heads) * head_dim;
   stream_rows(q, rows, heads * head_dim, [=](int64_t row, float* rotated) {
     const float *queries = qkv + row * width, *keys = queries + heads * head_dim;
-    const float *values = keys + cache.kv_heads * head_dim, *angles = cos_sin + row * head_dim;
+    const float *values = keys + cache.kv_heads * head_dim, *angles = cos_sin + row * rotary_dim;
     for (int64_t head = 0; head < heads; ++head)
-      norm_and_rotate(queries + head * head_dim, qk_norm, eps, angles,
+      norm_and_rotate(queries + head * head_dim, qk_norm, eps, angles, rotary_dim,
                       rotated + head * head_dim, head_dim);
     int64_t slot = slots[row];
     if (slot < 0) return;
@@ -61,7 +63,7 @@ void rotate_and_store(const float* qkv, const float* cos_sin, const float* qk_no
     float* key = scratch.floats(head_dim);
     for (int64_t head = 0; head < cache.kv_heads; ++head) {
       norm_and_rotate(keys + head * head_dim, qk_norm ? qk_norm + head_dim : nullptr, eps, angles,
-                      key, head_dim);
+                      rotary_dim, key, head_dim);
       Storage* target = cache.key_panel(slot / kPageSize, head) + Storage::place(slot % kPageSize);
       for (int64_t column = 0; column < head_dim; column += kPanelWidth) {
         Storage::write(cache.value_line(slot, head, column), values + head * head_dim + column);

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "matmul.h"
 
 namespace {
 
-// The codes of cpu.py's storage types.
+// The codes of native.py's storage types.
 enum { kFloat32, kBFloat16, kFloat16, kInt16, kInt8 };
 
 template <typename Body>
@@ -14,7 +15,7 @@ void with_float_type(int storage, Body body) {
   storage == kFloat32 ? body(Float32{}) : storage == kBFloat16 ? body(BFloat16{}) : body(Float16{});
 }
 
-// cpu.py packs this struct and AnyCache, with a 64-bit word for each field.
+// Python packs this struct and AnyCache, with a 64-bit word for each field.
 struct AnyMatrix {
   int64_t storage;
   void* lines;
@@ -54,11 +55,19 @@ void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* ou
   matrix->visit([&](auto typed) { linear(x, rows, typed, out, width, gated); });
 }
 
+// `matrix` holds all the experts, each with `columns` columns and padded to whole panels.
+void any_grouped_linear(const AnyMatrix* matrix, int64_t num_experts, int64_t columns,
+                        const float* x, const int32_t* experts, int64_t rows, int64_t k, float* out,
+                        bool gated) {
+  ExpertGroups groups(experts, rows * k, num_experts);
+  matrix->visit([&](auto typed) { grouped_linear(x, groups, k, typed, columns, out, gated); });
+}
+
 void any_rotate_and_store(const AnyCache* cache, int64_t layer, const float* qkv,
-                          const float* cos_sin, const float* qk_norm, float eps,
+                          const float* cos_sin, int64_t rotary_dim, const float* qk_norm, float eps,
                           const int32_t* slots, float* q, int64_t rows, int64_t heads) {
   cache->visit(layer, [&](auto typed) {
-    rotate_and_store(qkv, cos_sin, qk_norm, eps, typed, slots, q, rows, heads);
+    rotate_and_store(qkv, cos_sin, rotary_dim, qk_norm, eps, typed, slots, q, rows, heads);
   });
 }
 

@@ -25,7 +25,7 @@ struct Matrix {
   }
 
   // Packs one panel. Column c takes source[c * column_stride + k * depth_stride] at depth k.
-  // 16-bit floats are packed by cpu.py instead.
+  // 16-bit floats are packed by cpu_weights.py instead.
   void pack(int64_t panel, const float* source, int64_t columns, int64_t column_stride,
             int64_t depth_stride) const {
     thread_local Scratch scratch;
@@ -62,12 +62,15 @@ struct Matrix {
   }
 
   // Multiplies prepared rows with the panels in [first, end), and writes those columns to `out`.
-  void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out) const {
+  // Meanwhile it prefetches as many panels, from `upcoming` on.
+  void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out,
+                int64_t upcoming) const {
     for (int64_t p = first; p < end; p += kMaxTilePanels) {
       int64_t count = std::min<int64_t>(kMaxTilePanels, end - p), column = p * kPanelWidth;
       Panel<Storage> group[kMaxTilePanels];
       for (int64_t i = 0; i < count; ++i) {
-        int64_t next = p + i + count < panels ? p + i + count : p + i;
+        int64_t next = upcoming + p + i - first;
+        if (next >= panels) next = p + i;
         group[i] = {lines + (p + i) * panel_size(), lines + next * panel_size()};
       }
       const float* start = bias ? bias + column : kZeroLines;
@@ -78,13 +81,20 @@ struct Matrix {
       out = out.from(0, kMaxTilePanels * kPanelWidth);
     }
   }
+
+  // For a caller that goes through the panels in order.
+  void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out) const {
+    multiply(x, rows, first, end, out, std::min(end, first + kMaxTilePanels));
+  }
 };
 
-// `weight` is [columns][depth].
+// `weight` is [columns][depth], with any strides.
 template <typename Storage>
-void pack_integers(const float* weight, int64_t columns, Matrix<Storage> matrix) {
-  for_each_row(matrix.panels, matrix.panel_size(),
-               [&](int64_t panel) { matrix.pack(panel, weight, columns, matrix.depth, 1); });
+void pack_integers(const float* weight, int64_t columns, int64_t column_stride,
+                   int64_t depth_stride, Matrix<Storage> matrix) {
+  for_each_row(matrix.panels, matrix.panel_size(), [&](int64_t panel) {
+    matrix.pack(panel, weight, columns, column_stride, depth_stride);
+  });
 }
 
 // `out` is [rows][out_width], with no padding. If `gated`, it is the silu_mul of the matmul.

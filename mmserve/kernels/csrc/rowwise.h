@@ -64,6 +64,21 @@ void silu_mul(const float* gate_up, float* out, int64_t rows, int64_t width) {
   });
 }
 
+// x = x * sigmoid(gate) + addend. `gate_width` is `width` or 1, and `addend` may be null.
+void sigmoid_mul(float* x, const float* gate, int64_t gate_width, const float* addend, int64_t rows,
+                 int64_t width) {
+  for_each_row(rows, width, [=](int64_t row) {
+    float* values = x + row * width;
+    const float* gates = gate + row * gate_width;
+    if (gate_width == 1) copy_scaled(values, sigmoid(splat(*gates))[0], values, width);
+    else
+      for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
+        store_up_to(values + i, left,
+                    load_up_to(values + i, left) * sigmoid(load_up_to(gates + i, left)));
+    if (addend) add_row(values, addend + row * width, width);
+  });
+}
+
 // The exact GELU, within 0.7 units in the last place. libm's erfc would depend on the processor.
 //
 // gelu(x) = max(x, 0) - |x| * Q(|x|), where Q is the upper tail of the normal distribution. Q spans
