@@ -66,6 +66,11 @@ class EngineOptions:
     max_total_tokens: int | None = option(
         None, "tokens in the KV pool (default: sized from free memory)"
     )
+    max_recurrent_states: int | None = option(
+        None,
+        "for a hybrid model: one for each running answer, and the rest for the prefix cache's "
+        "snapshots (default: sized from free memory)",
+    )
     gpu_memory_utilization: float = option(0.9, "the share of the GPU's memory to use")
     mm_processor_kwargs: dict[str, Any] | None = option(
         None, "image processor options as JSON, such as max_pixels or do_image_splitting"
@@ -78,8 +83,8 @@ class EngineOptions:
     load_format: str = option("auto", "dummy uses seeded random weights", ("auto", "dummy"))
     draft: str = option(
         "auto",
-        "none, ngram, or an EAGLE head's folder or hub name; auto takes the bundled head where it "
-        "fits the model, else ngram",
+        "none, ngram, or an EAGLE head's folder or hub name; auto takes the checkpoint's MTP head, "
+        "else a bundled head that fits the model, else ngram",
     )
     draft_steps: int | None = option(None, "the longest draft (default: chosen step by step)")
     draft_topk: int | None = option(None, "the branches at each depth; 1 makes a chain")
@@ -218,10 +223,16 @@ class DecoderConfig:
     moe: MoeConfig | None = None
     delta_net: DeltaNetConfig | None = None
     recurrent_layers: tuple[int, ...] = ()  # those that have Gated DeltaNet in attention's place
+    has_mtp_head: bool = False  # The checkpoint holds a draft head, under "mtp.".
 
     @property
     def num_attention_layers(self) -> int:
         return self.num_layers - len(self.recurrent_layers)
+
+    def cache_index(self, layer: int) -> int:
+        """The layer's index within its cache group: the recurrent layers, or the others."""
+        recurrent_before = sum(other < layer for other in self.recurrent_layers)
+        return recurrent_before if layer in self.recurrent_layers else layer - recurrent_before
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from mmserve import LLM, SamplingParams
 from mmserve.config import PAGE_SIZE, EngineOptions
 from mmserve.inputs import PromptBuilder
-from mmserve.kernels.interface import AttentionBatch, AttentionMetadata
+from mmserve.kernels.interface import STATE_COLUMNS, AttentionBatch, AttentionMetadata, CacheGroups
 from mmserve.layers.rope import RopeTable
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt
@@ -83,10 +83,13 @@ def answer_logprobs(
         max_query_len=length,
     )
     cos_sin = RopeTable(config.rope, length, device).cos_sin(positions[None])
-    cache = model.kernels.new_cache(config.num_layers, pages, config.num_kv_heads, config.head_dim)
-    final, _ = model.decoder.forward(
-        embeddings, cache, AttentionMetadata(cos_sin, positions, batch)
-    )
+    kernels, states = model.kernels, None
+    kv = kernels.new_cache(config.num_attention_layers, pages, config.num_kv_heads, config.head_dim)
+    if config.delta_net:
+        states = kernels.new_states(config.delta_net, len(config.recurrent_layers), 1, 0)
+    from_zeros = int32(-1).repeat(length, STATE_COLUMNS)
+    metadata = AttentionMetadata(cos_sin, positions, batch, from_zeros)
+    final, _ = model.decoder.forward(embeddings, CacheGroups(kv, states), metadata)
     return model.decoder.lm_head.logits(final[-len(answer) :]).log_softmax(dim=1)
 
 

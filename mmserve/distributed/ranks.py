@@ -51,10 +51,14 @@ class Ranks:
         sizes = [size for count in holders for size in _split_evenly(group, count)]
         return sizes, slice(kv_head, kv_head + 1)
 
-    def gather(self, columns: Tensor, sizes: Sequence[int]) -> Tensor:
-        """Every rank's columns, side by side."""
+    def gather(self, columns: Tensor, sizes: Sequence[int], groups: int = 1) -> Tensor:
+        """Every rank's columns, side by side. A row may hold `groups` that are each sharded."""
         if self.size == 1:
             return columns
+        if groups > 1:
+            return self.gather(columns.view(len(columns) * groups, -1), sizes).view(
+                len(columns), -1
+            )
         if padding := max(sizes) - columns.shape[1]:  # collectives take only equal sizes
             columns = F.pad(columns, (0, padding))
         parts = zip(self.gather_rows(columns).chunk(self.size), sizes, strict=True)

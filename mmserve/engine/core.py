@@ -28,6 +28,7 @@ from mmserve.runner.verifier import NO_TOKEN
 from mmserve.scheduler.batch import PrefillChunk, ScheduledBatch, SchedulerLimits, SpecBudget
 from mmserve.scheduler.scheduler import Scheduler
 from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams
+from mmserve.scheduler.states import StateLimits
 from mmserve.spec.draft_policy import DraftPolicy
 
 logger = logging.getLogger("mmserve")
@@ -88,6 +89,7 @@ class Engine:
                 encoder=budget.encoder_limits(model),
                 prefix_caching=options.enable_prefix_caching,
                 max_decode_tokens=budget.max_decode_tokens(options),
+                states=self._state_limits(),
             )
         )
         self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))
@@ -146,7 +148,7 @@ class Engine:
         return deltas
 
     def flush_cache(self) -> None:
-        self.scheduler.pool.reset_prefix_cache()
+        self.scheduler.reset_prefix_cache()
         self._forward(SchedulerOutput(digests_to_drop=self.scheduler.encoder_cache.clear()))
 
     def step(self) -> list[Delta]:
@@ -177,6 +179,12 @@ class Engine:
         if any(image_slice.progress == 1 for image_slice in step.batch.encoder.slices):
             trim_heap()  # A large image's activations have just been freed.
         return deltas
+
+    def _state_limits(self) -> StateLimits | None:
+        if not (states := self.runner.caches.states):
+            return None
+        needs_hidden_states = bool(self.runner.drafter.aux_hidden_layers)
+        return StateLimits(len(states.recurrent), self._eos_token_ids, needs_hidden_states)
 
     def _add_requests_with_grammars(self) -> list[Delta]:
         """Pass on the requests whose grammar has loaded, and abort those whose grammar failed."""

@@ -17,7 +17,7 @@ from mmserve.engine import profile_run
 from mmserve.engine.allocations import AllocationCounter, Growth
 from mmserve.engine.budgets import StepBudget
 from mmserve.engine.largest_step import LargestStep, largest_step
-from mmserve.engine.pool_size import new_tables, page_bytes
+from mmserve.engine.pool_size import new_tables, page_bytes, state_bytes, state_sizes
 from mmserve.kernels.flashinfer.memory import planning_bytes
 from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.launches import launches_skipped
@@ -52,6 +52,8 @@ class DryRun:
         with self._measure() as weights:
             self._model = model = build_model(config, options, ranks, kernels, MetaWeights())
         self.weight_bytes, self.page_bytes = weights.kept, page_bytes(model)
+        self.state_bytes = state_bytes(model)
+        self._state_sizes = state_sizes(model, options, budget, num_states=0)
         self.longest_context = options.max_model_len or config.decoder.max_positions
         self._largest = largest = largest_step(model, options, budget, self.longest_context)
 
@@ -72,7 +74,7 @@ class DryRun:
         self._prefill_peak(largest)  # This adds the prefill's kernels to `kernel_shapes`.
 
     def memory_needs(self, context: int) -> dict[str, int]:
-        """The bytes beside the weights and the KV pool, if no sequence is longer than `context`."""
+        """The bytes beside the weights and the pools, if no sequence is longer than `context`."""
         image_tokens = min(self._largest.image_tokens, context)
         largest = replace(self._largest, context=context, image_tokens=image_tokens)
         with self._measure() as tables:
@@ -108,7 +110,7 @@ class DryRun:
 
     def _new_runner(self, context: int, graphs: Graphs | None = None) -> Runner:
         tables = new_tables(self._model, self._options, self._budget, context, num_pages=0)
-        return Runner(self._model, tables, self._budget.patches, graphs)
+        return Runner(self._model, tables, self._budget.patches, graphs, None, self._state_sizes)
 
     def _prefill_peak(self, largest: LargestStep) -> int:
         """The context affects a step's memory only by limiting its images, so they are the key."""

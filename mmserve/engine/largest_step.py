@@ -46,10 +46,9 @@ def effective_tree_config(model: Model, tree_config: DraftTreeConfig) -> DraftTr
     return tree_config if model.head else tree_config.as_chain()
 
 
-def largest_step(
-    model: Model, options: EngineOptions, budget: StepBudget, context: int
-) -> LargestStep:
-    """`context` is the most tokens that a sequence can have, and so bounds an image too."""
+def decode_batches(
+    model: Model, options: EngineOptions, budget: StepBudget
+) -> tuple[DecodeBatch, ...]:
     policy, max_tokens = budget.draft_policy(options), budget.max_decode_tokens(options)
     batches = {
         (padded_size(batch_size), tree_config): None
@@ -59,13 +58,20 @@ def largest_step(
         )
         if batch_size == 1 or batch_size * tree_config.num_tokens <= max_tokens
     }
+    return tuple(sorted(batches, key=lambda batch: -batch[0] * batch[1].num_tokens))
+
+
+def largest_step(
+    model: Model, options: EngineOptions, budget: StepBudget, context: int
+) -> LargestStep:
+    """`context` is the most tokens that a sequence can have, and so bounds an image too."""
     graph_tokens = min(budget.graph_tokens, budget.tokens) if budget.capturer else 0
     image_tokens = tower_tokens = 0
     if vision := model.config.vision:
         tower_tokens = budget.patches // vision.merge_size**2
         image_tokens = min(context, _max_image_tokens(model.config, options) or tower_tokens)
     return LargestStep(
-        decode_batches=tuple(sorted(batches, key=lambda batch: -batch[0] * batch[1].num_tokens)),
+        decode_batches=decode_batches(model, options, budget),
         prefill_tokens=budget.tokens,
         prefill_buckets=tuple(token_buckets(graph_tokens)),
         finished_prefills=min(options.max_num_seqs, budget.tokens),

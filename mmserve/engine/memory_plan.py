@@ -1,11 +1,14 @@
-"""Divides a GPU's memory: what the dry run counted comes first, and the KV pool gets the rest."""
+"""Divides a GPU's memory: what the dry run counted comes first, and the KV pool gets the rest.
+
+A hybrid model's recurrent states take up to half of that rest.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mmserve.config import GIB, MIB, PAGE_SIZE, EngineOptions
-from mmserve.engine.pool_size import pages_for
+from mmserve.engine.pool_size import num_states_for, pages_for
 
 if TYPE_CHECKING:
     from mmserve.engine.dry_run import DryRun
@@ -26,6 +29,7 @@ class MemoryPlan:
     max_model_len: int
     kv_tokens: int
     problem: str = ""  # why the engine cannot start, if it cannot
+    num_states: int = 0
 
 
 def plan_memory(
@@ -40,10 +44,15 @@ def plan_memory(
         "weights": dry_run.weight_bytes,
     }
 
+    def what_fits(context: int) -> tuple[int, int]:
+        """The pages and the recurrent states that fit, if no sequence is longer than this."""
+        left = gpu_bytes - sum(fixed.values()) - sum(dry_run.memory_needs(context).values())
+        asked_for = (options.max_total_tokens or 0) // PAGE_SIZE * dry_run.page_bytes
+        num_states = num_states_for(options, dry_run.state_bytes, (left - asked_for) // 2)
+        return max(0, left - num_states * dry_run.state_bytes) // dry_run.page_bytes, num_states
+
     def pages_that_fit(context: int) -> int:
-        """The pages that fit, if no sequence is longer than this."""
-        taken = sum(fixed.values()) + sum(dry_run.memory_needs(context).values())
-        return max(0, gpu_bytes - taken) // dry_run.page_bytes
+        return what_fits(context)[0]
 
     def longest_that_fits() -> int:
         contexts = range(_CONTEXT_STEP, dry_run.longest_context, _CONTEXT_STEP)
@@ -75,5 +84,14 @@ def plan_memory(
 
     parts = fixed | dry_run.memory_needs(min(context, pages * PAGE_SIZE))
     parts["kv_pool"] = pages * dry_run.page_bytes
+    num_states = 0
+    if dry_run.state_bytes:
+        num_states = what_fits(
+            min(context, pages * PAGE_SIZE) if options.max_total_tokens else context
+        )[1]
+        parts["recurrent_states"] = num_states * dry_run.state_bytes
+        if problem and options.max_recurrent_states:
+            size = parts["recurrent_states"] / GIB
+            problem += f". max_recurrent_states {num_states} takes {size:.1f} GiB"
     parts["unused"] = gpu_bytes - sum(parts.values())
-    return MemoryPlan(parts, context, pages * PAGE_SIZE, problem)
+    return MemoryPlan(parts, context, pages * PAGE_SIZE, problem, num_states)

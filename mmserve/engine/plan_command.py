@@ -23,13 +23,14 @@ _MEANINGS = {
     "reserve": "left alone by --gpu-memory-utilization",
     "runtime": "CUDA's context, kernels and libraries (an estimate)",
     "weights": "the decoder, the vision tower and any draft head",
-    "tables": "each running sequence's tokens, pages and penalties",
+    "tables": "each running sequence's tokens, pages and penalties, and a hybrid's drafts",
     "encoder_cache": "the latest images' embeddings",
     "graphs": "CUDA graphs and their buffers",
     "largest_step": "the largest image or batch, with penalties, logprobs and grammars",
     "fragmentation": "an allowance for torch's allocator",
     "flashinfer": "FlashInfer's wrappers and masks",
     "kv_pool": "keys and values",
+    "recurrent_states": "each running sequence's, and the prefix cache's snapshots",
     "unused": "more than the pool can use, or if negative the shortfall",
 }
 
@@ -65,6 +66,7 @@ def make_plan(options: EngineOptions, gpu_memory: float) -> dict[str, Any]:
         "uncut_max_model_len": longest,
         "kv_tokens": plan.kv_tokens,
         "full_contexts": plan.kv_tokens // max(1, plan.max_model_len),
+        "recurrent_states": plan.num_states,
         "problem": plan.problem or None,
     }
 
@@ -75,10 +77,12 @@ def run_plan(options: EngineOptions, gpu_memory: float, json_file: Path | None) 
     gpus = f"each of {ranks} GPUs" if ranks > 1 else "a GPU"
     print(f"{options.model} on {gpus} of {gpu_memory:g} GiB\n")
     for name, size in plan["bytes"].items():
-        print(f"  {name.replace('_', ' '):<14}{size / GIB:7.2f} GiB  {_MEANINGS[name]}")
+        print(f"  {name.replace('_', ' '):<17}{size / GIB:7.2f} GiB  {_MEANINGS[name]}")
     uncut = plan["uncut_max_model_len"]
     print(f"\nContext: {context:,} tokens" + (f", cut from {uncut:,}" if context < uncut else ""))
     print(f"KV pool: {plan['kv_tokens']:,} tokens; full contexts: {plan['full_contexts']}")
+    if count := plan["recurrent_states"]:
+        print(f"Recurrent states: {count:,}; running at once: {min(count, options.max_num_seqs):,}")
     print(f"A step: {plan['max_num_batched_tokens']:,} tokens", flush=True)
     if json_file:
         try:

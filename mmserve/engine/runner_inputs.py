@@ -26,6 +26,7 @@ def make_scheduler_output(batch: ScheduledBatch, tree_config: DraftTreeConfig) -
         prefills=[_prefill(chunk) for chunk in batch.chunks],
         finished_prefills=_sampling_batch(batch.finished_prefills),
         decodes=_sampling_batch(batch.decode_seqs),
+        decode_snapshots=batch.decode_snapshots,
         tree_config=tree_config,
         digests_to_drop=batch.digests_to_drop,
     )
@@ -44,6 +45,8 @@ def _new_request(sequence: Sequence) -> NewRequest:
         sequence.max_length,
         sequence.group.position_offset,
         settings,
+        sequence.state_slot,
+        sequence.snapshot_slot,
     )
 
 
@@ -64,7 +67,9 @@ def _prefill(chunk: PrefillChunk) -> Prefill:
         images.append(
             ImageChunk(image.digest, first - image.offset, last - image.offset, first - start)
         )
-    return Prefill(sequence.req_index, start, slots, positions, images)
+    return Prefill(
+        sequence.req_index, start, slots, positions, images, sequence.state_slot, chunk.snapshots
+    )
 
 
 def _sampling_batch(sequences: list[Sequence]) -> SamplingBatch:

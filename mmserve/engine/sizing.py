@@ -11,7 +11,7 @@ from mmserve.engine import gpu, profile_run
 from mmserve.engine.budgets import StepBudget
 from mmserve.engine.largest_step import largest_step
 from mmserve.engine.memory_plan import MemoryPlan, plan_memory
-from mmserve.engine.pool_size import cpu_pool_pages, new_tables
+from mmserve.engine.pool_size import cpu_pool_sizes, new_tables, state_sizes
 from mmserve.request import EngineInfo
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.loading import Model
@@ -39,20 +39,29 @@ def start_runner(
     budget: StepBudget,
     make_drafter: DrafterFactory | None = None,
 ) -> StartedRunner:
-    """Every rank calls this, and gets the same context and the same number of pages."""
+    """Every rank calls this, and gets the same context and the same numbers of pages and states."""
     kernels, longest = model.kernels, longest_context(model.config, options)
     plan = None
     if device := gpu.find_gpu(kernels.device):
         plan = _tune_and_plan(model, options, budget, device)
-        sizes = plan.max_model_len, plan.kv_tokens // PAGE_SIZE
+        sizes = plan.max_model_len, plan.kv_tokens // PAGE_SIZE, plan.num_states
     else:
-        sizes = longest, cpu_pool_pages(model, options, longest)
-    context, pages = (model.ranks.min_over_ranks(size, kernels.device) for size in sizes)
+        sizes = longest, *cpu_pool_sizes(model, options, longest)
+    context, pages, num_states = (
+        model.ranks.min_over_ranks(size, kernels.device) for size in sizes
+    )
     if context < longest and not model.ranks.rank:
         logger.warning(
             f"The context is cut from the model's {longest} tokens to {context}, which is what "
             "fits in the GPU's memory. `mmserve plan` shows where the memory goes"
         )
+    if 0 < num_states < options.max_num_seqs and not model.ranks.rank:
+        logger.info(
+            f"At most {num_states} answers run at once, since each needs a recurrent state: see "
+            "max_recurrent_states"
+        )
+    if options.max_recurrent_states and not num_states and not model.ranks.rank:
+        logger.warning("max_recurrent_states has no effect: the model has no recurrent layers")
     products = torch.int8 if options.quantization == "int8" else kernels.matmul_dtype
     info = EngineInfo(
         device=kernels.device.type,
@@ -64,7 +73,9 @@ def start_runner(
         max_total_tokens=pages * PAGE_SIZE,
     )
     try:
-        runner = _new_runner(model, options, budget, info, make_drafter, profiles=bool(device))
+        runner = _new_runner(
+            model, options, budget, info, num_states, make_drafter, profiles=bool(device)
+        )
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             "the GPU ran out of memory in the profile run at start-up: stop other programs that "
@@ -97,16 +108,18 @@ def _new_runner(
     options: EngineOptions,
     budget: StepBudget,
     info: EngineInfo,
+    num_states: int,
     make_drafter: DrafterFactory | None,
     profiles: bool,
 ) -> Runner:
     context = min(info.max_model_len, info.max_total_tokens)
     tables = new_tables(model, options, budget, context, info.max_total_tokens // PAGE_SIZE)
+    states = state_sizes(model, options, budget, num_states)
     if not (budget.capturer or profiles):
-        return Runner(model, tables, budget.patches, make_drafter=make_drafter)
+        return Runner(model, tables, budget.patches, None, make_drafter, states)
     largest = largest_step(model, options, budget, context)
     graphs = Graphs(budget.capturer(), largest.graph_tokens) if budget.capturer else None
-    runner = Runner(model, tables, budget.patches, graphs, make_drafter)
+    runner = Runner(model, tables, budget.patches, graphs, make_drafter, states)
     if graphs:
         batches = tqdm(
             largest.decode_batches, "Capturing CUDA graphs", disable=model.ranks.rank > 0

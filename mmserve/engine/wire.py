@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from mmserve.config import DecoderConfig, EngineOptions, ModelConfig, RopeConfig, VisionConfig
+from mmserve.config import (
+    DecoderConfig,
+    DeltaNetConfig,
+    EngineOptions,
+    ModelConfig,
+    MoeConfig,
+    RopeConfig,
+    VisionConfig,
+)
 from mmserve.request import MediaSpan
 from mmserve.runner.scheduler_output import (
     ImageChunk,
@@ -26,6 +34,7 @@ Message = SchedulerOutput | EngineOptions | ModelConfig
 
 _RECORDS = (
     *(EngineOptions, ModelConfig, DecoderConfig, RopeConfig, VisionConfig),
+    *(DeltaNetConfig, MoeConfig),
     *(SchedulerOutput, NewRequest, Prefill, ImageChunk, ImageSlice, MediaSpan),
     *(SamplingBatch, SamplingFlags, SamplerSettings, DraftTreeConfig),
 )

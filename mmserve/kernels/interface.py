@@ -89,6 +89,13 @@ class KVCache:
     head_dim: int
 
 
+class CacheGroups(NamedTuple):
+    """What a decoder remembers of earlier tokens. Each layer belongs to one of the groups."""
+
+    kv: KVCache
+    states: StateCache | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionBatch:
     """Which keys each row attends to, in prefill, decode and draft trees alike. All int32.
@@ -121,8 +128,8 @@ class AttentionMetadata:
     state_slots: Tensor | None = None  # int32 [rows, STATE_COLUMNS], if there are recurrent layers
 
 
-# A decoder layer takes (residual, x, cache, its index, metadata), and returns the next layer's x.
-Layer = Callable[[Tensor, Tensor, KVCache, int, AttentionMetadata], Tensor]
+# A decoder layer takes (residual, x, caches, metadata), and returns the next layer's x.
+Layer = Callable[[Tensor, Tensor, CacheGroups, AttentionMetadata], Tensor]
 
 
 class LayerShape(NamedTuple):
@@ -131,6 +138,8 @@ class LayerShape(NamedTuple):
     hidden_size: int
     num_kv_heads: int
     head_dim: int
+    rotary_dim: int
+    delta_net: DeltaNetConfig | None
 
 
 @dataclass(frozen=True)
@@ -404,7 +413,7 @@ class RecordsLayers(Protocol):
         layers: range,
         residual: Tensor,
         x: Tensor,
-        cache: KVCache,
+        caches: CacheGroups,
         metadata: AttentionMetadata,
     ) -> Tensor:
         """Give the same bits as calling each of these layers in turn."""

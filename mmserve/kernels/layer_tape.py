@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmserve.config import PAGE_SIZE
-from mmserve.kernels.interface import AttentionBatch, AttentionMetadata, KVCache, Layer, LayerShape
+from mmserve.config import PAGE_SIZE, DeltaNetConfig
+from mmserve.kernels.interface import (
+    STATE_COLUMNS,
+    AttentionBatch,
+    AttentionMetadata,
+    CacheGroups,
+    KVCache,
+    Layer,
+    LayerShape,
+    StateCache,
+)
 from mmserve.kernels.native import new_output
 from mmserve.kernels.placeholders import Input, InputAddress, InputSize, Placeholder, TokenCount
 from mmserve.kernels.tape import Program, Recorder, Segment
@@ -19,7 +28,7 @@ class _Arguments(NamedTuple):
 
     residual: Tensor
     x: Tensor
-    cache: KVCache
+    caches: CacheGroups
     metadata: AttentionMetadata
     out: Tensor
 
@@ -37,7 +46,7 @@ def _input_tensor(path: str, dtype: torch.dtype, *shape: Any) -> Tensor:
     return Placeholder(_address_of(path, dtype), dtype, *sizes)
 
 
-def _input_metadata(num_tokens: TokenCount, head_dim: int) -> AttentionMetadata:
+def _input_metadata(num_tokens: TokenCount, rotary_dim: int) -> AttentionMetadata:
     def table(name: str, *shape: Any) -> Tensor:
         return _input_tensor(f"metadata.attention.{name}", torch.int32, *shape)
 
@@ -54,9 +63,23 @@ def _input_metadata(num_tokens: TokenCount, head_dim: int) -> AttentionMetadata:
         max_query_len=number("max_query_len"),
         first_key=number("first_key"),
     )
-    cos_sin = _input_tensor("metadata.cos_sin", torch.float32, num_tokens, head_dim)
+    cos_sin = _input_tensor("metadata.cos_sin", torch.float32, num_tokens, rotary_dim)
     slots = _input_tensor("metadata.slots", torch.int32, num_tokens)
-    return AttentionMetadata(cos_sin, slots, batch)
+    state_slots = _input_tensor("metadata.state_slots", torch.int32, num_tokens, STATE_COLUMNS)
+    return AttentionMetadata(cos_sin, slots, batch, state_slots)
+
+
+def _input_states(config: DeltaNetConfig) -> StateCache:
+    def tensor(name: str, *shape: Any) -> Tensor:
+        return _input_tensor(f"caches.states.{name}", torch.float32, *shape)
+
+    head_size = config.key_dim * config.value_dim
+    return StateCache(
+        recurrent=tensor("recurrent", None, None, config.num_value_heads, head_size),
+        conv=tensor("conv", None, None, config.conv_size - 1, config.conv_width),
+        drafts=tensor("drafts", None, None, None),
+        config=config,
+    )
 
 
 class LayerTape:
@@ -70,19 +93,22 @@ class LayerTape:
     ) -> None:
         self._layers = tuple(layers)  # the tape holds their weights' addresses
         self._shape = shape
-        hidden_size, num_kv_heads, head_dim = shape
+        hidden_size, num_kv_heads, head_dim, rotary_dim, delta_net = shape
         num_tokens = TokenCount("the number of tokens", "x", 0)
         residual = _input_tensor("residual", torch.float32, num_tokens, hidden_size)
         pool = None, None, num_kv_heads, head_dim * PAGE_SIZE
-        keys, values = (_input_tensor(f"cache.{n}", cache_dtype, *pool) for n in ("keys", "values"))
-        cache = wrap_cache(keys, values, num_kv_heads, head_dim)
-        metadata = _input_metadata(num_tokens, head_dim)
+        keys, values = (
+            _input_tensor(f"caches.kv.{n}", cache_dtype, *pool) for n in ("keys", "values")
+        )
+        kv = wrap_cache(keys, values, num_kv_heads, head_dim)
+        caches = CacheGroups(kv, _input_states(delta_net) if delta_net else None)
+        metadata = _input_metadata(num_tokens, rotary_dim)
 
         def record(index: int) -> Segment:
             x = new_output(num_tokens, hidden_size)
             assert isinstance(x, Placeholder)
             return recorder.record(
-                f"layer {index}", lambda x: layers[index](residual, x, cache, index, metadata), x
+                f"layer {index}", lambda x: layers[index](residual, x, caches, metadata), x
             )
 
         self._segments = [record(index) for index in range(len(layers))]
@@ -101,13 +127,15 @@ class LayerTape:
         layers: range,
         residual: Tensor,
         x: Tensor,
-        cache: KVCache,
+        caches: CacheGroups,
         metadata: AttentionMetadata,
     ) -> Tensor:
         num_tokens, hidden_size = x.shape
-        if (shape := (hidden_size, cache.num_kv_heads, cache.head_dim)) != self._shape:
+        (kv, states), rotary_dim = caches, metadata.cos_sin.shape[1]
+        shape = hidden_size, kv.num_kv_heads, kv.head_dim, rotary_dim, states and states.config
+        if shape != self._shape:
             raise ValueError(f"the layers were recorded for {self._shape}, not for {shape}")
         out = torch.empty_like(x)
-        arguments = _Arguments(residual, x, cache, metadata, out)
+        arguments = _Arguments(residual, x, caches, metadata, out)
         self.program(layers).replay(extension, arguments, num_tokens)
         return out

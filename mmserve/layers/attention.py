@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
-from mmserve.kernels.interface import AttentionMetadata, KVCache
+from mmserve.kernels.interface import AttentionMetadata, CacheGroups, KVCache
 from mmserve.layers.linear import Linear
-from mmserve.loading.loader import Loader
+from mmserve.loading.loader import Loader, Shard
 
 
 class Attention:
@@ -16,16 +16,26 @@ class Attention:
         heads, kv_heads = loader.ranks.split_heads(config)
         self.num_kv_heads = kv_heads.stop - kv_heads.start  # on this rank
         self._shard_sizes = [count * dim for count in heads]
-        q = config.num_heads * dim, loader.ranks.shard(self._shard_sizes)
+        q_name, q_width = f"{prefix}.q_proj", config.num_heads * dim
+        q_shard = loader.ranks.shard(self._shard_sizes)
+        q: tuple[int, Shard] = q_width, q_shard
+        self.gate = None
+        if config.output_gate:  # In q_proj, each head's query is followed by its gate.
+            queries = [i + i // dim * dim for i in range(q_width)[q_shard]]
+            q, gates = (2 * q_width, queries), (2 * q_width, [i + dim for i in queries])
+            self.gate = loader.matrix({q_name: gates}, width, config.qkv_bias)
         kv = config.num_kv_heads * dim, slice(kv_heads.start * dim, kv_heads.stop * dim)
-        parts = {f"{prefix}.q_proj": q, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
+        parts = {q_name: q, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
         self.qkv = loader.matrix(parts, width, config.qkv_bias)
         self.output = Linear(
-            loader, f"{prefix}.o_proj", config.hidden_size, q[0], config.output_bias
+            loader, f"{prefix}.o_proj", config.hidden_size, q_width, config.output_bias
         )
         self.qk_norm = None
         if config.qk_norm:
-            self.qk_norm = torch.stack([loader.norm(f"{prefix}.{x}_norm", dim) for x in "qk"])
+            norms = [
+                loader.norm(f"{prefix}.{x}_norm", dim, config.zero_centered_norms) for x in "qk"
+            ]
+            self.qk_norm = torch.stack(norms)
 
     def store(
         self, x: Tensor, cache: KVCache, layer: int, cos_sin: Tensor, slots: Tensor
@@ -37,8 +47,11 @@ class Attention:
         )
 
     def __call__(
-        self, x: Tensor, cache: KVCache, layer: int, metadata: AttentionMetadata
+        self, x: Tensor, caches: CacheGroups, layer: int, metadata: AttentionMetadata
     ) -> Tensor:
-        q = self.store(x, cache, layer, metadata.cos_sin, metadata.slots)
-        attended = self._kernels.attention(q, cache, layer, metadata.attention)
+        kernels = self._kernels
+        q = self.store(x, caches.kv, layer, metadata.cos_sin, metadata.slots)
+        attended = kernels.attention(q, caches.kv, layer, metadata.attention)
+        if self.gate:
+            attended = kernels.sigmoid_mul(attended, kernels.linear(x, self.gate))
         return self.output(self._ranks.gather(attended, self._shard_sizes))

@@ -8,8 +8,15 @@ from typing import cast
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
-from mmserve.kernels.interface import AttentionMetadata, KVCache, LayerShape, RecordsLayers
-from mmserve.layers.decoder_layer import LayerFactory, dense_layer
+from mmserve.kernels.interface import (
+    AttentionMetadata,
+    CacheGroups,
+    LayerShape,
+    RecordsLayers,
+    StateCache,
+)
+from mmserve.layers.decoder_layer import LayerFactory, standard_layer
+from mmserve.layers.delta_net import DeltaNet, shard_delta_net
 from mmserve.layers.linear import Embedding, Linear
 from mmserve.loading.loader import Loader
 
@@ -18,22 +25,24 @@ FINAL_STATE = -1  # in `aux_hidden_layers`, the hidden state after the final nor
 
 class Decoder:
     def __init__(
-        self, loader: Loader, config: DecoderConfig, make_layer: LayerFactory = dense_layer
+        self, loader: Loader, config: DecoderConfig, make_layer: LayerFactory = standard_layer
     ) -> None:
         self.config, self._kernels = config, loader.kernels
         vocab, hidden = config.vocab_size, config.hidden_size
-        self.embed = Embedding(loader, vocab, hidden)
-        self._layers = [make_layer(loader, config, i) for i in range(config.num_layers)]
-        self._norm = loader.norm("norm", hidden)
-        lm_head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
-        self.lm_head = Linear(loader, lm_head, vocab, hidden)
-        # These two count the heads on this rank.
+        # These three count the heads on this rank.
         heads, kv_heads = loader.ranks.split_heads(config)
         self.num_heads, self.num_kv_heads = heads[loader.ranks.rank], kv_heads.stop - kv_heads.start
+        self.delta_net = config.delta_net and shard_delta_net(config.delta_net, loader.ranks)
+        self.embed = Embedding(loader, vocab, hidden)
+        self._layers = [make_layer(loader, config, i) for i in range(config.num_layers)]
+        self._norm = loader.norm("norm", hidden, config.zero_centered_norms)
+        lm_head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
+        self.lm_head = Linear(loader, lm_head, vocab, hidden)
         # Several ranks run eagerly, since their layers call torch's collectives between kernels.
         self.tape = None
         if isinstance(self._kernels, RecordsLayers) and loader.ranks.size == 1:
-            shape = LayerShape(hidden, self.num_kv_heads, config.head_dim)
+            head_shape = self.num_kv_heads, config.head_dim, config.rope.rotary_dim
+            shape = LayerShape(hidden, *head_shape, self.delta_net)
             self.tape = self._kernels.record_layers(self._layers, shape)
 
     def eager(self) -> "Decoder":
@@ -45,7 +54,7 @@ class Decoder:
     def forward(
         self,
         embeddings: Tensor,
-        cache: KVCache,
+        caches: CacheGroups,
         metadata: AttentionMetadata,
         deepstack: Sequence[Tensor] = (),
         aux_hidden_layers: Sequence[int] = (),
@@ -62,24 +71,30 @@ class Decoder:
         for first, end in pairwise([*starts, count]):
             if first in aux_hidden_layers:
                 aux_states[first] = residual + x
-            x = self._run_layers(range(first, end), residual, x, cache, metadata)
+            x = self._run_layers(range(first, end), residual, x, caches, metadata)
             if first < len(deepstack):
                 x += deepstack[first]
         final = self._kernels.add_rms_norm(residual, x, self._norm, self.config.rms_norm_eps)
         aux_states |= {count: residual, FINAL_STATE: final}
         return final, [aux_states[layer] for layer in aux_hidden_layers]
 
+    def replay_drafts(self, states: StateCache, state_slots: Tensor) -> None:
+        """Advance the recurrent layers' states over the drafts that were accepted."""
+        for layer in self._layers:
+            if isinstance(layer.mixer, DeltaNet):
+                layer.mixer.replay(states, layer.cache_index, state_slots)
+
     def _run_layers(
         self,
         layers: range,
         residual: Tensor,
         x: Tensor,
-        cache: KVCache,
+        caches: CacheGroups,
         metadata: AttentionMetadata,
     ) -> Tensor:
         if self.tape is not None:
             kernels = cast(RecordsLayers, self._kernels)
-            return kernels.run_layers(self.tape, layers, residual, x, cache, metadata)
+            return kernels.run_layers(self.tape, layers, residual, x, caches, metadata)
         for index in layers:
-            x = self._layers[index](residual, x, cache, index, metadata)
+            x = self._layers[index](residual, x, caches, metadata)
         return x

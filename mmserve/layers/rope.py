@@ -32,7 +32,7 @@ class RopeTable:
         return self._table.index_select(0, positions)
 
     def cos_sin(self, positions: Tensor) -> Tensor:
-        """[3, rows] positions (time, height, width) to [rows, head_dim] cosines, then sines."""
+        """[3, rows] positions (time, height, width) to [rows, rotary_dim] cosines, then sines."""
         if self._axes is None:
             return self.of_text(positions[0])
         return self._table.gather(0, positions.T.long().index_select(1, self._axes))

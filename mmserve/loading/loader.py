@@ -1,6 +1,6 @@
 """Brings a checkpoint's tensors onto the device, for the decoder, the tower and a draft head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmserve.distributed.ranks import SINGLE_RANK, Ranks
-from mmserve.kernels.interface import Kernels, Matrix
+from mmserve.kernels.interface import Experts, Kernels, Matrix
 from mmserve.loading.weights import Weights
+
+Shard = slice | list[int]  # the output features that a rank keeps
 
 
 @dataclass
@@ -30,10 +32,11 @@ class Loader:
         """In float32, and whole on every rank."""
         return self.hold(self.weights.get(name, *shape), torch.float32)
 
-    def norm(self, name: str, width: int) -> Tensor:
-        return self.tensor(f"{name}.weight", width)
+    def norm(self, name: str, width: int, zero_centered: bool = False) -> Tensor:
+        weight = self.tensor(f"{name}.weight", width)
+        return weight.add_(1) if zero_centered else weight
 
-    def matrix(self, parts: dict[str, tuple[int, slice]], width: int, bias: bool) -> Matrix:
+    def matrix(self, parts: Mapping[str, tuple[int, Shard]], width: int, bias: bool) -> Matrix:
         """This rank's shard of linear layers that read the same input, fused into one matrix.
 
         `parts` gives each layer's name, its output features, and which of them this rank keeps.
@@ -65,6 +68,17 @@ class Loader:
         weight = torch.cat([F.pad(part, (0, more_inputs, 0, more_outputs)) for part in weights])
         biases = [F.pad(get(f"{n}.bias", out_features), (0, more_outputs)) for n in names if bias]
         return self._pack(weight, torch.cat(biases) if bias else None)
+
+    def router(self, name: str, out_features: int, width: int) -> Matrix:
+        """Whole on every rank, and never quantised: a small error would choose other experts."""
+        matrix = self.kernels.pack(self.weights.get(f"{name}.weight", out_features, width))
+        self.num_bytes += matrix.data.nbytes
+        return matrix
+
+    def experts(self, weight: Tensor) -> Experts:
+        experts = self.kernels.pack_experts(weight, self.quantize)
+        self.num_bytes += experts.matrix.data.nbytes
+        return experts
 
     def _pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         matrix = self.kernels.pack(weight, bias, self.quantize)

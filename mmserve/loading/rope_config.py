@@ -24,15 +24,26 @@ def rope_parameters(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def rope_config(
-    parameters: Mapping[str, Any], head_dim: int, *, interleaved: bool = False
+    parameters: Mapping[str, Any],
+    head_dim: int,
+    *,
+    interleaved: bool = False,
+    partial: bool = False,
 ) -> RopeConfig:
-    """`parameters` are transformers' `rope_parameters`."""
-    if parameters.get("partial_rotary_factor", 1) != 1:
+    """`parameters` are transformers' `rope_parameters`.
+
+    `partial` says that the model's own code applies `partial_rotary_factor`, as Llama's does not.
+    """
+    factor = parameters.get("partial_rotary_factor", 1)
+    if factor != 1 and not partial:
         raise ConfigError("rope over part of a head (partial_rotary_factor) is not supported")
+    rotary_dim = int(head_dim * factor)
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise ConfigError(f"rope cannot turn {rotary_dim} of a head's {head_dim} dimensions")
     # In float32, as in transformers: at a far position, the last bit of a frequency moves the
     # angle by thousandths of a radian.
-    frequencies, amplitude = _frequencies(parameters, head_dim)
-    axes = _axes(parameters.get("mrope_section"), head_dim // 2, interleaved)
+    frequencies, amplitude = _frequencies({**parameters, "partial_rotary_factor": 1.0}, rotary_dim)
+    axes = _axes(parameters.get("mrope_section"), rotary_dim // 2, interleaved)
     return RopeConfig(tuple(frequencies.tolist()), axes, float(amplitude))
 
 

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-from mmserve.config import ConfigError, DecoderConfig
+from mmserve.config import ConfigError, DecoderConfig, MoeConfig
 from mmserve.loading.rope_config import rope_config, rope_parameters
+
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
 @contextmanager
@@ -69,7 +71,8 @@ def decoder_config(
     *,
     mrope_section: Sequence[int] | None = None,
     mrope_interleaved: bool = False,
-    **features: bool,
+    partial_rope: bool = False,
+    **features: Any,
 ) -> DecoderConfig:
     """Reads the settings that Llama-like text configs share.
 
@@ -78,7 +81,7 @@ def decoder_config(
     """
     if config.hidden_act not in ("silu", "swish"):
         raise ConfigError(f"the activation {config.hidden_act!r} is not supported, only silu")
-    if _has_sliding_window(config):
+    if _has_sliding_window(config, features.get("recurrent_layers", ())):
         raise ConfigError("sliding-window attention is not supported")
     num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
     if num_heads % num_kv_heads:
@@ -90,24 +93,35 @@ def decoder_config(
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
         stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
         max_positions = max(max_positions, stretched)
+    if "moe" not in features and any(getattr(config, name, 0) for name in _EXPERT_COUNTS):
+        raise ConfigError(f"the config names experts, which {config.model_type} does not have")
     return DecoderConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=getattr(config, "intermediate_size", 0),  # not if all layers have experts
         num_layers=config.num_hidden_layers,
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         rms_norm_eps=config.rms_norm_eps,
-        rope=rope_config(rope, head_dim, interleaved=mrope_interleaved),
+        rope=rope_config(rope, head_dim, interleaved=mrope_interleaved, partial=partial_rope),
         max_positions=max_positions,
         **features,
     )
 
 
-def _has_sliding_window(config: Any) -> bool:
+def moe_config(config: Any, **fields: Any) -> MoeConfig:
+    """Reads the sizes under Qwen's names. `fields` are the optional fields of MoeConfig."""
+    count, chosen = config.num_experts, config.num_experts_per_tok
+    if not 0 < chosen <= count:
+        raise ConfigError(f"a token cannot use {chosen} of {count} experts")
+    return MoeConfig(count, chosen, config.moe_intermediate_size, **fields)
+
+
+def _has_sliding_window(config: Any, recurrent_layers: Sequence[int]) -> bool:
     if layer_types := getattr(config, "layer_types", None):
-        return any(kind != "full_attention" for kind in layer_types)
+        kinds = (kind for i, kind in enumerate(layer_types) if i not in recurrent_layers)
+        return any(kind != "full_attention" for kind in kinds)
     # A model ignores the setting unless its config class declares it.
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     return bool(window and window < config.max_position_embeddings)

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,9 @@ class Weights(Protocol):
         It may be a view of a file, which is read only where it is used: keep a copy, not the view.
         """
 
+    def stored_shape(self, name: str) -> torch.Size | None:
+        """Tells layouts apart. None if no such tensor is stored, as with random weights."""
+
 
 class _Entry(NamedTuple):
     file: Path
@@ -59,6 +62,9 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
     def __len__(self) -> int:
         return len(self._entries)
 
@@ -68,6 +74,9 @@ class StoredWeights:
 
     def shape(self, name: str) -> torch.Size:
         return self._entry(name).read().shape
+
+    def stored_shape(self, name: str) -> torch.Size | None:
+        return self.shape(name) if name in self else None
 
     def get(self, name: str, *shape: int) -> Tensor:
         tensor = self.get_any(name, *shape)
@@ -151,8 +160,12 @@ class DummyWeights:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(shape, device=self._device).uniform_(-1, 1, generator=generator)
         if len(shape) > 1:
-            return values.mul_(math.prod(shape[1:]) ** -0.5).bfloat16()
+            inputs = shape[2:] if ".experts." in name and len(shape) == 3 else shape[1:]
+            return values.mul_(math.prod(inputs) ** -0.5).bfloat16()
         return (values * 0.1 + name.endswith("weight")).bfloat16()
+
+    def stored_shape(self, name: str) -> None:
+        return None
 
 
 class MetaWeights:
@@ -160,3 +173,6 @@ class MetaWeights:
 
     def get(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, device="meta")
+
+    def stored_shape(self, name: str) -> None:
+        return None

@@ -55,9 +55,6 @@ def _read_config(folder: Path) -> ModelConfig:
 def _supported_family(settings: dict[str, Any], text_settings: dict[str, Any]) -> Family:
     families, model_type = servable_families(), settings.get("model_type") or ""
     supported = ", ".join(f"{name} ({family.title})" for name, family in families.items())
-    expert_counts = "num_experts", "num_local_experts", "n_routed_experts"
-    if any(text_settings.get(name) for name in expert_counts):
-        raise ConfigError(f"mixture-of-experts models are not supported; these are: {supported}")
     if model_type not in families:
         raise ConfigError(f"model_type {model_type!r} is not supported; these are: {supported}")
     if settings.get("quantization_config") or text_settings.get("quantization_config"):

@@ -9,8 +9,8 @@ from mmserve.models.family import TextFamily
 
 class Qwen3(TextFamily):
     model_type = "qwen3"
-    title = "dense Qwen3"
+    title = "Qwen3"
 
-    def decoder_config(self, config: Any) -> DecoderConfig:
+    def decoder_config(self, config: Any, **features: Any) -> DecoderConfig:
         bias = config.attention_bias
-        return decoder_config(config, qk_norm=True, qkv_bias=bias, output_bias=bias)
+        return decoder_config(config, qk_norm=True, qkv_bias=bias, output_bias=bias, **features)

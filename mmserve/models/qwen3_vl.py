@@ -6,33 +6,27 @@ from typing import Any
 
 from mmserve.config import DecoderConfig, VisionConfig
 from mmserve.loading.loader import Loader
-from mmserve.loading.transformers_config import decoder_config
-from mmserve.models.family import TextFamily
 from mmserve.models.qwen2_vl import Qwen2VL, block_names, load_patch_embedding, qwen_vision_config
+from mmserve.models.qwen3 import Qwen3
 from mmserve.vision.layers import LayerNorm, Merger, load_blocks
 from mmserve.vision.position_embedding import PositionEmbedding
 from mmserve.vision.settings import activation
 from mmserve.vision.tower import Tower
 
 
-class Qwen3VLText(TextFamily):
+class Qwen3VLText(Qwen3):
     model_type = "qwen3_vl_text"
     title = ""
 
-    def decoder_config(self, config: Any) -> DecoderConfig:
-        return decoder_config(
-            config,
-            mrope_section=(24, 20, 20),
-            mrope_interleaved=True,
-            qk_norm=True,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
+    def decoder_config(self, config: Any, **features: Any) -> DecoderConfig:
+        return super().decoder_config(
+            config, mrope_section=(24, 20, 20), mrope_interleaved=True, **features
         )
 
 
 class Qwen3VL(Qwen2VL):
     model_type = "qwen3_vl"
-    title = "dense Qwen3-VL"
+    title = "Qwen3-VL"
 
     def vision_config(self, config: Any, folder: Path) -> VisionConfig:
         vision = config.vision_config
@@ -43,8 +37,11 @@ class Qwen3VL(Qwen2VL):
             intermediate_size=vision.intermediate_size,
             activation=activation(vision.hidden_act),
             position_table_side=math.isqrt(vision.num_position_embeddings),
-            deepstack_layers=tuple(vision.deepstack_visual_indexes),
+            deepstack_layers=self.deepstack_layers(vision),
         )
+
+    def deepstack_layers(self, vision_config: Any) -> tuple[int, ...]:
+        return tuple(vision_config.deepstack_visual_indexes)
 
     def load_tower(self, loader: Loader, config: VisionConfig, output_size: int) -> Tower:
         def merger(prefix: str, norm_width: int) -> Merger:

@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE head, whose KV cache uses the same page numbers as the target's.
+"""Drafts with an EAGLE or MTP head, whose KV cache uses the same page numbers as the target's.
 
 Slot i of the head's cache holds (hidden state i - 1, token i). A page therefore depends only on
 the tokens that its prefix key covers, and a request's drafts are the same whichever request filled

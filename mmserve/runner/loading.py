@@ -17,8 +17,8 @@ from mmserve.loading.loader import Loader
 from mmserve.loading.weights import DummyWeights, Weights
 from mmserve.models.checkpoint import check_all_read, open_weights
 from mmserve.models.registry import find_text_family, vision_family
-from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head
-from mmserve.spec.head_files import bundled_head, find_head, read_head
+from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head, MtpHead
+from mmserve.spec.head_files import bundled_head, find_head, mtp_head_config, read_head
 from mmserve.vision.tower import Tower
 
 
@@ -77,6 +77,12 @@ def _load_head(
 ) -> tuple[DraftHead | None, int]:
     if options.draft in ("none", "ngram"):
         return None, 0
+    if options.draft == "auto" and target.decoder.has_mtp_head:
+        loader = replace(target_loader, num_bytes=0)
+        try:
+            return MtpHead(mtp_head_config(target, options), decoder, loader), loader.num_bytes
+        except ConfigError as error:
+            raise ConfigError(f"cannot use the MTP head, so try draft ngram: {error}") from error
     try:
         folder: Path | None = (
             bundled_head(target) if options.draft == "auto" else find_head(options.draft)
@@ -100,3 +106,6 @@ class _WeightsWithProgress:
     def get(self, name: str, *shape: int) -> Tensor:
         self.progress.update(self.progress.n != self.progress.total)  # a tied tensor is read twice
         return self.weights.get(name, *shape)
+
+    def stored_shape(self, name: str) -> torch.Size | None:
+        return self.weights.stored_shape(name)

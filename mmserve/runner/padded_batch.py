@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import AttentionBatch, AttentionMetadata
+from mmserve.kernels.interface import STATE_COLUMNS, AttentionBatch, AttentionMetadata
 from mmserve.runner.loading import Model
 from mmserve.runner.prefill import ForwardBatch
 from mmserve.runner.tables import RequestTables
@@ -16,7 +16,7 @@ from mmserve.runner.tables import RequestTables
 class PaddedBatches:
     """One ForwardBatch for each bucket of token counts, all of them views of the same buffers.
 
-    Padding tokens belong to no sequence and write no KV, so their values do not matter.
+    Padding tokens belong to no sequence and write no KV or state, so their values do not matter.
     """
 
     def __init__(
@@ -29,7 +29,8 @@ class PaddedBatches:
 
         num_embeds = 1 + len(vision.deepstack_layers if vision else ())
         embeds = zeros(num_embeds, max_tokens, config.hidden_size, dtype=model.kernels.dtype)
-        cos_sin, slots = zeros(max_tokens, config.head_dim, dtype=torch.float32), zeros(max_tokens)
+        cos_sin = zeros(max_tokens, config.rope.rotary_dim, dtype=torch.float32)
+        slots, state_slots = zeros(max_tokens), zeros(max_tokens, STATE_COLUMNS)
         largest = AttentionBatch(
             query_starts=zeros(max_tokens + 1),
             req_indexes=zeros(max_tokens),
@@ -53,9 +54,15 @@ class PaddedBatches:
                 max_query_len=num_tokens,
             )
             inputs_embeds, *deepstack = embeds[:, :num_tokens]
-            metadata = AttentionMetadata(cos_sin[:num_tokens], slots[:num_tokens], attention)
+            metadata = AttentionMetadata(
+                cos_sin[:num_tokens],
+                slots[:num_tokens],
+                attention,
+                state_slots[:num_tokens] if config.delta_net else None,
+            )
             self._buckets.append(ForwardBatch(inputs_embeds, metadata, tuple(deepstack)))
         slots.fill_(-1)
+        state_slots.fill_(-1)
 
     def __iter__(self) -> Iterator[ForwardBatch]:
         """Each bucket, the largest first."""
@@ -76,6 +83,8 @@ class PaddedBatches:
                 buffer[:num_tokens] = values
         padded.metadata.cos_sin[:num_tokens] = batch.metadata.cos_sin
         padded.metadata.slots.fill_(-1)[:num_tokens] = batch.metadata.slots
+        if padded.metadata.state_slots is not None and batch.metadata.state_slots is not None:
+            padded.metadata.state_slots.fill_(-1)[:num_tokens] = batch.metadata.state_slots
         target.query_starts.fill_(num_tokens)[: len(source.query_starts)] = source.query_starts
         target.req_indexes[: len(source.req_indexes)] = source.req_indexes
         target.tree_starts[: len(source.tree_starts)] = source.tree_starts

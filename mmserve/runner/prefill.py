@@ -15,6 +15,7 @@ from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
 from mmserve.runner.scheduler_output import Prefill
+from mmserve.runner.states import prefill_slots
 from mmserve.runner.tables import RequestTables
 
 
@@ -44,9 +45,12 @@ class ForwardBatch:
             max_query_len=max(a.max_query_len, b.max_query_len),
         )
         cos_sin = torch.cat([first.cos_sin, second.cos_sin])
+        slots, state_slots = torch.cat([first.slots, second.slots]), None
+        if first.state_slots is not None and second.state_slots is not None:
+            state_slots = torch.cat([first.state_slots, second.state_slots])
         return ForwardBatch(
             torch.cat([self.inputs_embeds, decodes.inputs_embeds]),
-            AttentionMetadata(cos_sin, torch.cat([first.slots, second.slots]), attention),
+            AttentionMetadata(cos_sin, slots, attention, state_slots),
             tuple(F.pad(embeds, (0, 0, 0, decodes.num_tokens)) for embeds in self.deepstack),
         )
 
@@ -89,9 +93,11 @@ class PrefillBatch:
                 for target, part in zip(embeds, parts, strict=True):
                     target.narrow(0, start + image.offset, len(part)).copy_(part)
         cos_sin = rope.cos_sin(self._upload_joined([p.positions[:, 1:] for p in self._prefills]))
-        return ForwardBatch(
-            embeds[0], AttentionMetadata(cos_sin, self._slots, self._attention), tuple(embeds[1:])
-        )
+        state_slots = None
+        if model.decoder.delta_net:
+            state_slots = self._upload(np.vstack([prefill_slots(p) for p in self._prefills]))
+        metadata = AttentionMetadata(cos_sin, self._slots, self._attention, state_slots)
+        return ForwardBatch(embeds[0], metadata, tuple(embeds[1:]))
 
     def accepted_tokens(self, inputs_embeds: Tensor, aux_hidden_states: Tensor) -> AcceptedTokens:
         """For the drafter. Every token of a prefill counts as accepted."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import AttentionMetadata
+from mmserve.kernels.interface import AttentionMetadata, CacheGroups
 from mmserve.kernels.transfer import AsyncHostCopy, staged, upload
 from mmserve.layers.rope import RopeTable
 from mmserve.runner.drafter import AcceptedTokens, Drafter, NgramDrafter
@@ -26,6 +26,7 @@ from mmserve.runner.loading import Model
 from mmserve.runner.padded_batch import PaddedBatches
 from mmserve.runner.prefill import ForwardBatch, PrefillBatch
 from mmserve.runner.scheduler_output import SamplingBatch, SamplingFlags, SchedulerOutput
+from mmserve.runner.states import RecurrentStates, StateSizes
 from mmserve.runner.tables import RequestTables, SeqState
 from mmserve.runner.verifier import SamplerOutput, TreeVerifier
 from mmserve.sampling.sampler import Sampler
@@ -77,17 +78,22 @@ class Runner:
         patches_per_call: int,
         graphs: Graphs | None = None,
         make_drafter: DrafterFactory | None = None,
+        state_sizes: StateSizes | None = None,
     ) -> None:
-        """By default, the drafter is the model's EAGLE head, or n-gram lookup if it has none."""
+        """By default, the drafter is the model's head, or n-gram lookup if it has none.
+
+        A hybrid model needs `state_sizes`.
+        """
         self._model, self.tables, self._graphs = model, tables, graphs
         config, kernels = model.config.decoder, model.kernels
         self._rope = RopeTable(config.rope, tables.max_length, kernels.device)
         self.sampler = Sampler(kernels, tables.num_reqs, config.vocab_size)
         self._verifier = TreeVerifier(self.sampler, tables, model.ranks)
         self.drafter = (make_drafter or self._default_drafter)(tables)
-        self.cache = kernels.new_cache(
-            config.num_layers, tables.num_pages, model.decoder.num_kv_heads, config.head_dim
-        )
+        head_shape = model.decoder.num_kv_heads, config.head_dim
+        kv = kernels.new_cache(config.num_attention_layers, tables.num_pages, *head_shape)
+        self._states = RecurrentStates(model, tables, state_sizes) if state_sizes else None
+        self.caches = CacheGroups(kv, self._states.cache if self._states else None)
         self.image_embeddings = ImageEmbeddings(model, patches_per_call)
         # This is the only input of the decode graphs. They read everything else from the tables.
         max_batch_size = padded_size(tables.dummy_req_index)
@@ -105,6 +111,8 @@ class Runner:
             self.sampler.add_requests({new.req_index: new.settings for new in step.new_requests})
         if step.new_pages:
             self.tables.add_pages(step.new_pages)
+        if self._states:
+            self._states.update(step)
         if step.images:
             self.image_embeddings.encode(step.images)
         for image_slice in step.image_slices:
@@ -236,6 +244,7 @@ class Runner:
             self._rope.of_text((seqs.root_positions[:, None] + trees.depths).flatten()),
             seqs.slots[:, : trees.depths.shape[1]].contiguous().flatten(),
             self.tables.tree_attention(seqs, trees.depths, trees.paths, tree_config),
+            self._states.decode_slots(seqs, trees.depths.shape[1]) if self._states else None,
         )
         inputs_embeds = self._model.decoder.embed(trees.token_ids.clamp(min=0).flatten())
         return seqs, trees, ForwardBatch(self._to_buffer("decode inputs", inputs_embeds), metadata)
@@ -252,12 +261,14 @@ class Runner:
 
     def _plan_attention(self, batch: ForwardBatch, replayed: bool) -> None:
         heads = self._model.decoder.num_heads
-        self._model.kernels.plan_attention(batch.metadata.attention, self.cache, heads, replayed)
+        self._model.kernels.plan_attention(
+            batch.metadata.attention, self.caches.kv, heads, replayed
+        )
 
     def _run_decoder(self, batch: ForwardBatch) -> HiddenStates:
         aux_layers = self.drafter.aux_hidden_layers
         hidden, aux = self._model.decoder.forward(
-            batch.inputs_embeds, self.cache, batch.metadata, batch.deepstack, aux_layers
+            batch.inputs_embeds, self.caches, batch.metadata, batch.deepstack, aux_layers
         )
         return hidden, torch.cat(aux, dim=1) if aux else None
 
@@ -272,7 +283,7 @@ class Runner:
         return self._run_stage("sample", graph_key, partial(self._sample, pending, grammars))
 
     def _sample(self, pending: PendingSample, grammars: Grammars | None) -> SamplerOutput:
-        """Sample and verify, move the accepted nodes' KV into place, and extend the drafter."""
+        """Sample and verify, commit the accepted path to the caches, and extend the drafter."""
         drafts, seqs = pending.drafts, pending.drafts.seqs
         logits = self._model.decoder.lm_head.logits(pending.hidden_states)
         walk = self._grammar_walk(drafts, grammars) if grammars else None
@@ -282,7 +293,9 @@ class Runner:
         slots = seqs.slots[:, :path_len].contiguous()
         if drafts.tree_config.topk > 1 and path_len > 1:  # A chain's KV is in place already.
             nodes = output.nodes.where(depths < output.num_new_tokens[:, None], depths)
-            self._model.kernels.move_slots(self.cache, seqs.slots.gather(1, nodes), slots)
+            self._model.kernels.move_slots(self.caches.kv, seqs.slots.gather(1, nodes), slots)
+        if self._states:
+            self._states.commit(seqs, drafts.trees.depths.shape[1], output)
         if pending.for_drafter:
             inputs_embeds, aux = (
                 gather_nodes(values.view(num_seqs, -1, values.shape[1]), output.nodes).flatten(0, 1)

@@ -21,6 +21,9 @@ class NewRequest:
     max_length: int
     position_offset: int  # After the prompt, a token's RoPE position is its index plus this.
     settings: SamplerSettings
+    # For a hybrid model: the slot of its recurrent state, and of any snapshot to copy there.
+    state_slot: int = -1
+    snapshot_slot: int = -1
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Prefill:
     slots: NDArray[np.int32]  # -1 in a page from the prefix cache, which must not be written
     positions: NDArray[np.int32]  # [3, 1 + tokens], beginning with the token before `start`
     images: list[ImageChunk]
+    # For a hybrid model: its slot, and each snapshot to take, as a token's index and a slot.
+    state_slot: int = -1
+    snapshots: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -73,5 +79,7 @@ class SchedulerOutput:
     # The sequences whose prompt ends in this step, and which sample their first token.
     finished_prefills: SamplingBatch = field(default_factory=SamplingBatch)
     decodes: SamplingBatch = field(default_factory=SamplingBatch)
+    # Each is a req_index, and the token index and slot of the next snapshot in its answer.
+    decode_snapshots: list[tuple[int, int, int]] = field(default_factory=list)
     tree_config: DraftTreeConfig = NO_DRAFT
     digests_to_drop: list[bytes] = field(default_factory=list)  # images to free after the step

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from mmserve.scheduler.encoder_cache import EncoderBatch, EncoderLimits
 from mmserve.scheduler.sequence import Sequence
+from mmserve.scheduler.states import Snapshot, StateLimits
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class SchedulerLimits:
     encoder: EncoderLimits
     prefix_caching: bool = True
     max_decode_tokens: int = sys.maxsize  # in one step, drafts included
+    states: StateLimits | None = None  # for a hybrid model
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class PrefillChunk:
     sequence: Sequence
     start: int
     end: int
+    snapshots: list[Snapshot] = field(default_factory=list)
 
 
 @dataclass
@@ -47,6 +50,7 @@ class ScheduledBatch:
     # Each is a req_index, an index in that sequence's page table, and the page to put there.
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)
     decode_seqs: list[Sequence] = field(default_factory=list)
+    decode_snapshots: list[tuple[int, int, int]] = field(default_factory=list)  # req_index first
     chunks: list[PrefillChunk] = field(default_factory=list)
     # The sequences whose prompt ends in this step, and which sample their first token.
     finished_prefills: list[Sequence] = field(default_factory=list)

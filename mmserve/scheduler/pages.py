@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """Reference-counted pages. A freed page stays in the prefix cache until it is reused."""
+    """Reference-counted pages. A freed page stays in the prefix cache until it is reused.
+
+    A hybrid model has a second pool, whose pages are the slots of its recurrent states.
+    """
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
@@ -18,6 +21,9 @@ class PagePool:
     @property
     def num_free(self) -> int:
         return len(self._unkeyed) + len(self._evictable)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_of
 
     def lookup(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix of these keys."""
@@ -62,6 +68,18 @@ class PagePool:
         """Add a full page to the prefix cache, unless another page already has this key."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+
+    def touch(self, key: bytes) -> int | None:
+        """The page with this key, if there is one. It becomes the last to be evicted."""
+        if (page := self._page_of.get(key)) in self._evictable:
+            self._evictable.move_to_end(page)
+        return page
+
+    def discard(self, key: bytes) -> None:
+        """Take a free page out of the prefix cache, so that it is reused first."""
+        if (page := self._page_of.get(key)) in self._evictable:
+            del self._evictable[page], self._page_of[key], self._key_of[page]
+            self._unkeyed.append(page)
 
     def reset_prefix_cache(self) -> None:
         self._unkeyed += self._evictable

@@ -7,10 +7,12 @@ sequences are uncertain.
 """
 
 import heapq
+import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 from mmserve.config import PAGE_SIZE
 from mmserve.scheduler.batch import PrefillChunk, ScheduledBatch, SchedulerLimits, SpecBudget
@@ -18,6 +20,7 @@ from mmserve.scheduler.encoder_cache import EncoderBatch, EncoderCache
 from mmserve.scheduler.fair_queue import FairQueue
 from mmserve.scheduler.pages import PagePool
 from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams
+from mmserve.scheduler.states import StatePool
 
 _DECODE_SHARE = 0.75  # the most of a step's tokens that decodes may take while prompts wait
 _SEQ_COST = 128  # what fair queuing charges for each sequence, in prefill tokens
@@ -38,13 +41,20 @@ class _MaskBudget:
         return True
 
 
+class _Hit(NamedTuple):
+    """What the prefix cache has of a sequence."""
+
+    pages: list[int]
+    num_skipped: int  # The pages that need no computing: all, or for a hybrid up to a snapshot.
+
+
 @dataclass
 class _PrefillState:
     """Working state while one step's prefills are scheduled and waiting sequences are admitted."""
 
     batch: ScheduledBatch
     spec: SpecBudget
-    producers: dict[bytes | None, Sequence]  # by page key, the sequence that will fill that page
+    producers: dict[bytes | None, Sequence]  # by key, who will compute that page or snapshot
     scheduled: set[Sequence] = field(default_factory=set)
     skipped: list[Sequence] = field(default_factory=list)  # that wait for a producer's page
     preempted: list[Sequence] = field(default_factory=list)
@@ -56,12 +66,16 @@ class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
+        self.states = limits.states and StatePool(limits.states, limits.prefix_caching)
         self.encoder_cache = EncoderCache(limits.encoder)
         self.waiting = FairQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.num_preemptions = 0
         self._num_running = Counter[str]()  # by client
-        self._free_req_indexes = list(reversed(range(limits.max_num_seqs)))
+        max_running = min(
+            limits.max_num_seqs, limits.states.num_slots if limits.states else sys.maxsize
+        )
+        self._free_req_indexes = list(reversed(range(max_running)))
         # For round-robin when not all sequences can decode: by req_index, when each was picked.
         self._last_decoded = [0] * limits.max_num_seqs
         self._decode_clock = 0
@@ -76,7 +90,7 @@ class Scheduler:
 
     def add(self, group: SequenceGroup) -> None:
         first = group.create_next()
-        start, end = len(self._cached_pages(first)) * PAGE_SIZE, len(first.token_ids)
+        start, end = self._lookup(first).num_skipped * PAGE_SIZE, len(first.token_ids)
         images = (i for i in first.images_in(start, end) if i not in self.encoder_cache)
         cost = _SEQ_COST + end - start + sum(map(self.limits.encoder.work_of, images))
         self.waiting.add(first, cost, group.num_uncreated * self._cost_of_next_choice(first))
@@ -100,6 +114,9 @@ class Scheduler:
         # Admitting a sequence may have preempted some of those that were picked.
         batch.decode_seqs = [sequence for sequence in decode_seqs if sequence.req_index >= 0]
         for sequence in batch.decode_seqs:
+            if self.states:
+                snapshots = self.states.snapshots_in_decode(sequence, spec.max_new_tokens)
+                batch.decode_snapshots += [(sequence.req_index, *each) for each in snapshots]
             sequence.num_pending_tokens += spec.max_new_tokens
         batch.digests_to_drop = self.encoder_cache.trim() + self.abandon_images()
         return batch
@@ -122,6 +139,8 @@ class Scheduler:
             page = sequence.num_published_pages
             self.pool.publish(sequence.pages[page], sequence.page_key(page))
             sequence.num_published_pages += 1
+        if self.states:
+            self.states.publish(sequence, num_tokens)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.remaining_cost:
@@ -130,8 +149,16 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self._stop_running(sequence)
-        if not self.running and self.pool.num_free != self.pool.num_pages:
-            raise RuntimeError(f"{self.pool.num_pages - self.pool.num_free} KV pages were lost")
+        for name, pool in () if self.running else self._pools().items():
+            if pool.num_free != pool.num_pages:
+                raise RuntimeError(f"{pool.num_pages - pool.num_free} {name} were lost")
+
+    def reset_prefix_cache(self) -> None:
+        for pool in self._pools().values():
+            pool.reset_prefix_cache()
+
+    def _pools(self) -> dict[str, PagePool]:
+        return {"KV pages": self.pool} | ({"states": self.states.pool} if self.states else {})
 
     def preempt_all(self) -> None:
         """Recover from a step that failed midway, after which no cached value can be trusted.
@@ -144,12 +171,14 @@ class Scheduler:
             self._requeue(sequence)
         for sequence in self.waiting:
             sequence.num_pending_tokens = 0
-        self.pool.reset_prefix_cache()
+        self.reset_prefix_cache()
         self.abandon_images()
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.free(sequence.pages)
+        if self.states:
+            self.states.free(sequence)
         self._free_req_indexes.append(sequence.req_index)
         self._num_running[sequence.client_id] -= 1
         if not self._num_running[sequence.client_id]:
@@ -214,9 +243,10 @@ class Scheduler:
         self, batch: ScheduledBatch, prefills: list[Sequence], spec: SpecBudget
     ) -> None:
         """Spend the rest of the budget on running prefills and waiting sequences, by priority."""
-        state = _PrefillState(
-            batch, spec, {self._next_key(s, s.num_published_pages): s for s in prefills}
-        )
+        producers = {self._next_key(s, s.num_published_pages): s for s in prefills}
+        if self.states:
+            producers |= {self.states.fork_key(s): s for s in prefills}
+        state = _PrefillState(batch, spec, producers)
         queued = takewhile(lambda _: state.is_admitting, self.waiting.in_order())
         for sequence in heapq.merge(prefills, queued, key=_PRIORITY):
             if batch.token_budget <= 0:
@@ -239,40 +269,47 @@ class Scheduler:
                 self.encoder_cache.touch(image)
 
     def _admit(self, state: _PrefillState, sequence: Sequence) -> None:
-        cached = self._cached_pages(sequence)
-        next_key = self._next_key(sequence, len(cached))
-        if next_key and (producer := state.producers.get(next_key)) and producer.req_index >= 0:
-            # Another sequence is computing its next page, which will soon be a cache hit. So this
-            # one waits, and the producer runs with its priority.
+        hit = self._lookup(sequence)
+        # The keys of what it would compute first: a page, and a snapshot that its hit lacked.
+        keys = [self._next_key(sequence, len(hit.pages))]
+        if hit.num_skipped < len(hit.pages):
+            keys.append(sequence.page_key(len(hit.pages) - 1))
+        producers = (state.producers.get(key) for key in keys if key)
+        if producer := next((p for p in producers if p and p.req_index >= 0), None):
+            # Another sequence is computing that, so it will soon be a cache hit. This one waits,
+            # and the producer runs with its priority.
             self.waiting.remove(sequence)
             state.skipped.append(sequence)
             self._add_chunk(state, producer)
-        elif pages := self._try_allocate(state, sequence, cached):
-            state.producers[next_key] = sequence
-            self._start_running(state, sequence, len(cached))
+        elif pages := self._try_allocate(state, sequence, hit):
+            state.producers |= dict.fromkeys(keys, sequence)
+            self._start_running(state, sequence, hit)
             _append_pages(state.batch, sequence, pages)
             self._add_chunk(state, sequence)
         elif not self._num_running[sequence.client_id]:
             state.is_admitting = False  # Otherwise smaller prompts could starve this one.
 
     def _try_allocate(
-        self, state: _PrefillState, sequence: Sequence, cached: list[int]
+        self, state: _PrefillState, sequence: Sequence, hit: _Hit
     ) -> list[int] | None:
         """Allocate its pages, preempting others if that is fair. Returns None if it must wait."""
         if sequence.num_pending_tokens:  # It was preempted, and its last step is still in flight.
             return None
-        images = sequence.images_in(len(cached) * PAGE_SIZE, len(sequence.token_ids))
+        images = sequence.images_in(hit.num_skipped * PAGE_SIZE, len(sequence.token_ids))
         if state.batch.encoder.work_left <= 0 and any(i not in self.encoder_cache for i in images):
             return None  # It would only hold pages while it waits for the encoder.
         mask_seconds = sequence.group.shared.mask_seconds
         if sequence.grammar and not state.first_masks.take(sequence, mask_seconds):
             return None
+        cached = hit.pages
         num_new = _pages_needed(sequence, state.spec) - len(cached)
         if (shortfall := self.pool.shortfall(num_new, cached)) or not self._free_req_indexes:
             for victim in self._victims(state, sequence, shortfall, cached):
                 self._preempt(state.batch, victim)
                 state.preempted.append(victim)
-        return self.pool.allocate(num_new, cached) if self._free_req_indexes else None
+        if not self._free_req_indexes or (self.states and not self.states.pool.num_free):
+            return None  # Snapshots that are being taken hold their slots for a few steps.
+        return self.pool.allocate(num_new, cached)
 
     def _victims(
         self, state: _PrefillState, newcomer: Sequence, num_pages: int, cached: list[int]
@@ -295,16 +332,18 @@ class Scheduler:
                     return victims
         return []
 
-    def _start_running(
-        self, state: _PrefillState, sequence: Sequence, num_cached_pages: int
-    ) -> None:
+    def _start_running(self, state: _PrefillState, sequence: Sequence, hit: _Hit) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._num_running[sequence.client_id] += 1
         state.batch.new_seqs.append(sequence)
         sequence.req_index = self._free_req_indexes.pop()
-        sequence.num_published_pages = num_cached_pages
-        sequence.num_shared_tokens = num_cached = num_cached_pages * PAGE_SIZE
+        if self.states:
+            slots = self.states.allocate(sequence, hit.num_skipped, len(hit.pages))
+            sequence.state_slot, sequence.snapshot_slot = slots
+        sequence.num_published_pages = len(hit.pages)
+        sequence.num_shared_tokens = len(hit.pages) * PAGE_SIZE
+        num_cached = hit.num_skipped * PAGE_SIZE
         sequence.num_computed_tokens = max(0, num_cached - state.spec.needs_hidden_states)
         if sequence.num_cached_tokens is None:  # It starts for the first time.
             sequence.num_cached_tokens = num_cached
@@ -315,8 +354,11 @@ class Scheduler:
     def _cost_of_next_choice(self, sequence: Sequence) -> int:
         return _SEQ_COST + len(sequence.token_ids) - self._num_cacheable_pages(sequence) * PAGE_SIZE
 
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        return self.pool.lookup(map(sequence.page_key, range(self._num_cacheable_pages(sequence))))
+    def _lookup(self, sequence: Sequence) -> _Hit:
+        pages = self.pool.lookup(map(sequence.page_key, range(self._num_cacheable_pages(sequence))))
+        if self.states:
+            return _Hit(pages, self.states.longest_hit(sequence, len(pages)))
+        return _Hit(pages, len(pages))
 
     def _num_cacheable_pages(self, sequence: Sequence) -> int:
         # The last token is always computed, for its logits.
@@ -335,7 +377,8 @@ class Scheduler:
         start, goal = sequence.num_computed_tokens, len(sequence.token_ids) - sequence.has_output
         end = self._schedule_images(batch, sequence, start, min(goal, start + batch.token_budget))
         if end > start:
-            batch.chunks.append(PrefillChunk(sequence, start, end))
+            snapshots = self.states.snapshots_in_chunk(sequence, start, end) if self.states else []
+            batch.chunks.append(PrefillChunk(sequence, start, end, snapshots))
             batch.token_budget -= end - start
         sequence.is_decoding = end == goal
         work = end - start + batch.encoder.work_done - encoder_work

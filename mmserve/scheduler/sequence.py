@@ -81,6 +81,8 @@ class Sequence:
         # While it runs:
         self.req_index = -1  # its entry in the runner's tables, or -1 while it waits
         self.pages: list[int] = []
+        # For a hybrid model: the slot of its recurrent state, and of the snapshot it starts from.
+        self.state_slot = self.snapshot_slot = -1
         self.num_shared_tokens = 0  # in pages from the prefix cache, which it never writes
         self.num_computed_tokens = 0  # Once it decodes, this lags by up to a page.
         self.num_published_pages = 0  # that have been offered to the prefix cache

@@ -1,15 +1,16 @@
-"""The forward pass of EAGLE draft heads: one decoder layer over a state and a token."""
+"""The forward pass of EAGLE and MTP draft heads: one decoder layer over a state and a token."""
 
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import AttentionMetadata, KVCache
+from mmserve.kernels.interface import AttentionMetadata, CacheGroups, KVCache
 from mmserve.layers.attention import Attention
 from mmserve.layers.decoder import Decoder
 from mmserve.layers.linear import Embedding, Linear
 from mmserve.layers.mlp import Mlp
+from mmserve.layers.moe import Moe
 from mmserve.loading.loader import Loader
 from mmserve.loading.weights import StoredWeights
 from mmserve.spec.head_files import HeadConfig, target_token_ids
@@ -18,23 +19,21 @@ from mmserve.spec.head_files import HeadConfig, target_token_ids
 class DraftHead(ABC):
     name: str
 
-    def __init__(
-        self, config: HeadConfig, weights: StoredWeights, target: Decoder, loader: Loader
-    ) -> None:
+    def __init__(self, config: HeadConfig, target: Decoder, loader: Loader, prefix: str) -> None:
+        """`prefix` names the head's one layer."""
         self.config, self.kernels = config, loader.kernels
         layer, hidden = config.layer, config.layer.hidden_size
-        self._eps = layer.rms_norm_eps
-        self._embed = target.embed
-        if "embed_tokens.weight" in weights:
-            self._embed = Embedding(loader, target.config.vocab_size, hidden)
+        self._eps, self._embed = layer.rms_norm_eps, target.embed
         width = 2 * hidden if config.is_eagle3 else hidden
-        self._attention = Attention(loader, layer, "layers.0.self_attn", width)
+        self._attention = Attention(loader, layer, f"{prefix}.self_attn", width)
         self.num_kv_heads = self._attention.num_kv_heads
-        self._mlp_norm = loader.norm("layers.0.post_attention_layernorm", hidden)
-        self._mlp = Mlp(loader, layer, "layers.0.mlp")
+        self._mlp_norm = loader.norm(
+            f"{prefix}.post_attention_layernorm", hidden, layer.zero_centered_norms
+        )
+        self._mlp = (Moe if layer.moe else Mlp)(loader, layer, f"{prefix}.mlp")
         # The target's id for each column of the logits.
-        self.token_ids = target_token_ids(weights, layer.vocab_size, target.config.vocab_size).to(
-            self.kernels.device, torch.int32
+        self.token_ids = torch.arange(
+            layer.vocab_size, dtype=torch.int32, device=self.kernels.device
         )
 
     def embed(self, token_ids: Tensor, target_inputs: Tensor | None = None) -> Tensor:
@@ -54,7 +53,7 @@ class DraftHead(ABC):
     ) -> tuple[Tensor, Tensor]:
         """One draft step: each token's next hidden state and logits. May overwrite `states`."""
         x, residual = self._combine(states, embeddings)
-        x = self._attention(x, cache, 0, metadata)
+        x = self._attention(x, CacheGroups(cache), 0, metadata)
         x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
         return self._read_out(residual.add_(x))
 
@@ -71,7 +70,52 @@ class DraftHead(ABC):
         """The next states and the logits."""
 
 
-class Eagle1Head(DraftHead):
+class MtpHead(DraftHead):
+    """Multi-token prediction: a layer of the target's own kind, from the target's checkpoint."""
+
+    name = "mtp"
+
+    def __init__(self, config: HeadConfig, target: Decoder, loader: Loader) -> None:
+        super().__init__(config, target, loader, "mtp.layers.0")
+        hidden = config.layer.hidden_size
+
+        def norm(name: str) -> Tensor:
+            return loader.norm(f"mtp.{name}", hidden, config.layer.zero_centered_norms)
+
+        self._embedding_norm = norm("pre_fc_norm_embedding")
+        self._state_norm = norm("pre_fc_norm_hidden")
+        self._fc = Linear(loader, "mtp.fc", hidden, 2 * hidden)
+        self._input_norm, self._norm = norm("layers.0.input_layernorm"), norm("norm")
+        self._lm_head = target.lm_head
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings = self.kernels.rms_norm(embeddings, self._embedding_norm, self._eps)
+        states = self.kernels.rms_norm(states, self._state_norm, self._eps)
+        residual = self._fc(torch.cat([embeddings, states], dim=1))
+        return self.kernels.rms_norm(residual, self._input_norm, self._eps), residual
+
+    def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        states = self.kernels.rms_norm(residual, self._norm, self._eps)
+        return states, self._lm_head.logits(states)
+
+
+class EagleHead(DraftHead):
+    """A head with files of its own, which may hold embeddings and a smaller vocabulary."""
+
+    def __init__(
+        self, config: HeadConfig, weights: StoredWeights, target: Decoder, loader: Loader
+    ) -> None:
+        super().__init__(config, target, loader, "layers.0")
+        layer, vocab_size = config.layer, target.config.vocab_size
+        if "embed_tokens.weight" in weights:
+            self._embed = Embedding(loader, vocab_size, layer.hidden_size)
+        self.token_ids.copy_(target_token_ids(weights, layer.vocab_size, vocab_size))
+
+
+class Eagle1Head(EagleHead):
     """EAGLE-1 and -2: predicts the target's final state, and borrows its `lm_head`."""
 
     name = "eagle"
@@ -95,7 +139,7 @@ class Eagle1Head(DraftHead):
         return residual, self._lm_head.logits(residual)
 
 
-class Eagle3Head(DraftHead):
+class Eagle3Head(EagleHead):
     """EAGLE-3: reads several of the target's layers, and has its own, smaller vocabulary."""
 
     name = "eagle3"

@@ -32,11 +32,25 @@ class HeadConfig:
     aux_hidden_layers: tuple[int, ...]
     flat_positions: bool  # it uses token indexes as positions, and not M-RoPE's
     image_token_id: int | None  # set if the head reads the target's input at these tokens
-    norm_before_residual: bool
-    norm_before_fc: bool
-    fc_norm: bool
-    norm_output: bool
-    unused_tensors: tuple[str, ...]  # glob patterns
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    unused_tensors: tuple[str, ...] = ()  # glob patterns
+
+
+def mtp_head_config(target: ModelConfig, options: EngineOptions) -> HeadConfig:
+    """The head was trained with its target, on the same image embeddings and positions."""
+    rope = target.decoder.rope
+    if options.draft_positions == "index":
+        rope = replace(rope, axes=(0,) * len(rope.axes))
+    return HeadConfig(
+        is_eagle3=False,
+        layer=replace(target.decoder, num_layers=1, rope=rope, delta_net=None, recurrent_layers=()),
+        aux_hidden_layers=(FINAL_STATE,),
+        flat_positions=not any(rope.axes),
+        image_token_id=target.vision.image_token_id if target.vision else None,
+    )
 
 
 def target_token_ids(
@@ -219,10 +233,11 @@ def _aux_hidden_layers(config: dict[str, Any], num_layers: int) -> tuple[int, ..
 def _rope(settings: dict[str, Any], head_dim: int, target: ModelConfig, mode: str) -> RopeConfig:
     context = {"original_max_position_embeddings": settings.get("max_position_embeddings", 2048)}
     values = context | rope_parameters(settings)
-    rope = rope_config(values, head_dim, interleaved=values.get("mrope_interleaved", False))
+    interleaved = values.get("mrope_interleaved", False)
+    rope = rope_config(values, head_dim, interleaved=interleaved, partial=True)
     if mode == "index":
         return replace(rope, axes=(0,) * len(rope.axes))
     if mode == "mrope" and not any(rope.axes):
-        _require_equal("head_dim", head_dim, target.decoder.head_dim)
+        _require_equal("rotating head_dim", rope.rotary_dim, target.decoder.rope.rotary_dim)
         return replace(rope, axes=target.decoder.rope.axes)
     return rope

@@ -44,6 +44,9 @@ def new_head(
 
     rope = rope_config({"rope_type": "default", "rope_theta": ROPE_THETA}, decoder.head_dim)
     layer = replace(decoder, rope=rope)
+    if moe := decoder.moe:  # The head's MLP is as wide as the experts that one token uses.
+        width = moe.experts_per_token * moe.intermediate_size + moe.shared_intermediate_size
+        layer = replace(layer, intermediate_size=width)
     torch.manual_seed(0)
     frozen = embeddings.to(device, copy=True), lm_head[vocabulary].to(device)
     return TrainableHead(layer, *frozen, feature_scale).to(device)

@@ -39,7 +39,7 @@ def test_the_others_keep_their_answers(qwen, drafters, monkeypatch, kernel, loop
     expected = [harness.add(request) for request in requests]
     harness.finish()
     harness.engine.flush_cache()
-    harness.engine.runner.cache.keys.fill_(torch.nan)
+    harness.engine.runner.caches.kv.keys.fill_(torch.nan)
 
     rng = random.Random(kernel)
     failures = {rng.randrange(60 if kernel == "linear" else 12) for _ in range(2)}

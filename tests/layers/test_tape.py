@@ -8,10 +8,17 @@ import torch
 from mmserve.check.pool import TREE, Pool, Query, ancestry, normal, random_cos_sin
 from mmserve.config import ConfigError, DecoderConfig, EngineOptions, RopeConfig
 from mmserve.kernels.cpu import CpuKernels
-from mmserve.kernels.interface import AttentionMetadata
+from mmserve.kernels.interface import (
+    DRAFT,
+    READ,
+    STATE_COLUMNS,
+    WRITE,
+    AttentionMetadata,
+    CacheGroups,
+)
 from mmserve.kernels.placeholders import Placeholder, Variable
 from mmserve.layers.decoder import FINAL_STATE, Decoder
-from mmserve.layers.decoder_layer import dense_layer
+from mmserve.layers.decoder_layer import standard_layer
 from mmserve.loading.loader import Loader
 from mmserve.loading.weights import DummyWeights
 from mmserve.models.model_config import load_model_config
@@ -43,7 +50,7 @@ WEIGHT = torch.linspace(0.5, 2, SMALL.hidden_size)
 SQUARE = KERNELS.pack(torch.outer(WEIGHT, WEIGHT).sin() / 4)
 
 
-def small_decoder(feed_forward=None, config=SMALL, make_layer=dense_layer):
+def small_decoder(feed_forward=None, config=SMALL, make_layer=standard_layer):
     """`feed_forward(mlp, x)` takes the place of the middle layer's MLP."""
 
     def make_changed_layer(loader, config, index):
@@ -62,6 +69,21 @@ def forward_passes(decoder, kernels=KERNELS):
     heads = decoder.num_heads, decoder.num_kv_heads, config.head_dim
     pool = Pool(kernels, *heads, sequences=2, length=64, layers=config.num_layers)
 
+    states = None
+    if decoder.delta_net:
+        states = kernels.new_states(decoder.delta_net, len(config.recurrent_layers), 2, len(TREE))
+        for values in states.recurrent, states.conv, states.drafts:
+            values.zero_()
+
+    def state_slots(query):
+        slots = torch.full((len(query.q), STATE_COLUMNS), -1, dtype=torch.int32)
+        slots[0, READ] = query.sequence
+        if query is tree:
+            slots[:, DRAFT] = torch.arange(len(TREE))
+        else:
+            slots[-1, WRITE] = query.sequence
+        return slots
+
     def causal(sequence, start, stop):
         return Query(sequence, range(start, stop), list(range(start + 1, stop + 1)))
 
@@ -75,13 +97,16 @@ def forward_passes(decoder, kernels=KERNELS):
     results = []
     for queries, deepstack_levels, aux_hidden_layers in steps:
         slots = torch.cat([pool.slots(query.sequence, query.q) for query in queries])
-        cos_sin = random_cos_sin(kernels, len(slots), config.head_dim)
-        metadata = AttentionMetadata(cos_sin, slots, pool.batch(queries))
+        cos_sin = random_cos_sin(kernels, len(slots), config.rope.rotary_dim)
+        all_state_slots = torch.cat([state_slots(query) for query in queries])
+        metadata = AttentionMetadata(cos_sin, slots, pool.batch(queries), all_state_slots)
         x, *deepstack = normal(kernels, 1 + deepstack_levels, len(slots), config.hidden_size)
-        final, aux = decoder.forward(x, pool.cache, metadata, deepstack, aux_hidden_layers)
+        caches = CacheGroups(pool.cache, states)
+        final, aux = decoder.forward(x, caches, metadata, deepstack, aux_hidden_layers)
         assert final.isfinite().all()
         results += [final, *aux]
     results += [pool.cache.keys.float(), pool.cache.values.float()]
+    results += [states.recurrent, states.conv, states.drafts] if states else []
     return torch.cat([result.flatten() for result in results]).nan_to_num()
 
 
@@ -137,7 +162,7 @@ def test_an_extra_kernel_call_changes_the_tape_as_it_changes_python(changed):
     assert not torch.equal(replayed, forward_passes(small_decoder()))
 
 
-def test_dense_layers_take_turns_on_two_scratch_buffers():
+def test_standard_layers_take_turns_on_two_scratch_buffers():
     program = small_decoder().tape.program(range(SMALL.num_layers))
     qkv_width = (SMALL.num_heads + 2 * SMALL.num_kv_heads) * SMALL.head_dim
     assert program.scratch_width == 4 * (qkv_width + SMALL.intermediate_size)
@@ -182,7 +207,7 @@ def test_an_activation_kept_for_a_later_layer_fails_at_load(use):
     kept = []
 
     def make_layer(loader, config, index):
-        layer = dense_layer(loader, config, index)
+        layer = standard_layer(loader, config, index)
         return replace(layer, feed_forward=lambda x: kept.append(x) or use(kept[0]))
 
     with pytest.raises(ConfigError, match=r"layer 1 .* an earlier layer kept"):
@@ -193,7 +218,7 @@ def test_no_field_of_the_metadata_is_frozen_into_the_tape():
     seen = []
 
     def make_layer(loader, config, index):
-        layer = dense_layer(loader, config, index)
+        layer = standard_layer(loader, config, index)
         return replace(layer, mixer=lambda *inputs: seen.append(inputs[3]) or layer.mixer(*inputs))
 
     small_decoder(make_layer=make_layer)

@@ -41,7 +41,7 @@ def test_it_matches_transformers(checkpoint, family, published_layout, dtype):
 def test_a_16_bit_cache_stays_close(checkpoint, dtype):
     folder = checkpoint("qwen3")
     harness = Harness(folder, dtype=dtype)
-    assert harness.engine.runner.cache.keys.itemsize == 2
+    assert harness.engine.runner.caches.kv.keys.itemsize == 2
     assert_matches(harness, reference_for(folder), conversation("qwen3"), 8, tolerance=0.1)
 
 

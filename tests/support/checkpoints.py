@@ -1,7 +1,9 @@
 """Small seeded checkpoints of every row in families.py, written by transformers' own classes."""
 
+import copy
 import json
 import math
+import re
 import zlib
 from pathlib import Path
 
@@ -16,6 +18,8 @@ FAMILIES = tuple(ROWS)
 VISION_FAMILIES = tuple(family for family, row in ROWS.items() if row.vision)
 TEXT_FAMILIES = tuple(family for family, row in ROWS.items() if not row.vision)
 MROPE_FAMILIES = tuple(family for family, row in ROWS.items() if "mrope_section" in row.rope)
+HYBRID_FAMILIES = tuple(family for family, row in ROWS.items() if "layer_types" in row.text)
+MOE_FAMILIES = tuple(family for family, row in ROWS.items() if "num_experts" in row.text)
 
 CONTEXT = 4096
 
@@ -29,7 +33,9 @@ _WORDS = (
 
 
 def make_checkpoint(family: str, folder: Path, *, published_layout: bool = False, **sizes) -> Path:
-    """Both layouts of a family hold the same weights. `sizes` go into the decoder's config."""
+    """Both layouts of a family hold the same weights, but for an MTP head.
+
+    `sizes` go into the decoder's config."""
     folder.mkdir(parents=True, exist_ok=True)
     row = ROWS[family]
     tokenizer = _tokenizer(row.vocabulary)
@@ -37,7 +43,7 @@ def make_checkpoint(family: str, folder: Path, *, published_layout: bool = False
     config.get_text_config().update(sizes)
     auto = "AutoModelForImageTextToText" if row.vision else "AutoModelForCausalLM"
     model = getattr(transformers, auto).from_config(config)
-    _randomise(model)
+    _randomise(model.named_parameters(), zero_centred_norms=family in HYBRID_FAMILIES)
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=False)
     eos_token_ids = [tokenizer.eos_token_id, tokenizer.pad_token_id]
     _write_json(folder / "generation_config.json", {"eos_token_id": eos_token_ids})
@@ -109,29 +115,67 @@ def _config(family, row, tokenizer):
 
 
 @torch.no_grad()
-def _randomise(model):
+def _randomise(parameters, zero_centred_norms):
     """transformers' own initial weights are so small that every input gives the same text."""
-    for name, parameter in model.named_parameters():
+    for name, parameter in parameters:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(parameter.shape, generator=generator)
         if name.endswith("model.norm.weight"):
             values *= 0.25  # of both signs, or a tied model would repeat its input
+        elif name.endswith("A_log"):
+            values = values * 1.5 - 3  # so that some heads remember a whole prompt
         elif parameter.ndim == 1:
             values = values * 0.2 + name.endswith("weight")
         elif "pos_embed" in name or "position_embedding" in name:
             values *= 0.5
+        elif ".experts." in name:
+            values *= _GAINS.get(name.split(".")[-1], 1.0) / math.sqrt(parameter.shape[-1])
         elif "embed_tokens" not in name and "lm_head" not in name:
             values *= _GAINS.get(name.split(".")[-2], 1.0) / math.sqrt(parameter[0].numel())
+        if zero_centred_norms and "norm" in name and not re.search("visual|linear_attn", name):
+            values -= 1
         parameter.copy_(values)
+
+
+def mtp_modules(model):
+    """A seeded MTP head, made of transformers' own layers, though transformers has no such head."""
+    target = model.model.language_model
+    hidden, index = target.config.hidden_size, target.config.layer_types.index("full_attention")
+    norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
+    head = torch.nn.ModuleDict({name: copy.deepcopy(target.norm) for name in norms})
+    head["fc"] = torch.nn.Linear(2 * hidden, hidden, bias=False)
+    head["layers"] = torch.nn.ModuleList([copy.deepcopy(target.layers[index])])
+    _randomise(head.named_parameters("mtp"), zero_centred_norms=True)
+    return head.to(torch.bfloat16)
+
+
+def _in_layout(module, experts, prefix=""):
+    """A module's tensors, with any experts as a published checkpoint holds them."""
+    tensors = {}
+    for name, parameter in module.named_parameters(prefix):
+        if ".experts." not in name or experts == "fused":
+            tensors[name] = parameter.detach()
+        elif experts == "transposed":
+            tensors[name] = parameter.detach().mT.contiguous()
+        else:
+            path, kind = name.rsplit(".", 1)
+            kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+            for expert, weight in enumerate(parameter.detach()):
+                for kind, part in zip(kinds, weight.chunk(len(kinds)), strict=True):
+                    tensors[f"{path}.{expert}.{kind}.weight"] = part.clone()
+    return tensors
 
 
 def _publish_config(row, folder):
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
-    rope = text.pop("rope_parameters")
-    text["rope_theta"] = rope.pop("rope_theta")
-    text["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
-    text.pop("layer_types", None)
+    if row.older_config:
+        rope = text.pop("rope_parameters")
+        text["rope_theta"] = rope.pop("rope_theta")
+        text["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
+        text.pop("layer_types", None)
+    if "num_local_experts" in text:
+        text["num_experts"] = text.pop("num_local_experts")
     config["torch_dtype"] = config.pop("dtype")
     config.get("vision_config", {}).pop("rope_parameters", None)
     if row.flat_config:
@@ -163,7 +207,9 @@ def _publish_processor(row, folder):
 
 
 def _publish_weights(row, folder, model):
-    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    tensors = _in_layout(model, row.published_experts)
+    if row.mtp_experts:
+        tensors |= _in_layout(mtp_modules(model), row.mtp_experts, "mtp")
     for saved, published in row.published_names.items():
         tensors = {name.replace(saved, published): tensor for name, tensor in tensors.items()}
     tensors |= {name: torch.ones(2) for name in row.unused_tensors}

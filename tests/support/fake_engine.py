@@ -1,4 +1,4 @@
-"""The scheduler under a fake runner, whose KV slots hold a hash of all that the KV depends on."""
+"""The scheduler under a fake runner, whose KV slots and states hold a hash of their inputs."""
 
 import itertools
 import random
@@ -49,6 +49,7 @@ class FakeEngine:
         self.random = random.Random(seed)
         self.prompts, self.slots, self.embeddings, self.unfinished = [], {}, {}, {}
         self.tokens, self.pages = {}, {}  # the device's tables, by req_index
+        self.states, self.next_snapshots = {}, {}  # by slot, and by req_index
         self.in_flight, self.num_encodings, self.num_slices = [], 0, 0
         self._ids = map(str, itertools.count())
 
@@ -79,7 +80,7 @@ class FakeEngine:
         pytest.fail("the sequence never finishes")
 
     def flush(self):
-        self.scheduler.pool.reset_prefix_cache()
+        self.scheduler.reset_prefix_cache()
         self.scheduler.encoder_cache.clear()
         self.embeddings.clear()
 
@@ -101,13 +102,18 @@ class FakeEngine:
         )
         for sequence in batch.new_seqs:
             self.tokens[sequence.req_index] = list(sequence.token_ids)
+            self.next_snapshots[sequence.req_index] = []
+            if sequence.snapshot_slot >= 0:
+                self.states[sequence.state_slot] = self.states[sequence.snapshot_slot]
+        for req_index, *snapshot in batch.decode_snapshots:
+            self.next_snapshots[req_index] = [snapshot]
         assert len({entry[:2] for entry in batch.new_pages}) == len(batch.new_pages)
         self.pages |= {
             (req_index, page_index): page for req_index, page_index, page in batch.new_pages
         }
         ends = [len(self.tokens[sequence.req_index]) for sequence in batch.decode_seqs]
         roots = [
-            PrefillChunk(sequence, end - 1, end)
+            PrefillChunk(sequence, end - 1, end, self.next_snapshots[sequence.req_index])
             for sequence, end in zip(batch.decode_seqs, ends, strict=True)
         ]
         self._check_budgets(batch, spec)
@@ -189,10 +195,12 @@ class FakeEngine:
         for image in sequence.request.prompt.images:
             if image.offset < chunk.end and chunk.start < image.end:
                 assert image.digest in self.embeddings
+        if self.limits.states and chunk.start:
+            assert self.states[sequence.state_slot] == found[chunk.start - 1]
         if spec.needs_hidden_states and chunk.start:
             assert self.slots.get(("hidden state", sequence.req_index)) == found[
                 chunk.start - 1
-            ] or (chunk.start == sequence.num_shared_tokens - 1)
+            ] or (chunk.start < sequence.num_shared_tokens and (chunk.start + 1) % PAGE_SIZE == 0)
 
     def _write(self, chunk, batch, spec):
         sequence, end, new, max_new_tokens = chunk.sequence, chunk.end, [], 1
@@ -211,6 +219,10 @@ class FakeEngine:
         for index in range(max(chunk.start, sequence.num_shared_tokens), end):
             self.slots[self._slot(sequence, index)] = values[index]
         self.slots["hidden state", sequence.req_index] = values[end - 1]
+        self.states[sequence.state_slot] = values[end - 1]
+        for index, slot in chunk.snapshots:
+            if chunk.start <= index < end:
+                self.states[slot] = values[index]
         return sequence, new, max_new_tokens
 
     def _slot(self, sequence, index):

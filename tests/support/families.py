@@ -6,6 +6,8 @@ from functools import partial
 
 import transformers
 
+from support.templates import XML_TOOLS_TEMPLATE
+
 HIDDEN_SIZE = 96
 TILE_SIZE = 64  # 8 x 8 patches, 16 tokens
 
@@ -90,6 +92,9 @@ class Row:
     flat_config: bool = False  # no text_config, and min_pixels and max_pixels for the size
     published_names: dict[str, str] = field(default_factory=dict)  # tensors' prefixes
     unused_tensors: tuple[str, ...] = ()
+    older_config: bool = True  # rope_theta and rope_scaling, and no layer_types
+    published_experts: str = "fused"  # or "transposed", or "separate"
+    mtp_experts: str | None = None  # set if it ships an MTP head: the layout of any experts there
 
 
 def _qwen_processor(kind, video_kind, patch_size, **options):
@@ -121,6 +126,10 @@ def _paddle_processor(tokenizer, **shared):
     return transformers.PaddleOCRVLProcessor(image_processor=images, tokenizer=tokenizer, **shared)
 
 
+def _layer_types(letters):
+    return [{"L": "linear_attention", "F": "full_attention"}[letter] for letter in letters]
+
+
 _QWEN = Vocabulary(
     _CHATML_TEMPLATE,
     {"eos": "<|im_end|>", "pad": "<|endoftext|>"},
@@ -128,6 +137,7 @@ _QWEN = Vocabulary(
     ("<think>", "</think>", "<tool_call>", "</tool_call>"),
 )
 _WIDE_HEADS = {"head_dim": 32, "num_attention_heads": 4}  # together wider than the hidden size
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 _QWEN_TOWER = {"depth": 3, "num_heads": 4}
 _LATER_QWEN_TOWER = _QWEN_TOWER | {
     "hidden_size": 64,
@@ -156,6 +166,28 @@ _QWEN2_VL = Row(
     flat_config=True,
     published_names={"model.visual.": "visual.", "model.language_model.": "model."},
 )
+_QWEN3_VL = Row(
+    _QWEN2_VL.vocabulary,
+    text=_WIDE_HEADS | {"num_hidden_layers": 3},
+    rope={"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+    vision=_LATER_QWEN_TOWER | {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]},
+    token_settings=_QWEN2_VL.token_settings,
+    processor=_qwen_processor(
+        "Qwen3VLProcessor", "Qwen3VLVideoProcessor", 16, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    ),
+)
+_QWEN3_5 = replace(
+    _QWEN3_VL,
+    vocabulary=replace(_QWEN, template=XML_TOOLS_TEMPLATE),
+    text=_WIDE_HEADS
+    | {"num_hidden_layers": 4, "layer_types": _layer_types("LFLF"), "mtp_num_hidden_layers": 1}
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+    rope={"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5},
+    vision=_LATER_QWEN_TOWER | {"depth": 2, "num_position_embeddings": 49},
+    older_config=False,
+    mtp_experts="separate",
+)
 _IDEFICS3 = Row(
     Vocabulary(
         _IDEFICS_TEMPLATE,
@@ -182,20 +214,16 @@ ROWS = {
         vision=_LATER_QWEN_TOWER | {"window_size": 112, "fullatt_block_indexes": [1]},
         processor=_qwen_processor("Qwen2_5_VLProcessor", "Qwen2VLVideoProcessor", 14),
     ),
-    "qwen3_vl": Row(
-        _QWEN2_VL.vocabulary,
-        text=_WIDE_HEADS | {"num_hidden_layers": 3},
-        rope={"mrope_section": [6, 5, 5], "mrope_interleaved": True},
-        vision=_LATER_QWEN_TOWER
-        | {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]},
-        token_settings=_QWEN2_VL.token_settings,
-        processor=_qwen_processor(
-            "Qwen3VLProcessor",
-            "Qwen3VLVideoProcessor",
-            16,
-            image_mean=[0.5] * 3,
-            image_std=[0.5] * 3,
-        ),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": replace(
+        _QWEN3_VL, text=_QWEN3_VL.text | _EXPERTS, published_experts="transposed"
+    ),
+    "qwen3_5": replace(_QWEN3_5, tied=True),
+    "qwen3_5_moe": replace(
+        _QWEN3_5,
+        text=_QWEN3_5.text
+        | _EXPERTS
+        | {"shared_expert_intermediate_size": 56, "layer_types": _layer_types("LLFL")},
     ),
     "idefics3": _IDEFICS3,
     "smolvlm": replace(_IDEFICS3, processor=partial(_tile_processor, "SmolVLM")),
@@ -233,4 +261,11 @@ ROWS = {
     ),
     "qwen2": Row(_QWEN),
     "qwen3": Row(_QWEN, text=_WIDE_HEADS, tied=True),
+    "qwen3_moe": Row(
+        _QWEN,
+        text=_WIDE_HEADS
+        | _EXPERTS
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False},
+        published_experts="separate",
+    ),
 }

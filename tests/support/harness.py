@@ -62,8 +62,11 @@ class Harness:
             vocabulary = self.prompts.token_bytes(), self.prompts.special_token_bytes()
             self.engine = Engine(self.model, options, *vocabulary, **arguments)
         if options.max_total_tokens <= 4096:  # so that reading an unwritten slot cannot go unseen
-            self.engine.runner.cache.keys.fill_(float("nan"))
-            self.engine.runner.cache.values.fill_(float("nan"))
+            self.engine.runner.caches.kv.keys.fill_(float("nan"))
+            self.engine.runner.caches.kv.values.fill_(float("nan"))
+            if states := self.engine.runner.caches.states:
+                for values in states.recurrent, states.conv, states.drafts:
+                    values.fill_(float("nan"))
         self.answers = {}
 
     def request(self, prompt, processor=None, cache_salt="", **params):

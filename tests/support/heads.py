@@ -31,7 +31,7 @@ def head_settings(target, layout, **overrides):
     """A head's config for the text config `target`, flat whatever the layout."""
     copied = ("vocab_size", "hidden_size", "intermediate_size", "rms_norm_eps")
     copied += ("num_attention_heads", "num_key_value_heads", "max_position_embeddings")
-    settings = {name: target[name] for name in copied}
+    settings = {name: ({"intermediate_size": 64} | target)[name] for name in copied}
     settings |= {"model_type": "llama", "num_hidden_layers": 1, "hidden_act": "silu"}
     settings |= {
         "eagle1": {"model_type": "qwen2", "qkv_bias": True, "rope_theta": 1e6},
