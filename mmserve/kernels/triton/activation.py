@@ -1,4 +1,4 @@
-"""The decoder's gated activation and the vision towers' plain ones."""
+"""The decoder's gated activations and the vision towers' plain ones."""
 
 from typing import Literal
 
@@ -63,3 +63,31 @@ def activate(
         **tile.options,
     )
     return out
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def sigmoid_mul_kernel(
+    x, gate, addend, num_rows,
+    WIDTH: tl.constexpr, GATE_WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    offsets, mask = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
+    if GATE_WIDTH == 1:
+        gates = tl.load(gate + rows, rows < num_rows, other=0.0)
+    else:
+        gates = tl.load(gate + offsets, mask, other=0.0)
+    values = tl.load(x + offsets, mask, other=0.0).to(tl.float32) * tl.sigmoid(gates.to(tl.float32))
+    if addend is not None:
+        values += tl.load(addend + offsets, mask, other=0.0).to(tl.float32)
+    tl.store(x + offsets, values, mask)
+
+
+def sigmoid_mul(x: Tensor, gate: Tensor, addend: Tensor | None, tile: Tile) -> Tensor:
+    num_rows, width = x.shape
+    columns = tile.columns_for(width)
+    sigmoid_mul_kernel[cdiv(num_rows, tile.rows), cdiv(width, columns)](
+        x, gate, addend, num_rows, WIDTH=width, GATE_WIDTH=gate.shape[1], ROWS=tile.rows,
+        COLUMNS=columns, **tile.options,
+    )  # fmt: skip
+    return x

@@ -6,26 +6,37 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from mmserve.config import DeltaNetConfig
 from mmserve.kernels.interface import (
     Activation,
     AttentionBatch,
+    DeltaNetWeights,
+    Experts,
     Filters,
     KVCache,
     Matrix,
     Noise,
     Penalties,
+    Routing,
+    StateCache,
 )
-from mmserve.kernels.triton.activation import activate
+from mmserve.kernels.triton.activation import activate, sigmoid_mul
 from mmserve.kernels.triton.attention import AttentionShape, attention, fill_schedule, new_schedule
 from mmserve.kernels.triton.cache import move_slots, new_cache
 from mmserve.kernels.triton.choices import TileChoices
+from mmserve.kernels.triton.convolution import convolve
+from mmserve.kernels.triton.experts import ExpertsShape, experts_matmul, weighted_sum
+from mmserve.kernels.triton.lineage import trace_batch, trace_paths
 from mmserve.kernels.triton.matmul import MatmulShape, add_parts, matmul, part_length
 from mmserve.kernels.triton.noise import perturb
-from mmserve.kernels.triton.norm import layer_norm, rms_norm
+from mmserve.kernels.triton.norm import gated_norm, layer_norm, rms_norm
 from mmserve.kernels.triton.penalties import apply_bitmask, apply_penalties
 from mmserve.kernels.triton.quantize import quantize_rows
+from mmserve.kernels.triton.recurrence import RecurrenceShape, recur
 from mmserve.kernels.triton.rotary import rotate_and_store
+from mmserve.kernels.triton.routing import SortedRouting, route
 from mmserve.kernels.triton.sampling import sample
+from mmserve.kernels.triton.states import Sequences, Tokens, new_states
 from mmserve.kernels.triton.tiles import Tile, Tiles, default_tiles
 from mmserve.kernels.triton.vocabulary import log_sum_exp, top_k
 from mmserve.kernels.triton.windows import WindowShape, varlen_attention
@@ -105,6 +116,9 @@ class TritonKernels:
         out = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
         return activate(gate_up, out, "silu_mul", self.tiles.elementwise)
 
+    def sigmoid_mul(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        return sigmoid_mul(x, gate, addend, self.tiles.elementwise)
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(x, x, activation, self.tiles.elementwise)
 
@@ -149,10 +163,86 @@ class TritonKernels:
     ) -> tuple[AttentionShape, Tile]:
         has_trees = batch.paths.shape[1] > 0
         shape = AttentionShape(num_heads, cache.num_kv_heads, cache.head_dim, has_trees)
-        return shape, self.choices.pick(shape, batch.max_query_len, self.tiles.attention.reference)
+        reference = self.tiles.attention.tiles_for(cache.head_dim)[0]
+        return shape, self.choices.pick(shape, batch.max_query_len, reference)
 
     def move_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         move_slots(cache, sources, targets)
+
+    def new_states(
+        self, config: DeltaNetConfig, layers: int, slots: int, draft_rows: int
+    ) -> StateCache:
+        return new_states(config, layers, slots, draft_rows, self.device, self.dtype)
+
+    def delta_net(
+        self,
+        x: Tensor,
+        weights: DeltaNetWeights,
+        states: StateCache,
+        layer: int,
+        batch: AttentionBatch,
+        state_slots: Tensor,
+    ) -> Tensor:
+        config, tiles = states.config, self.tiles
+        sources, sequences = trace_batch(batch, state_slots, config.conv_size, tiles.lineage)
+        tokens = convolve(x, weights, states, layer, sources, sequences, tiles)
+        out = self.recurrence(tokens, states, layer, sequences)
+        del tokens  # The norm's result may then take their memory.
+        return gated_norm(out, x, config.conv_width, weights.norm, weights.eps, tiles.gated_norm)
+
+    def recurrence(
+        self, tokens: Tokens, states: StateCache, layer: int, sequences: Sequences
+    ) -> Tensor:
+        """Each row's q @ S, in float32. The tuner compares these, before any rounding."""
+        tiles, shape = self.tiles.recurrence, RecurrenceShape.of(states.config)
+        tile = self.choices.pick(shape, sequences.max_query_len, tiles.reference)
+        out = tokens.qkv.new_empty((len(tokens.qkv), states.config.output_width))
+        recur(tokens, states, layer, sequences, tile, tiles, out)
+        return out
+
+    def replay_delta_net(
+        self, weights: DeltaNetWeights, states: StateCache, layer: int, state_slots: Tensor
+    ) -> None:
+        if state_slots.numel() == 0:
+            return
+        tiles = self.tiles
+        sources, sequences = trace_paths(state_slots, states.config.conv_size)
+        tokens = convolve(None, weights, states, layer, sources, sequences, tiles)
+        # The tuner compiles no binary for replays, so they keep to one tile.
+        recur(tokens, states, layer, sequences, tiles.recurrence.reference, tiles.recurrence)
+
+    def pack_experts(self, weight: Tensor, quantize: bool = False) -> Experts:
+        num_experts, out_features, in_features = weight.shape
+        data = torch.empty(weight.shape, dtype=self.dtype, device=self.device)
+        data, scales = data.copy_(weight).flatten(0, 1), None
+        if quantize:
+            data, scales = quantize_rows(data, self.tiles.quantize)
+        return Experts(
+            Matrix(data, None, len(data), in_features, scales), num_experts, out_features
+        )
+
+    def route(self, logits: Tensor, k: int, normalize: bool) -> Routing:
+        return route(logits, k, normalize, self.tiles.route, self.tiles.sort)
+
+    def experts_silu_mul(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        out = self.experts_matmul(x, routing, experts, "gated")
+        return out.view(len(x), routing.experts.shape[1] * out.shape[1])
+
+    def experts_sum(self, x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+        parts = x.view(routing.experts.numel(), experts.matrix.in_features)
+        terms = self.experts_matmul(parts, routing, experts, "logits")
+        return weighted_sum(terms, routing.weights, self.dtype, self.tiles.elementwise)
+
+    def experts_matmul(
+        self, x: Tensor, routing: Routing, experts: Experts, output: Literal["gated", "logits"]
+    ) -> Tensor:
+        """A row for each (row, choice) pair. The tuner compares these, before they are added."""
+        assert isinstance(routing, SortedRouting)
+        (num_rows, k), matrix = routing.experts.shape, experts.matrix
+        sizes = experts.num_experts, k, experts.out_features, matrix.data.shape[1]
+        shape = ExpertsShape(*sizes, matrix.scales is not None, output)
+        tile = self.choices.pick(shape, num_rows, self.tiles.experts.reference)
+        return experts_matmul(x, routing, experts, shape, tile, self.tiles)
 
     def apply_penalties(self, logits: Tensor, penalties: Penalties) -> Tensor:
         return apply_penalties(logits, penalties, self.tiles.elementwise)

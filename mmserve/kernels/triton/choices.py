@@ -3,11 +3,13 @@
 from bisect import bisect_left
 
 from mmserve.kernels.triton.attention import AttentionShape
+from mmserve.kernels.triton.experts import ExpertsShape
 from mmserve.kernels.triton.matmul import MatmulShape
+from mmserve.kernels.triton.recurrence import RecurrenceShape
 from mmserve.kernels.triton.tiles import Tile
 from mmserve.kernels.triton.windows import WindowShape
 
-KernelShape = MatmulShape | AttentionShape | WindowShape
+KernelShape = MatmulShape | AttentionShape | WindowShape | RecurrenceShape | ExpertsShape
 # Pairs of (size, tile) by rising size. Each tile serves the launches up to its size.
 TileTable = list[tuple[int, Tile]]
 

@@ -63,8 +63,35 @@ def part_length(in_features: int, itemsize: int, tiles: MatmulTiles) -> int:
     return cdiv(in_features, parts * step) * step
 
 
+def step_length(in_features: int, part_length: int, itemsize: int, tiles: MatmulTiles) -> int:
+    """The input features that each `tl.dot` takes."""
+    return min(tiles.step_bytes // itemsize, block_size_for(in_features), part_length)
+
+
 @triton.jit
-def _accumulate(
+def tile_columns(first_column, n, COLUMNS: tl.constexpr, GATED: tl.constexpr):
+    """A tile's rows of the weight. The last repeats to fill it, so that the loop needs no mask."""
+    lanes = tl.arange(0, COLUMNS)[:, None]
+    if GATED:
+        columns = first_column + lanes // (2 * PAIRING) * PAIRING + lanes % PAIRING
+        columns = tl.minimum(columns, n - 1) + lanes // PAIRING % 2 * n
+    else:
+        columns = tl.minimum(first_column + lanes, n - 1)
+    return columns
+
+
+@triton.jit
+def gate_pairs(total):
+    """silu(gate) * up, for a tile whose rows are a gated `tile_columns`."""
+    OUTPUTS: tl.constexpr = total.shape[0] // 2
+    ROWS: tl.constexpr = total.shape[1]
+    pairs = total.reshape(OUTPUTS // PAIRING, 2, PAIRING, ROWS)
+    gate, up = pairs.permute(0, 2, 3, 1).reshape(OUTPUTS, ROWS, 2).split()
+    return silu_mul(gate.to(tl.float32), up.to(tl.float32))
+
+
+@triton.jit
+def sum_products(
     operands, start, end, SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
@@ -126,13 +153,8 @@ def _compute_tile(
     first_tile, place = tile // group_size * GROUP_ROWS, tile % group_size
     height = tl.minimum((num_rows + ROWS - 1) // ROWS - first_tile, GROUP_ROWS)
     first_row, first_column = (first_tile + place % height) * ROWS, place // height * OUTPUTS
-    rows, lanes = first_row + tl.arange(0, ROWS)[None, :], tl.arange(0, COLUMNS)[:, None]
-    # The last column repeats to fill the tile, so that the loop needs no mask.
-    if GATED:
-        columns = first_column + lanes // (2 * PAIRING) * PAIRING + lanes % PAIRING
-        columns = tl.minimum(columns, n - 1) + lanes // PAIRING % 2 * n
-    else:
-        columns = tl.minimum(first_column + lanes, n - 1)
+    rows = first_row + tl.arange(0, ROWS)[None, :]
+    columns = tile_columns(first_column, n, COLUMNS, GATED)
     if TMA:
         operands = weight, x, (first_column, first_row, n)
     else:
@@ -142,17 +164,15 @@ def _compute_tile(
         total = tl.full((COLUMNS, ROWS), 0, SUM)
         for start in range(0, k, part_length):
             end = tl.minimum(start + part_length, k)
-            total += _accumulate(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+            total += sum_products(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
     else:
         start = tl.program_id(1) * part_length
         end = tl.minimum(start + part_length, k)
-        total = _accumulate(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+        total = sum_products(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
     if out.dtype.element_ty != tl.int32:
         total = _scale_and_bias(total, rows, rows < num_rows, columns, *epilogue)
     if GATED:
-        pairs = total.to(out.dtype.element_ty).reshape(OUTPUTS // PAIRING, 2, PAIRING, ROWS)
-        gate, up = pairs.permute(0, 2, 3, 1).reshape(OUTPUTS, ROWS, 2).split()
-        total = silu_mul(gate.to(tl.float32), up.to(tl.float32))
+        total = gate_pairs(total.to(out.dtype.element_ty))
     out_rows = (tl.program_id(1) * num_rows + rows).to(tl.int64)
     out_columns = first_column + tl.arange(0, OUTPUTS)[:, None]
     mask = (rows < num_rows) & (out_columns < n)
@@ -234,7 +254,7 @@ def matmul(
 
     split = tile.split_k or shape.output == "parts"
     sums = x.new_empty((shape.num_parts, num_rows, n), dtype=sum_dtype) if tile.split_k else out
-    step = min(tiles.matmul.step_bytes // x.itemsize, block_size_for(k), shape.part_length)
+    step = step_length(k, shape.part_length, x.itemsize, tiles.matmul)
     n_unit, k_unit = math.gcd(n, 8), math.gcd(k, 16 // x.itemsize)
     outputs = tile.columns // 2 if gated else tile.columns
     programs = num_tiles = cdiv(num_rows, tile.rows) * cdiv(n, outputs)

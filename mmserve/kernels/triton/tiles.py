@@ -1,8 +1,8 @@
 """Every tile size, in one table.
 
-The matmul and the two attention kernels each have a reference tile, which defines their bits on a
-GPU, and candidates that may be faster. tuner.py lets a candidate replace the reference only after
-it has seen both give the same bits.
+The matmuls, the two attention kernels and the recurrence each have a reference tile, which defines
+their bits on a GPU, and candidates that may be faster. tuner.py lets a candidate replace the
+reference only after it has seen both give the same bits.
 """
 
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Tile:
     columns: int
     warps: int = 4
     stages: int = 1
-    # Only the matmul uses these four.
+    # Only the matmuls use these four.
     steps: int = 1  # K steps in each pipeline stage
     split_k: bool = False  # a program for each part of K
     tma: bool = False  # load through tensor descriptors
@@ -76,6 +76,12 @@ class AttentionTiles:
     # These two only divide the work, and change no bit.
     programs: int = 1024  # how many programs share a batch's keys
     records: int = 2**17  # the workspace's capacity, in states of one split of one pair
+    # The reference and the candidates for heads above 128, if those need tiles of their own.
+    wide: tuple[Tile, ...] = ()
+
+    def tiles_for(self, head_dim: int) -> tuple[Tile, ...]:
+        """The reference, and then the candidates."""
+        return self.wide if head_dim > 128 and self.wide else (self.reference, *self.candidates)
 
 
 @dataclass(frozen=True)
@@ -85,16 +91,61 @@ class WindowTiles:
 
 
 @dataclass(frozen=True)
+class RecurrenceTiles:
+    reference: Tile  # one token by the state's value columns; `stages` tokens are fetched ahead
+    candidates: tuple[Tile, ...] = ()
+    sequences: int = 32  # how many programs share the sequences, for each strip of columns
+
+
+@dataclass(frozen=True)
+class ExpertTiles:
+    """The order of the sums is set by `MatmulTiles`."""
+
+    reference: Tile  # (row, choice) pairs by outputs
+    candidates: tuple[Tile, ...] = ()
+
+
+@dataclass(frozen=True)
 class Tiles:
     matmul: MatmulTiles
     attention: AttentionTiles
     window: WindowTiles
+    recurrence: RecurrenceTiles
+    experts: ExpertTiles
     norm: Tile  # always takes whole rows
     quantize: Tile  # always takes whole rows
     rotary: Tile  # (token, head) pairs; always takes whole heads
     elementwise: Tile
     summary: Tile  # blocks of the vocabulary by their tokens
     search: Tile  # the same, with blocks of the same length
+    lineage: Tile  # rows by sequences
+    convolution: Tile  # (token, key head) pairs; always takes whole heads
+    gated_norm: Tile  # (token, value head) pairs; always takes whole heads
+    route: Tile  # always takes whole rows
+    sort: Tile  # experts by (row, choice) pairs
+
+    def without_candidates(self) -> "Tiles":
+        return replace(
+            self,
+            matmul=replace(self.matmul, candidates=()),
+            attention=replace(self.attention, candidates=(), wide=self.attention.wide[:1]),
+            window=replace(self.window, candidates=()),
+            recurrence=replace(self.recurrence, candidates=()),
+            experts=replace(self.experts, candidates=()),
+        )
+
+
+_RECURRENCE_CANDIDATES = (
+    Tile(1, 4, warps=1, stages=4),
+    Tile(1, 16, warps=1),
+    Tile(1, 32, stages=4),
+)
+_EXPERT_CANDIDATES = (
+    Tile(16, 64, stages=5, steps=2),
+    Tile(16, 128, stages=4),
+    Tile(32, 128, stages=4),
+    Tile(128, 128, warps=8, stages=3),
+)
 
 
 def gpu_tiles(dtype: torch.dtype, capability: int = 90, multiprocessors: int = 132) -> Tiles:
@@ -103,21 +154,30 @@ def gpu_tiles(dtype: torch.dtype, capability: int = 90, multiprocessors: int = 1
     if dtype == torch.float32 or capability < 80:
         matmul = MatmulTiles(Tile(32, 64, stages=2), (Tile(16, 64, stages=2),))
         attention, window = AttentionTiles(Tile(16, 32), merge), WindowTiles(Tile(16, 32))
+        experts = ExpertTiles(matmul.reference, matmul.candidates)
     else:
         matmul = MatmulTiles(Tile(64, 128, stages=4), _matmul_candidates(capability))
         reference = Tile(64, 64, stages=3)
         attention = AttentionTiles(reference, merge, _attention_candidates(capability))
         window = WindowTiles(Tile(128, 64, stages=3), (Tile(64, 64), Tile(128, 64, 8, stages=3)))
+        experts = ExpertTiles(matmul.reference, _EXPERT_CANDIDATES)
     return Tiles(
         matmul=replace(matmul, multiprocessors=multiprocessors),
         attention=attention,
         window=window,
+        recurrence=RecurrenceTiles(Tile(1, 8, warps=1, stages=4), _RECURRENCE_CANDIDATES),
+        experts=experts,
         norm=Tile(1, 0, warps=8),
         quantize=Tile(1, 0, warps=16),
         rotary=Tile(16, 0),
         elementwise=Tile(1, 1024),
         summary=Tile(4, 128, warps=1),
         search=Tile(32, 128, warps=8),
+        lineage=Tile(32, 128),
+        convolution=Tile(4, 0),
+        gated_norm=Tile(8, 0),
+        route=Tile(1, 0, warps=1),
+        sort=Tile(1, 2048, warps=8),
     )
 
 
@@ -160,12 +220,19 @@ INTERPRETER_TILES = Tiles(
     matmul=MatmulTiles(Tile(64, 512), step_bytes=1024),
     attention=AttentionTiles(Tile(128, 128), merge=Tile(128, 1), programs=1),
     window=WindowTiles(Tile(256, 256)),
+    recurrence=RecurrenceTiles(Tile(1, 2048), sequences=1),
+    experts=ExpertTiles(Tile(64, 512)),
     norm=Tile(64, 0),
     quantize=Tile(64, 0),
     rotary=Tile(512, 0),
     elementwise=Tile(64, 512),
     summary=Tile(128, 128),
     search=Tile(128, 128),
+    lineage=Tile(256, 64),
+    convolution=Tile(256, 0),
+    gated_norm=Tile(512, 0),
+    route=Tile(128, 0),
+    sort=Tile(32, 256),
 )
 
 

@@ -8,12 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mmserve.config import PAGE_SIZE
-from mmserve.kernels.interface import AttentionBatch, Matrix
+from mmserve.config import PAGE_SIZE, DeltaNetConfig
+from mmserve.kernels.interface import READ, STATE_COLUMNS, WRITE, AttentionBatch, Experts, Matrix
 from mmserve.kernels.triton.attention import AttentionShape
 from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.choices import KernelShape
+from mmserve.kernels.triton.experts import ExpertsShape
 from mmserve.kernels.triton.matmul import MatmulShape
+from mmserve.kernels.triton.recurrence import RecurrenceShape
+from mmserve.kernels.triton.states import GATE_COLUMNS, Sequences, Tokens
 from mmserve.kernels.triton.tiles import Tile, block_size_for, cdiv
 from mmserve.kernels.triton.windows import WindowShape
 
@@ -22,6 +25,8 @@ MATMUL_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1536, 2
 # Attention's results are rounded to 16 bits, so millions are needed to reveal a changed order.
 QUERY_LENGTHS, SEQUENCES, CONTEXT = (1, 2, 4, 8, 16, 32, 1024), 32, 2000
 WINDOW_LENGTHS, PATCHES = (64, 4000), 8000
+RECURRENCE_LENGTHS = (1, 16, 512)
+EXPERT_ROWS = (4, 32, 256, 1024, 4096)
 
 
 class Workload(ABC):
@@ -48,12 +53,25 @@ class Workload(ABC):
     def _range(self, *arguments: int) -> Tensor:
         return torch.arange(*arguments, dtype=torch.int32, device=self._kernels.device)
 
+    def _operands(self, rows: int, n: int, k: int, quantized: bool) -> tuple[Tensor, Matrix]:
+        """Every other row's products cancel in pairs. Its results are then nothing but rounding
+        errors, which show a change in the order of a sum even after they are rounded to 16 bits.
+        """
+        # Large enough that the errors do not vanish in float16.
+        weight, x = self._normal(n, k, std=32), self._normal(rows, k, std=32)
+        half = k // 2
+        weight[:, k - half :] = weight[:, :half].flip(1)
+        x[::2, half:] = 0
+        x[::2, k - half :] = -x[::2, :half].flip(1)
+        x[1::2] *= 2**-10 * k**-0.5
+        scales = None
+        if quantized:
+            weight = weight.clamp_(-127, 127).to(torch.int8)
+            scales = torch.ones(n, device=self._kernels.device)
+        return x, Matrix(weight, None, n, k, scales)
+
 
 class _Matmul(Workload):
-    """Every other row's products cancel in pairs. Its results are then nothing but rounding errors,
-    which show a change in the order of a sum even after they are rounded to 16 bits.
-    """
-
     shape: MatmulShape
 
     def __init__(self, kernels: TritonKernels, shape: MatmulShape, largest: int) -> None:
@@ -61,18 +79,7 @@ class _Matmul(Workload):
         tiles, (n, k) = kernels.tiles.matmul, shape[:2]
         self.shape, self.reference, self.candidates = shape, tiles.reference, tiles.candidates
         self.sizes = MATMUL_ROWS[: bisect_left(MATMUL_ROWS, largest) + 1]
-        # Large enough that the errors do not vanish in float16.
-        weight, self._x = self._normal(n, k, std=32), self._normal(self.sizes[-1], k, std=32)
-        half = k // 2
-        weight[:, k - half :] = weight[:, :half].flip(1)
-        self._x[::2, half:] = 0
-        self._x[::2, k - half :] = -self._x[::2, :half].flip(1)
-        self._x[1::2] *= 2**-10 * k**-0.5
-        scales = None
-        if shape.quantized:
-            weight = weight.clamp_(-127, 127).to(torch.int8)
-            scales = torch.ones(n, device=kernels.device)
-        self._matrix = Matrix(weight, None, n, k, scales)
+        self._x, self._matrix = self._operands(self.sizes[-1], n, k, shape.quantized)
 
     def prepare(self, size: int) -> Callable[[], Tensor]:
         kernels = self._kernels
@@ -94,8 +101,8 @@ class _Attention(Workload):
 
     def __init__(self, kernels: TritonKernels, shape: AttentionShape) -> None:
         super().__init__(kernels)
-        tiles = kernels.tiles.attention
-        self.shape, self.reference, self.candidates = shape, tiles.reference, tiles.candidates
+        tiles = kernels.tiles.attention.tiles_for(shape.head_dim)
+        self.shape, self.reference, self.candidates = shape, tiles[0], tiles[1:]
         self.sizes, pages = QUERY_LENGTHS, SEQUENCES * cdiv(CONTEXT, PAGE_SIZE)
         self._cache = kernels.new_cache(1, pages, shape.kv_heads, shape.head_dim)
         for stored in (self._cache.keys, self._cache.values):
@@ -136,9 +143,64 @@ class _Windows(Workload):
         return partial(self._kernels.varlen_attention, self._qkv, None, starts, size)
 
 
+class _Recurrence(Workload):
+    def __init__(self, kernels: TritonKernels, shape: RecurrenceShape) -> None:
+        super().__init__(kernels)
+        tiles, config = kernels.tiles.recurrence, DeltaNetConfig(*shape, conv_size=1)
+        self.shape, self.reference, self.candidates = shape, tiles.reference, tiles.candidates
+        self.sizes, rows = RECURRENCE_LENGTHS, max(RECURRENCE_LENGTHS)
+        self._states = kernels.new_states(config, 1, 2 * SEQUENCES, 0)
+        self._states.recurrent.normal_(generator=self._generator)
+        # Keys of about unit length and gates below 1 keep the state finite.
+        qkv = self._normal(rows, config.conv_width, std=shape.key_dim**-0.5).float()
+        gates = self._normal(rows, shape.value_heads, GATE_COLUMNS.value).float().sigmoid_()
+        self._tokens = Tokens(qkv, gates)
+
+    def prepare(self, size: int) -> Callable[[], Tensor]:
+        """Decoding, chains of drafts, or one prefill. No launch changes a state that is read."""
+        count = min(SEQUENCES, len(self._tokens.qkv) // size)
+        starts, slots = self._range(0, count * size + 1, size), self._range(count)
+        state_slots = slots.new_full((count, size, STATE_COLUMNS), -1)
+        state_slots[:, 0, READ], state_slots[:, -1, WRITE] = slots, SEQUENCES + slots
+        lengths = self._range(1, size + 1).repeat(count)
+        no_trees = lengths, torch.full_like(slots, size), lengths.new_empty((len(lengths), 0))
+        sequences = Sequences(starts[:-1], starts[1:], state_slots.flatten(0, 1), no_trees, size)
+        tokens = Tokens(*(tensor[: count * size] for tensor in self._tokens))
+        return partial(self._kernels.recurrence, tokens, self._states, 0, sequences)
+
+
+class _Experts(Workload):
+    shape: ExpertsShape
+
+    def __init__(self, kernels: TritonKernels, shape: ExpertsShape, largest: int) -> None:
+        super().__init__(kernels)
+        tiles, (count, per_row, n, k) = kernels.tiles.experts, shape[:4]
+        self.shape, self.reference, self.candidates = shape, tiles.reference, tiles.candidates
+        self.sizes = EXPERT_ROWS[: bisect_left(EXPERT_ROWS, largest) + 1]
+        self._inputs_per_row = 1 if shape.output == "gated" else per_row
+        inputs = self.sizes[-1] * self._inputs_per_row
+        self._x, matrix = self._operands(inputs, count * n, k, shape.quantized)
+        self._experts = Experts(matrix, count, n)
+        self._logits = self._normal(self.sizes[-1], count).float()
+
+    def prepare(self, size: int) -> Callable[[], Tensor]:
+        kernels, x = self._kernels, self._x[: size * self._inputs_per_row]
+        routing = kernels.route(self._logits[:size], self.shape.experts_per_row, normalize=True)
+        return partial(kernels.experts_matmul, x, routing, self._experts, self.shape.output)
+
+    def suits(self, tile: Tile, size: int) -> bool:
+        """As for a dense matmul, by the rows that an expert has on average."""
+        rows = cdiv(size * self.shape.experts_per_row, self.shape.num_experts)
+        return min(rows / 4, 128) <= tile.rows <= 2 * block_size_for(rows)
+
+
 def workload_for(kernels: TritonKernels, shape: KernelShape, largest: int) -> Workload:
     if isinstance(shape, MatmulShape):
         return _Matmul(kernels, shape, largest)
     if isinstance(shape, AttentionShape):
         return _Attention(kernels, shape)
+    if isinstance(shape, RecurrenceShape):
+        return _Recurrence(kernels, shape)
+    if isinstance(shape, ExpertsShape):
+        return _Experts(kernels, shape, largest)
     return _Windows(kernels, shape)
