@@ -1,6 +1,7 @@
 // Runs each CPU kernel on fixed inputs, and prints a hash of each result. See test_arm.py.
 #include <cstdio>
 
+#include "delta_net.h"
 #include "dispatch.h"
 #include "penalties.h"
 #include "sampling.h"
@@ -31,14 +32,14 @@ static AnyMatrix matrix(int storage, int64_t columns, int64_t depth) {
   Floats weight = noise(columns * depth, 0.2f);
   any.visit([&](auto typed) {
     using Storage = std::remove_pointer_t<decltype(typed.lines)>;
-    if constexpr (kIsInteger<Storage>) pack_integers(weight.data(), columns, typed);
+    if constexpr (kIsInteger<Storage>) pack_integers(weight.data(), columns, depth, 1, typed);
     else for (size_t i = 0; i < weight.size(); i += 16) Storage::write(typed.lines + i, &weight[i]);
   });
   return any;
 }
 
 // A prefill of 37 rows, then a tree of three: a root and two children.
-static void decode(int storage) {
+static void decode(int storage, int rotary_dim) {
   const int hidden = 80, heads = 4, kv_heads = 2, head_dim = 32, inner = 144, prompt = 37;
   Floats norm = noise(hidden), qk_norm = noise(2 * head_dim), keys(4 * 16 * kv_heads * head_dim);
   Floats values = keys;
@@ -56,11 +57,11 @@ static void decode(int storage) {
     int32_t starts[] = {0, rows}, tree = prompt;
     AttentionBatch batch = {starts, &row, pages, lengths.data(), &tree, paths, 1, 3, 2, 0};
     Floats residual = noise(rows * hidden), x = noise(rows * hidden), out = x;
-    Floats a(rows * qkv_width), b = a, cos_sin = noise(rows * head_dim);
+    Floats a(rows * qkv_width), b = a, cos_sin = noise(rows * rotary_dim);
     rms_norm(residual.data(), x.data(), norm.data(), a.data(), rows, hidden, 1e-5f);
     any_linear(&qkv, a.data(), rows, b.data(), false);
-    any_rotate_and_store(&cache, 0, b.data(), cos_sin.data(), qk_norm.data(), 1e-5f, slots.data(),
-                         a.data(), rows, heads);
+    any_rotate_and_store(&cache, 0, b.data(), cos_sin.data(), rotary_dim, qk_norm.data(), 1e-5f,
+                         slots.data(), a.data(), rows, heads);
     any_attention(&cache, 0, a.data(), &batch, heads, b.data());
     any_linear(&output, b.data(), rows, a.data(), false);
     any_linear(&gate_up, a.data(), rows, b.data(), true);
@@ -68,6 +69,53 @@ static void decode(int storage) {
     add(out.data(), residual.data(), rows, hidden);
     report("layer", storage, out);
   }
+}
+
+// The same batches as `decode`, then a replay of the root and its second child.
+static void recur() {
+  const int key_heads = 2, heads = 6, key_dim = 32, value_dim = 48, conv_size = 4, prompt = 37;
+  const int width = heads * value_dim, channels = 2 * key_heads * key_dim + width;
+  Floats recurrent(2 * width * key_dim), history(2 * (conv_size - 1) * channels);
+  Floats drafts(3 * (channels + 2 * heads)), conv = noise(conv_size * channels);
+  Floats a_log = noise(heads, 3), dt_bias = noise(heads, 3), norm = noise(value_dim);
+  StateCache states = {recurrent.data(), history.data(), drafts.data(), 1, 3,
+                       key_heads, heads, key_dim, value_dim, conv_size};
+  DeltaNetWeights weights = {conv.data(), a_log.data(), dt_bias.data(), norm.data()};
+  int32_t tree = prompt, paths[] = {37, 37, 37, 38, 37, 39};
+  for (int rows : {prompt, 3}) {
+    std::vector<int32_t> lengths;
+    std::vector<StateSlots> slots;
+    for (int i = 0; i < rows; ++i) {
+      lengths.push_back(rows == 3 ? prompt + 1 + (i > 0) : i + 1);
+      if (rows == 3) slots.push_back({1, -1, -1, i});
+      else slots.push_back({-1, i == rows - 1 ? 1 : -1, i == 15 ? 0 : -1, -1});
+    }
+    int32_t starts[] = {0, rows};
+    AttentionBatch batch = {starts, nullptr, nullptr, lengths.data(), &tree, paths, 1, 0, 2, 0};
+    Floats x = noise(rows * (channels + width + 2 * heads), 4), out(rows * width);
+    delta_net(x.data(), &weights, 1e-6f, &states, 0, &batch, slots.data(), out.data(), rows);
+    report("delta_net", rows, out);
+  }
+  StateSlots accepted[] = {{1, -1, -1, 0}, {-1, 1, -1, 2}};
+  replay_delta_net(&weights, &states, 0, accepted, 1, 2);
+  report("states", 0, recurrent), report("states", 1, history);
+}
+
+// Neither half of an expert's gate and up is a whole number of panels.
+static void mix_experts(int storage) {
+  const int rows = 9, experts = 21, k = 3, hidden = 80, inner = 72;
+  AnyMatrix gate_up = matrix(storage, experts * 2 * inner, hidden);
+  AnyMatrix down = matrix(storage, experts * hidden, inner);
+  Floats x = noise(rows * hidden), logits = noise(rows * experts, 4), weights(rows * k);
+  Floats gated(rows * k * inner), parts(rows * k * hidden), out(rows * hidden);
+  std::vector<int32_t> chosen(rows * k);
+  route(logits.data(), chosen.data(), weights.data(), rows, experts, k, storage % 2);
+  any_grouped_linear(&gate_up, experts, 2 * inner, x.data(), chosen.data(), rows, k, gated.data(), true);
+  any_grouped_linear(&down, experts, hidden, gated.data(), chosen.data(), rows, k, parts.data(), false);
+  weighted_sum(parts.data(), weights.data(), out.data(), rows, k, hidden);
+  sigmoid_mul(x.data(), logits.data(), 1, out.data(), rows, hidden);
+  sigmoid_mul(x.data(), out.data(), hidden, nullptr, rows, hidden);
+  report("experts", storage, out), report("sigmoid_mul", storage, x);
 }
 
 int main() {
@@ -78,7 +126,7 @@ int main() {
       any_linear(&weights, noise(rows * 203).data(), rows, out.data(), false);
       report("linear", storage, out);
     }
-    decode(storage);
+    decode(storage, 32);
   }
   for (int activation : {kGelu, kGeluTanh, kQuickGelu}) {
     Floats x = noise(3 * 77, 6);
@@ -121,4 +169,8 @@ int main() {
   apply_bitmask(logits.data(), masked_rows, reinterpret_cast<uint32_t*>(biases.data()), 2, 32, width);
   for (float& logit : logits) logit = std::max(logit, -1e9f);
   report("penalties", 0, logits);
+
+  decode(kFloat32, 12);
+  recur();
+  for (int storage : {kFloat32, kBFloat16, kFloat16, kInt16, kInt8}) mix_experts(storage);
 }

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from mmserve.check.logit_edits import random_penalties
 from mmserve.check.pool import TREE, Pool, span, tree_query
 from mmserve.check.reference import ACTIVATIONS
-from mmserve.config import ConfigError
+from mmserve.check.state_pool import AcceptedPath, Chunk, StatePool
+from mmserve.config import ConfigError, DeltaNetConfig
 from mmserve.kernels import load_kernels
 from mmserve.kernels.cpu import CpuKernels, instruction_sets
 from mmserve.kernels.huge_pages import HugePages
@@ -25,6 +26,9 @@ from support.kernel_checks import (
 
 # Rounding 64 normal values to 127 levels costs 0.6% and a column of them 0.8%: 1% together.
 INT8_ERROR = 0.012
+DELTA_NET = DeltaNetConfig(
+    num_key_heads=2, num_value_heads=6, key_dim=32, value_dim=48, conv_size=4
+)
 
 
 @pytest.fixture(params=instruction_sets())
@@ -120,6 +124,43 @@ def test_window_attention_matches_float64(build, dtype, head_dim, rotates):
     assert_threads_do_not_matter(kernels, attend)
 
 
+def decaying_inputs(pool, rows):
+    """After four tokens nothing more is written, and the heads forget at many different rates."""
+    x, heads = pool.inputs(rows), pool.config.num_value_heads
+    x[4:] = 0
+    x[:, -heads:] = torch.logspace(2, 0.5, heads)
+    return x
+
+
+def recurrent_kernels(kernels):
+    pool = StatePool(kernels, DELTA_NET, slots=3, layers=1)
+    prefill, decayed = pool.run(
+        Chunk(pool.inputs(37) * torch.logspace(-3, 2, 37)[:, None], write=0, snapshots={15: 1}),
+        Chunk(decaying_inputs(pool, 100), write=2),
+    )
+    (tree,) = pool.run(Chunk(pool.inputs(4), 37, read=0, first_draft=0, parents=[None, 0, 0, 1]))
+    pool.replay(AcceptedPath([0, 1, 3], read=0, write=0))
+    states = torch.cat([pool.state(slot) for slot in range(3)])
+    return {"delta_net": torch.cat([prefill, decayed, tree]), "states": states}
+
+
+def expert_kernels(kernels, quantize):
+    x, logits, results = torch.randn(31, 75), torch.randn(31, 21) * 3, {}
+    gate_up = kernels.pack_experts(torch.randn(21, 2 * 70, 75), quantize)
+    down = kernels.pack_experts(torch.randn(21, 70, 75).mT, quantize)
+    for normalize in (False, True):
+        routing = kernels.route(logits, 10, normalize)
+        results[f"route {normalize}"] = torch.cat([routing.experts, routing.weights])
+    gated = kernels.experts_silu_mul(x, routing, gate_up)
+    out = kernels.experts_sum(gated, routing, down)
+    return results | {
+        "experts_silu_mul": gated,
+        "experts_sum": out,
+        "sigmoid_mul": kernels.sigmoid_mul(x.clone(), torch.randn(31, 75) * 9),
+        "sigmoid_mul by rows": kernels.sigmoid_mul(x.clone(), torch.randn(31, 1), x),
+    }
+
+
 def every_kernel(kernels, quantize):
     """Each kernel's result by name, on inputs that are the same in every call."""
     torch.manual_seed(0)
@@ -148,7 +189,12 @@ def every_kernel(kernels, quantize):
     q = kernels.rotate_and_store(*inputs, pool.cache, 1, pool.slots(0, range(70)))
     tree = tree_query(pool, 0, 70, torch.randn(len(TREE), pool.width), range(len(TREE)))
     results |= {"rotate_and_store": q, "attention": torch.cat(pool.attend(span(0, q, 0, 70), tree))}
+    inputs = qkv, torch.randn(70, 12), None, 1e-5
+    results["partial rope"] = kernels.rotate_and_store(
+        *inputs, pool.cache, 0, pool.slots(0, range(70))
+    )
     results["cache"] = torch.cat([pool.cache.keys, pool.cache.values]).nan_to_num()
+    results |= recurrent_kernels(kernels) | expert_kernels(kernels, quantize)
 
     logits, rows = torch.randn(64, 1003) * 3, torch.arange(64)
     noise = Noise(torch.rand(64) * 2, rows * 7919, rows.int())
@@ -214,6 +260,14 @@ def test_gelu_is_within_a_unit_in_the_last_place_even_in_its_tail(build):
     extremes = torch.tensor([[0, -15, -3e38, -torch.inf, 3e38, torch.inf, torch.nan]])
     activated = kernels.activate(extremes.clone(), "gelu")
     torch.testing.assert_close(activated, extremes.relu(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_decaying_state_never_reaches_the_slow_subnormal_numbers(build):
+    pool = StatePool(CpuKernels(torch.float32, build), DELTA_NET, slots=100, layers=1)
+    pool.run(Chunk(decaying_inputs(pool, 100), snapshots={row: row for row in range(100)}))
+    sizes = pool.states.recurrent.abs()
+    assert sizes[3].max() > 0.01 and sizes[-1].max() < 1e-20
+    assert sizes.min() >= torch.finfo(torch.float32).tiny
 
 
 def test_a_build_that_cannot_run_here_is_refused():

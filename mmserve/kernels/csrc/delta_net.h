@@ -104,7 +104,8 @@ class DeltaNet {
         }
       UNROLLED for (int v = 0; v < kLineVectors; ++v) store(out + i + v * kLanes, sums[v]);
     }
-    for (int64_t i = 0; i < dim; i += kLanes) store(out + i, load(out + i) * sigmoid(load(out + i)));
+    for (int64_t i = 0; i < dim; i += kLanes)
+      store(out + i, load(out + i) * sigmoid(load(out + i)));
   }
 
   static void normalize(float* x, int64_t dim, float factor) {

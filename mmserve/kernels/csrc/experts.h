@@ -19,7 +19,8 @@ void route(const float* logits, int32_t* experts, float* weights, int64_t rows, 
     top_k_row(scores, width, k, best.data());
     for (int64_t i = 0; i < k; ++i) experts[row * k + i] = best[i], chosen[i] = scores[best[i]];
     float peak = chosen[0];
-    float total = total_weight(normalize ? chosen : scores, normalize ? k : width, peak, -kInfinity);
+    float total = normalize ? total_weight(chosen, k, peak, -kInfinity)
+                            : total_weight(scores, width, peak, -kInfinity);
     for (int64_t i = 0; i < k; i += kLanes)
       store_up_to(chosen + i, k - i, exp(load_up_to(chosen + i, k - i, peak) - peak) / total);
   });
