@@ -14,7 +14,11 @@ from mmserve.check.machine import free_host_memory
 from mmserve.check.report import Mismatch, Report, Skip, release_memory
 from mmserve.check.rounding import add_rounding
 from mmserve.check.seeded_checkpoint import write_seeded_checkpoint
-from mmserve.check.transformers_model import answer_logprobs, load_transformers_model
+from mmserve.check.transformers_model import (
+    answer_logprobs,
+    load_transformers_model,
+    transformers_knows,
+)
 from mmserve.check.tuning import keep_reference_tiles
 from mmserve.check.workload import Subject, random_image, request
 from mmserve.config import PAGE_SIZE, EngineOptions, ModelConfig
@@ -53,6 +57,8 @@ def compare_named_model(report: Report, config: ModelConfig, options: EngineOpti
 
 
 def compare_seeded_model(report: Report, family: str, folder: Path, options: EngineOptions) -> str:
+    if not transformers_knows(family):
+        raise Skip(f"the installed transformers has no {family}: upgrade it")
     if not folder.exists():
         write_seeded_checkpoint(family, folder)
     options = replace(options, model=str(folder), load_format="auto")
@@ -81,8 +87,8 @@ def _compare(
     precision = coarser(matmul_precision(kernels), kernels.cache_dtype, weight_dtype)
     if int8 or precision != torch.float32:
         add_rounding(model, kernels, precision, int8)
-        explained = _rms(reference() - expected)
-    error, limit = _rms(actual - expected), _FLOAT32_ERROR + _MARGIN * explained
+        explained = _rms(reference() - expected, config)
+    error, limit = _rms(actual - expected, config), _FLOAT32_ERROR + _MARGIN * explained
     verdict = f"RMS error {error:.1e} (limit {limit:.1e})"
     if not error <= limit < math.inf:  # so that NaN fails
         raise Mismatch(verdict)
@@ -139,8 +145,10 @@ def _engine_answer(
     return tokens
 
 
-def _rms(errors: Tensor) -> float:
-    return errors.square().mean().sqrt().item()
+def _rms(errors: Tensor, config: ModelConfig) -> float:
+    """With experts it is the median token's, since rounding sends a few tokens to other experts."""
+    by_token = errors.square().mean(1)
+    return (by_token.median() if config.decoder.moe else by_token.mean()).sqrt().item()
 
 
 def _num_weights(folder: Path) -> int:

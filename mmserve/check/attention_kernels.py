@@ -1,6 +1,5 @@
 """Checks attention and the kernels that fill and rearrange its cache, at the model's shapes."""
 
-from dataclasses import fields
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -21,6 +20,7 @@ from mmserve.check.pool import (
     Pool,
     Query,
     ancestry,
+    copy_batch,
     int32,
     normal,
     random_cos_sin,
@@ -44,7 +44,7 @@ def check_attention_kernels(
     def fresh() -> "_Sequences":
         return _Sequences(kernels, config.decoder)
 
-    report.check("rotate_and_store", lambda: _rotate_and_store(fresh(), config.decoder.qk_norm))
+    report.check("rotate_and_store", lambda: _rotate_and_store(fresh(), config.decoder))
     report.check("move_slots", lambda: _move_slots(fresh()))
     report.check("attention: prefill, decode and a tree", lambda: _mixed_step(fresh()))
     report.check("attention: decoding, replayed", lambda: _replayed(fresh(), trees=False))
@@ -85,10 +85,11 @@ class _Sequences(Pool):
         return tree_query(self, sequence, start, nodes, _NODES), expected
 
 
-def _rotate_and_store(pool: _Sequences, with_norm: bool) -> str:
+def _rotate_and_store(pool: _Sequences, config: DecoderConfig) -> str:
     kernels, rows, first = pool.kernels, pool.scale.rows, 70
-    qkv, cos_sin = normal(kernels, rows, pool.width), random_cos_sin(kernels, rows, pool.head_dim)
-    norms = torch.rand(2, pool.head_dim, device=kernels.device) + 0.5 if with_norm else None
+    qkv, rotary_dim = normal(kernels, rows, pool.width), config.rope.rotary_dim
+    cos_sin = random_cos_sin(kernels, rows, rotary_dim)
+    norms = torch.rand(2, pool.head_dim, device=kernels.device) + 0.5 if config.qk_norm else None
     q_norm, k_norm = (None, None) if norms is None else norms.unbind()
 
     def rotate(qkv: Tensor, cos_sin: Tensor, slots: Tensor) -> Tensor:
@@ -102,7 +103,8 @@ def _rotate_and_store(pool: _Sequences, with_norm: bool) -> str:
     k = reference.rotation(k, cos_sin[:first], k_norm, _EPS)
     expected = reference_attention(pool, rotated.view(q.shape), k, v)
     require_close(pool.attend(span(0, rotated, 0, first))[0], expected, kernels.cache_dtype)
-    return f"{closeness}; {require_independent_rows(rotate, qkv, cos_sin, slots)}"
+    sameness = require_independent_rows(rotate, qkv, cos_sin, slots)
+    return f"{closeness}; {sameness}; {rotary_dim} of {pool.head_dim} dimensions rotate"
 
 
 def _move_slots(pool: _Sequences) -> str:
@@ -145,10 +147,7 @@ def _replayed(pool: _Sequences, trees: bool) -> str:
 
     queries, expected = step(pool.edge - 2, 15, pool.edge + 9)
     q.copy_(torch.cat([query.q for query in queries]))
-    contents = pool.batch(queries)
-    for item in fields(batch):
-        if isinstance(tensor := getattr(batch, item.name), Tensor):
-            tensor.copy_(getattr(contents, item.name))
+    copy_batch(batch, pool.batch(queries))
     kernels.plan_attention(batch, pool.cache, pool.heads, replayed=True)
     return require_close(replay(), expected)
 

@@ -10,13 +10,23 @@ import torch
 from mmserve.check.random_model import write_head, write_model
 from mmserve.check.report import release_memory
 from mmserve.check.stopwatch import memory_bandwidth
+from mmserve.check.transformers_model import transformers_knows
 from mmserve.check.workload import Subject
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.kernels.interface import Kernels
+from mmserve.models.checkpoint import open_weights
 from mmserve.models.model_config import load_model_config
 from mmserve.models.qwen2_vl import Qwen2VL
+from mmserve.models.qwen3_5_moe import Qwen35Moe
 from mmserve.models.qwen3_vl import Qwen3VL
 from mmserve.runner.loading import load_model
+
+# Each family of random weights, and its label.
+_RANDOM_MODELS = {
+    Qwen2VL.model_type: "",
+    Qwen3VL.model_type: "Qwen3-VL",
+    Qwen35Moe.model_type: "Qwen3.5-MoE",
+}
 
 
 @dataclass(frozen=True)
@@ -35,13 +45,18 @@ class Context:
 
     @functools.cached_property
     def models(self) -> list[ModelCase]:
-        """The named model, or random weights of two families. The first is the main model."""
+        """The named model, or random weights of three families. The first is the main model."""
         options = self.options
         if options.model:
-            config = load_model_config(options.model, with_weights=options.load_format != "dummy")
+            has_weights = options.load_format != "dummy"
+            config = load_model_config(options.model, with_weights=has_weights)
+            if has_weights:  # They may lack the MTP head that the config names.
+                config, _ = open_weights(config)
             return [ModelCase(options.model, "", config, options)]
         cases = []
-        for family, label in (Qwen2VL.model_type, ""), (Qwen3VL.model_type, "Qwen3-VL"):
+        for family, label in _RANDOM_MODELS.items():
+            if label and not transformers_knows(family):  # The transformers section says so.
+                continue
             folder = self.folder / family
             title = write_model(folder, self.kernels, family)
             dummy = replace(options, model=str(folder), load_format="dummy")
@@ -59,12 +74,15 @@ class Context:
         return memory_bandwidth(self.kernels.device)
 
     def load(self, case: ModelCase, **changes: Any) -> Subject:
-        """The model with a random draft head. `changes` are to its options."""
+        """The model with its MTP head, or else a random one. `changes` are to its options."""
         release_memory()
-        head = self.folder / f"{case.config.family}-head"
-        if not head.exists():
-            write_head(head, case.config.decoder)
-        options = replace(replace(case.options, draft=str(head)), **changes)
+        draft = "auto"
+        if not case.config.decoder.has_mtp_head:
+            head = self.folder / f"{case.config.family}-head"
+            if not head.exists():
+                write_head(head, case.config.decoder)
+            draft = str(head)
+        options = replace(replace(case.options, draft=draft), **changes)
         try:
             return Subject(load_model(case.config, options), options)
         except torch.OutOfMemoryError as error:

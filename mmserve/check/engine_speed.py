@@ -13,11 +13,12 @@ from torch import Tensor
 
 from mmserve.check.machine import free_host_memory
 from mmserve.check.report import Report, Skip
-from mmserve.check.results import OURS
-from mmserve.check.row_kernels import matrix_shapes, random_weight
+from mmserve.check.results import FLOOR, OURS
+from mmserve.check.row_kernels import random_weight
 from mmserve.check.scale import LOADS, SCALES
+from mmserve.check.shapes import cache_traffic, weights_in_a_step
 from mmserve.check.workload import Subject, request
-from mmserve.config import PAGE_SIZE, ConfigError, DecoderConfig, ModelConfig
+from mmserve.config import PAGE_SIZE, ConfigError, ModelConfig
 from mmserve.engine.core import Engine
 from mmserve.kernels.interface import Kernels
 from mmserve.request import Prompt
@@ -44,33 +45,29 @@ def time_engine(report: Report, subject: Subject, bandwidth: float) -> None:
             raise Skip(str(error)) from error
 
     def measure(batch_size: int) -> float:
+        states = engine().runner.caches.states
+        if states and len(states.recurrent) < batch_size:
+            raise Skip(f"there is memory for only {len(states.recurrent)} recurrent states")
         # Twice, since the first run may compile kernels and capture graphs.
         return min(_step_seconds(report, engine(), subject, batch_size) for _ in range(2))
 
     quantize = subject.options.quantization == "int8"
     packed = kernels.pack(random_weight(kernels, 64, 64), None, quantize).data
-    weight_bytes = _weights_in_a_step(config) * packed.element_size()
-    kv_values_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim
-    kv_bytes = (
-        (length - scale.answer_tokens / 2) * kv_values_per_token * kernels.cache_dtype.itemsize
-    )
+    mean_length = length - scale.answer_tokens / 2
+    cache_bytes = cache_traffic(config, mean_length, kernels.cache_dtype.itemsize)
     for batch_size in LOADS:
         report.time(_NAME, batch_size, OURS, measure, batch_size)
         if report.timings[-1].seconds is None:
             engine.cache_clear()  # It may have stopped in the middle of a run.
-        floor = (weight_bytes + batch_size * kv_bytes) / bandwidth
-        report.time(_NAME, batch_size, "bandwidth floor", float, floor)
+        weight_bytes = weights_in_a_step(config, batch_size) * packed.element_size()
+        floor = (weight_bytes + batch_size * cache_bytes) / bandwidth
+        report.time(_NAME, batch_size, FLOOR, float, floor)
 
 
 def time_transformers(report: Report, kernels: Kernels, config: ModelConfig) -> None:
     model = functools.cache(lambda: _transformers_model(report, kernels, config))
     for batch_size in LOADS:
         report.time(_NAME, batch_size, "transformers", _generate_seconds, report, model, batch_size)
-
-
-def _weights_in_a_step(config: DecoderConfig) -> int:
-    sizes = {name: math.prod(shape) for name, shape in matrix_shapes(config).items()}
-    return sizes.pop("lm_head") + config.num_layers * sum(sizes.values())
 
 
 def _step_seconds(report: Report, engine: Engine, subject: Subject, batch_size: int) -> float:
@@ -96,7 +93,7 @@ def _step_seconds(report: Report, engine: Engine, subject: Subject, batch_size: 
 def _transformers_model(report: Report, kernels: Kernels, config: ModelConfig) -> Any:
     """The model with random weights, which run as fast as real ones."""
     if kernels.device.type == "cpu":
-        weights = _weights_in_a_step(config.decoder)
+        weights = weights_in_a_step(config.decoder, math.inf)
         report.need_time(weights * _CPU_SECONDS_PER_WEIGHT)
         if 2 * weights * kernels.dtype.itemsize > free_host_memory():
             raise Skip("too little memory")

@@ -10,8 +10,9 @@ from mmserve.check.pool import normal
 from mmserve.check.reference import float64, int8_matmul
 from mmserve.check.report import Report
 from mmserve.check.results import OURS
-from mmserve.check.row_kernels import matrix_shapes, random_weight
+from mmserve.check.row_kernels import random_weight
 from mmserve.check.scale import LOADS, SCALES
+from mmserve.check.shapes import matrix_shapes
 from mmserve.check.stopwatch import num_copies, seconds_each
 from mmserve.check.tuning import tune_launched
 from mmserve.config import DecoderConfig

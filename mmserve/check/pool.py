@@ -1,7 +1,7 @@
 """Inputs for the kernels: a NaN-filled KV pool with shuffled pages, and batches that read it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import Any
 
@@ -61,6 +61,13 @@ def attention_batch(
         max_query_len=max(counts),
         first_key=first_key,
     )
+
+
+def copy_batch(target: AttentionBatch, source: AttentionBatch) -> None:
+    """Give a captured batch new contents."""
+    for item in fields(target):
+        if isinstance(tensor := getattr(target, item.name), Tensor):
+            tensor.copy_(getattr(source, item.name))
 
 
 class Pool:

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from mmserve.config import DecoderConfig
 from mmserve.kernels.interface import Kernels
 from mmserve.models.qwen2_vl import Qwen2VL
+from mmserve.models.qwen3_5_moe import Qwen35Moe
 from mmserve.models.qwen3_vl import Qwen3VL
 from mmserve.spec.head_files import AUX_LAYERS_KEY
 
@@ -26,7 +27,7 @@ _QWEN2_VL_7B: dict[str, Any] = {
     "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
     "vision_config": {"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584},
 }
-# Depth adds load time and memory, but no new kernel shape, so these two have only four layers.
+# Depth adds load time and memory, but no new kernel shape, so the next three have only four layers.
 _SHALLOW_QWEN2_VL_7B = _QWEN2_VL_7B | {
     "num_hidden_layers": 4,
     "vision_config": _QWEN2_VL_7B["vision_config"] | {"depth": 4},
@@ -47,6 +48,29 @@ _SHALLOW_QWEN3_VL_8B = {
         "num_heads": 16,
         "deepstack_visual_indexes": [0, 1, 2],
     },
+}
+_SHALLOW_QWEN35_35B = {
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "rope_scaling": {
+        "rope_type": "default",
+        "mrope_section": [11, 11, 10],
+        "partial_rotary_factor": 0.25,
+    },
+    "vision_config": {"depth": 4, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16},
 }
 _SMALL_QWEN2_VL = {
     "vocab_size": 2048,
@@ -70,6 +94,21 @@ _SMALL_QWEN3_VL = _SMALL_QWEN2_VL | {
         "deepstack_visual_indexes": [0],
     },
 }
+_SMALL_QWEN35 = _SHALLOW_QWEN35_35B | {
+    "vocab_size": 2048,
+    "hidden_size": 256,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "num_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "vision_config": {"depth": 2, "hidden_size": 144, "intermediate_size": 272, "num_heads": 2},
+}
 # Largest first, each with the free GPU memory that it needs, in units of 2**30 values: its
 # weights, the KV of 256 requests, and activations.
 _SIZES: dict[str, list[tuple[int, str, dict[str, Any]]]] = {
@@ -81,6 +120,15 @@ _SIZES: dict[str, list[tuple[int, str, dict[str, Any]]]] = {
     Qwen3VL.model_type: [
         (6, "Qwen3-VL-8B widths, with 4 layers", _SHALLOW_QWEN3_VL_8B),
         (0, "small Qwen3-VL shapes", _SMALL_QWEN3_VL),
+    ],
+    Qwen35Moe.model_type: [
+        (11, "Qwen3.5-35B-A3B widths, with 4 layers", _SHALLOW_QWEN35_35B),
+        (
+            6,
+            "Qwen3.5-35B-A3B widths, with 4 layers of 32 experts",
+            _SHALLOW_QWEN35_35B | {"num_experts": 32},
+        ),
+        (0, "small Qwen3.5-MoE shapes", _SMALL_QWEN35),
     ],
 }
 

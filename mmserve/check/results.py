@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 OURS = "mmserve"  # The implementation that the others are compared with.
+FLOOR = "bandwidth floor"  # The time that it takes only to move the bytes.
 
 Status = Literal["passed", "failed", "skipped", "not run"]
 Result = Literal["passed", "failed", "incomplete"]

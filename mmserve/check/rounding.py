@@ -7,6 +7,7 @@ from model to model, so it is measured at run time.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmserve.check.reference import round_activations_to_int8, round_to_int8
@@ -30,6 +31,9 @@ def add_rounding(model: Any, kernels: Kernels, dtype: torch.dtype, int8: bool) -
     def round_output(module: nn.Module, inputs: Any, output: Any) -> Any:
         return _round(output, dtype) if isinstance(output, Tensor) else output
 
+    for module in list(model.modules()):
+        if hasattr(getattr(module, "experts", None), "gate_up_proj"):
+            module.experts = _LinearExperts(module.experts)
     for module in model.modules():
         if isinstance(module, nn.Linear):
             # A new tensor, since lm_head's weight may also be the embedding table.
@@ -41,6 +45,29 @@ def add_rounding(model: Any, kernels: Kernels, dtype: torch.dtype, int8: bool) -
         elif isinstance(module, nn.ModuleList):
             for layer in module:
                 layer.register_forward_hook(round_output)
+
+
+class _LinearExperts(nn.Module):
+    """transformers keeps all of a layer's experts in two tensors, whose matmuls no hook reaches."""
+
+    def __init__(self, experts: Any) -> None:
+        super().__init__()
+        self.gate_up = nn.ModuleList(map(_linear, experts.gate_up_proj))
+        self.down = nn.ModuleList(map(_linear, experts.down_proj))
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        total = torch.zeros_like(x)
+        for expert in set(chosen.flatten().tolist()):
+            rows, places = torch.where(chosen == expert)
+            gate, up = self.gate_up[expert](x[rows]).chunk(2, dim=-1)
+            total[rows] += self.down[expert](F.silu(gate) * up) * weights[rows, places, None]
+        return total
+
+
+def _linear(weight: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = nn.Parameter(weight)
+    return layer
 
 
 def _round(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -20,23 +20,12 @@ from mmserve.check.reference import float64
 from mmserve.check.report import Report
 from mmserve.check.sampling_kernels import check_sampling_kernels
 from mmserve.check.scale import SCALES
-from mmserve.config import DecoderConfig, ModelConfig
+from mmserve.check.shapes import matrix_shapes, mlp_width
+from mmserve.config import ModelConfig
 from mmserve.kernels.interface import Kernels, Matrix, SumsInParts
 
 _EPS = 1e-2  # large enough to matter
 _REFERENCE_ROWS, _REFERENCE_COLUMNS = 130, 512  # float64 on the host is slow
-
-
-def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
-    """Each linear layer's (out features, in features)."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    return {
-        "qkv": ((config.num_heads + 2 * config.num_kv_heads) * config.head_dim, hidden),
-        "output": (hidden, config.num_heads * config.head_dim),
-        "gate_up": (2 * inner, hidden),
-        "down": (hidden, inner),
-        "lm_head": (config.vocab_size, hidden),
-    }
 
 
 def random_weight(kernels: Kernels, out_features: int, in_features: int) -> Tensor:
@@ -48,7 +37,7 @@ def random_weight(kernels: Kernels, out_features: int, in_features: int) -> Tens
 def check_row_kernels(
     report: Report, kernels: Kernels, config: ModelConfig, with_int8: bool = False
 ) -> None:
-    hidden, inner = config.decoder.hidden_size, config.decoder.intermediate_size
+    hidden, inner = config.decoder.hidden_size, mlp_width(config.decoder)
     shapes = matrix_shapes(config.decoder)
     if vision := config.vision:  # a tower's MLP may be as poorly aligned as Qwen2.5-VL's 3,420
         shapes["tower down"] = vision.hidden_size, vision.intermediate_size
@@ -57,6 +46,14 @@ def check_row_kernels(
         report.check(line, _matmul, kernels, *shape)
         if with_int8:
             report.check(f"{line}, int8", _int8_matmul, kernels, *shape)
+    if moe := config.decoder.moe:  # never in int8
+        count = moe.num_experts
+        report.check(f"matmul router, {count} x {hidden}", _matmul, kernels, count, hidden)
+        if moe.shared_intermediate_size:
+            report.check(f"matmul shared gate, 1 x {hidden}", _matmul, kernels, 1, hidden)
+            report.check("sigmoid_mul: the shared expert", _sigmoid_mul, kernels, hidden, True)
+    if config.decoder.output_gate:
+        report.check("sigmoid_mul: attention", _sigmoid_mul, kernels, shapes["output"][1], False)
     report.check("linear_silu_mul", _linear_silu_mul, kernels, *shapes["gate_up"])
     report.check("add_linear", _add_linear, kernels, *shapes.get("tower down", shapes["output"]))
     if isinstance(kernels, SumsInParts):
@@ -170,6 +167,17 @@ def _add_rms_norm(kernels: Kernels, width: int) -> str:
     closeness = require_close(operation(residual, x), reference.rms_norm(total, weight, _EPS))
     require_same_bits(residual, total, "from the sum, in the residual")
     return f"{closeness}; {sameness}"
+
+
+def _sigmoid_mul(kernels: Kernels, width: int, is_shared_expert: bool) -> str:
+    """The shared expert has one gate for a whole row, and is added to the other experts' sum."""
+    widths = (width, 1, width) if is_shared_expert else (width, width)
+    x, gate, *addend = (_inputs(kernels, each) for each in widths)
+    gate *= 3
+    gate[0, 0], gate[1, 0] = -200, 200  # past where exp overflows
+    sameness = require_independent_rows(kernels.sigmoid_mul, x, gate, *addend)
+    expected = reference.sigmoid_mul(x, gate, *addend)
+    return f"{require_close(kernels.sigmoid_mul(x, gate, *addend), expected)}; {sameness}"
 
 
 def _activation(

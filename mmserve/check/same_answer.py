@@ -27,6 +27,8 @@ def check_same_answer(report: Report, subject: Subject) -> None:
     report.check("engine: each request alone", runs.alone)
     report.check("engine: pixels change the answer", runs.images_matter)
     tight = {"max_total_tokens": runs.longest + 2 * PAGE_SIZE, "max_num_batched_tokens": 37}
+    if subject.model.config.decoder.delta_net:
+        tight["max_recurrent_states"] = 4  # so that snapshots are evicted
     fast = "graphs and overlap" if subject.model.kernels.device.type == "cuda" else "overlap"
     for is_eager, mode in ((True, "plain loop"), (False, fast)):
         for name, changes in (_DRAFTERS | {"small chunks, tight pool": tight}).items():

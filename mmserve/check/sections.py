@@ -7,8 +7,12 @@ from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.attention_speed import time_decoding, time_flashinfer, time_prefill, time_tower
 from mmserve.check.context import Context, ModelCase
 from mmserve.check.engine_speed import time_engine, time_transformers
+from mmserve.check.expert_kernels import check_expert_kernels
+from mmserve.check.expert_speed import time_experts
 from mmserve.check.matmul_speed import time_matmul
 from mmserve.check.memory import check_memory
+from mmserve.check.recurrent_kernels import check_recurrent_kernels
+from mmserve.check.recurrent_speed import time_recurrence
 from mmserve.check.report import Report, Skip, release_memory
 from mmserve.check.row_kernels import check_row_kernels
 from mmserve.check.same_answer import check_same_answer
@@ -26,11 +30,16 @@ def check_kernels(report: Report, context: Context) -> None:
             report.check("tuner", tune_for_model, kernels, case.config, case.options)
             check_row_kernels(report, kernels, case.config, context.covers_int8)
             check_attention_kernels(report, kernels, case.config, options.attention == "auto")
+            decoder = case.config.decoder
+            if decoder.delta_net:
+                check_recurrent_kernels(report, kernels, decoder.delta_net)
+            if moe := decoder.moe:
+                check_expert_kernels(report, kernels, moe, decoder.hidden_size, context.covers_int8)
 
 
 def check_engine(report: Report, context: Context) -> None:
     main, *others = context.models
-    # Each line starts an engine, so int8 runs on the model with fewer layers.
+    # Each line starts an engine, so int8 runs on the models with fewer layers.
     runs = [(main, context.options.quantization)]
     runs += [(case, quantization) for case in others for quantization in _QUANTIZATIONS]
     for case, quantization in runs:
@@ -48,7 +57,9 @@ def check_memory_plan(report: Report, context: Context) -> None:
         return check_memory(report, subject, with_head)
 
     main, *others = context.models
-    for case, with_head in [(main, False), (main, True), *((case, False) for case in others)]:
+    runs = [(main, False), (main, True)]
+    runs += [(case, case.config.decoder.has_mtp_head) for case in others]  # as they are served
+    for case, with_head in runs:
         with report.labelled(case.label):
             drafts = "a head's trees" if with_head else "n-gram drafts"
             report.check(f"memory: the largest step, with {drafts}", check, case, with_head)
@@ -82,9 +93,14 @@ def measure_speed(report: Report, context: Context) -> None:
             tune_for_model(ours, case.config, case.options)
     time_decoding(report, ours, decoder)
     time_prefill(report, ours, decoder)
-    for case in context.models:
-        if case.config.vision:
-            time_tower(report, ours, case.config.vision)
+    towers = [case.config.vision for case in context.models if case.config.vision]
+    for vision in {(tower.num_heads, tower.hidden_size): tower for tower in towers}.values():
+        time_tower(report, ours, vision)
+    for sizes in (case.config.decoder for case in context.models):
+        if sizes.delta_net:
+            time_recurrence(report, ours, sizes, context.bandwidth)
+        if sizes.moe:
+            time_experts(report, ours, sizes.moe, sizes.hidden_size, context.bandwidth)
     time_matmul(report, ours, decoder, quantize=False)
     if context.covers_int8:
         time_matmul(report, ours, decoder, quantize=True)

@@ -15,6 +15,13 @@ from mmserve.config import ModelConfig, VisionConfig
 from mmserve.request import MediaSpan, Prompt
 
 
+def transformers_knows(family: str) -> bool:
+    """A bare checkout may find an older release than the one that mmserve requires."""
+    from transformers import CONFIG_MAPPING
+
+    return family in CONFIG_MAPPING
+
+
 def load_transformers_model(config: ModelConfig) -> Any:
     import transformers
 

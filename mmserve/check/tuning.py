@@ -1,6 +1,5 @@
 """Runs the tuner, so that the checks and timings see the tiles that a server would use."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from mmserve.check.report import Skip
@@ -40,10 +39,4 @@ def keep_reference_tiles(kernels: Kernels) -> None:
     """For a toy model, whose shapes are not worth minutes of compiling candidates."""
     if gpu.find_gpu(kernels.device):
         kernels = cast("TritonKernels", kernels)
-        tiles = kernels.tiles
-        kernels.tiles = replace(
-            tiles,
-            matmul=replace(tiles.matmul, candidates=()),
-            attention=replace(tiles.attention, candidates=()),
-            window=replace(tiles.window, candidates=()),
-        )
+        kernels.tiles = kernels.tiles.without_candidates()

@@ -18,7 +18,7 @@ from mmserve.vision.positions import mrope_positions
 
 @dataclass(frozen=True)
 class Subject:
-    """The model, loaded once with a random head, and the options that it was loaded with."""
+    """The model, loaded once with a draft head, and the options that it was loaded with."""
 
     model: Model
     options: EngineOptions
@@ -68,6 +68,9 @@ def varied_requests(config: ModelConfig, context: int, answer_tokens: int) -> li
         "filtered": (Prompt(opening + text(14)), filters),
         "penalised": (Prompt(text(1)), penalties | among(HEAD_VOCABULARY)),
     }
+    if config.decoder.has_mtp_head:
+        # This head drafts any token. It shares the sampler's noise, which here decides alone.
+        cases["hot"] = Prompt(text(20)), {"temperature": 100.0}
     if vision := config.vision:
         ending = text(6)
         for name in ("image", "other image"):

@@ -4,16 +4,22 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from mmserve.check import accuracy, sections
 from mmserve.check.command import run_check
 from mmserve.check.report import Mismatch, Report
+from mmserve.check.rounding import add_rounding
 from mmserve.check.seeded_checkpoint import FAMILIES
+from mmserve.check.transformers_model import load_transformers_model
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
 from mmserve.layers.decoder import Decoder
 from mmserve.loading import transformers_config
+from mmserve.models.model_config import load_model_config
 from mmserve.models.qwen3_vl import Qwen3VLText
+from mmserve.runner import prefill
+from support.families import HIDDEN_SIZE
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +51,8 @@ def height_and_width_swapped(monkeypatch):
 
 
 def mrope_not_interleaved(monkeypatch):
-    def config(sound, *arguments, interleaved):
-        return sound(*arguments, interleaved=False)
+    def config(sound, *arguments, **named):
+        return sound(*arguments, **named | {"interleaved": False})
 
     wrap(monkeypatch, transformers_config, "rope_config", config)
 
@@ -77,6 +83,20 @@ def tower_gives_nan(monkeypatch):
     wrap(monkeypatch, CpuKernels, "varlen_attention", lambda sound, *a: sound(*a) * torch.nan)
 
 
+def state_is_lost_between_chunks(monkeypatch):
+    def slots(sound, prefill):
+        return sound(replace(prefill, start=0, snapshots=()))
+
+    wrap(monkeypatch, prefill, "prefill_slots", slots)
+
+
+def experts_are_off_by_one(monkeypatch):
+    def pack(sound, self, weight, quantize):
+        return sound(self, weight.roll(1, 0), quantize)
+
+    wrap(monkeypatch, CpuKernels, "pack_experts", pack)
+
+
 # bfloat16 is a GPU's default, and int8 has the widest limit.
 @pytest.mark.parametrize(
     ("family", "fault", "options"),
@@ -87,6 +107,8 @@ def tower_gives_nan(monkeypatch):
         ("qwen2_vl", height_and_width_swapped, {"dtype": "bfloat16"}),
         ("qwen2_vl", tower_does_not_rotate, {"quantization": "int8"}),
         ("qwen2_5_vl", tower_ignores_windows, {"quantization": "int8"}),
+        ("qwen3_5_moe", state_is_lost_between_chunks, {"dtype": "bfloat16"}),
+        ("qwen3_5_moe", experts_are_off_by_one, {"quantization": "int8"}),
         ("qwen2_vl", tower_gives_nan, {"dtype": "float32"}),
     ],
 )
@@ -99,6 +121,28 @@ def test_a_planted_fault_fails(compare, monkeypatch, family, fault, options):
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3_vl", "bfloat16"), ("qwen2_vl", "float32")])
 def test_sound_code_passes_in_other_dtypes(compare, family, dtype):
     assert "2 images" in compare(family, dtype=dtype)
+
+
+def test_a_family_that_transformers_lacks_is_skipped(monkeypatch):
+    mapping = type(transformers.CONFIG_MAPPING)
+    wrap(
+        monkeypatch, mapping, "__contains__", lambda sound, m, x: x != "qwen3_5_moe" and sound(m, x)
+    )
+    monkeypatch.setattr(sections, "FAMILIES", {"qwen3_5_moe": "Qwen3.5-MoE"})
+    report = run_check(EngineOptions("", device="cpu"), None, "transformers")
+    assert "Qwen3.5" not in report.setup["other_models"]
+    assert {(check.status, check.detail) for check in report.checks} == {
+        ("skipped", "the installed transformers has no qwen3_5_moe: upgrade it")
+    }
+
+
+def test_the_rounded_reference_has_the_same_experts(checkpoint):
+    """Otherwise their difference would widen the limit."""
+    model = load_transformers_model(load_model_config(str(checkpoint("qwen3_vl_moe"))))
+    block, x = model.model.language_model.layers[0].mlp, torch.randn(1, 9, HIDDEN_SIZE)
+    expected = block(x)
+    add_rounding(model, CpuKernels(torch.float32), torch.bfloat16, int8=False)
+    assert 1e-3 < (block(x) - expected).norm() / expected.norm() < 2e-2
 
 
 def test_float32_is_held_closer_than_16_bits(compare, damage):

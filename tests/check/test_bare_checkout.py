@@ -88,7 +88,7 @@ def test_the_triton_kernels_need_no_build(bare_run):
         pytest.skip("needs triton")
     written = json.loads((bare_run[0] / "triton.json").read_text())
     assert written["setup"]["kernels"] == "triton"
-    assert [check["status"] for check in written["checks"]] == ["passed"] * 2
+    assert [check["status"] for check in written["checks"]] == ["passed"] * 3
 
 
 def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
@@ -103,7 +103,10 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
     assert all(timing["seconds"] for timing in written["timings"]), written["timings"]
     others = ("mmserve", "torch", "SDPA", "transformers", "bandwidth floor")
     assert {(t["implementation"], t["requests"]) for t in written["timings"]} == {
-        (implementation, requests) for implementation in others for requests in (1, 32, 256)
+        *((implementation, requests) for implementation in others for requests in (1, 32, 256)),
+        *(("a quarter as many experts", requests) for requests in (1, 32)),
+        ("a dense MLP of equal work", 1),
+        ("the layer's two matmuls", 1),
     }
     names = [check["name"] for check in written["checks"]]
     assert len(set(names)) == len(names)
@@ -115,9 +118,12 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
         "matmul down, 256 x 512, int8",
         "rotate_and_store [Qwen3-VL]",
         "engine: a head's trees, overlap [Qwen3-VL int8]",
+        "replay_delta_net [Qwen3.5-MoE]",
+        "experts_sum, 256 x 64, int8 [Qwen3.5-MoE]",
+        "engine: a head's trees, overlap [Qwen3.5-MoE int8]",
         *(
             f"logprobs against transformers [{family} int8]"
-            for family in ("Qwen2-VL", "Qwen2.5-VL", "Qwen3-VL")
+            for family in ("Qwen2-VL", "Qwen2.5-VL", "Qwen3-VL", "Qwen3.5-MoE")
         ),
     } <= set(names)
     assert {
@@ -126,6 +132,11 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
         "prefill attention, 300 tokens",
         "tower attention, 2 x 80, 256 patches",
         "tower attention, 2 x 72, 256 patches in windows of 64",
+        "recurrence, decoding",
+        "recurrence, 300 tokens",
+        "experts, 4 of 16 in use",
     } <= {timing["name"] for timing in written["timings"]}
+    timings = [(t["name"], t["requests"], t["implementation"]) for t in written["timings"]]
+    assert len(set(timings)) == len(timings)
     main(["check", "--show", str(folder / "cpu.json")])
     assert capsys.readouterr().out == printed

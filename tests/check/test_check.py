@@ -16,8 +16,9 @@ from mmserve.check.matmul_speed import time_matmul
 from mmserve.check.random_model import write_head, write_model
 from mmserve.check.report import Report
 from mmserve.check.results import OURS, timing_table
-from mmserve.check.row_kernels import check_row_kernels, matrix_shapes
+from mmserve.check.row_kernels import check_row_kernels
 from mmserve.check.same_answer import check_same_answer
+from mmserve.check.shapes import matrix_shapes
 from mmserve.check.workload import Subject
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
@@ -79,8 +80,9 @@ def test_the_default_run_covers_each_family_with_and_without_int8(monkeypatch):
     report = command.run_check(EngineOptions("", device="cpu"), None, "engine,transformers")
     details = [check.detail for check in report.checks]
     assert details[:3] == ["qwen2_vl none", "qwen3_vl none", "qwen3_vl int8"]
-    families = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
-    assert details[3:] == [f"{name} {each}" for each in ("none", "int8") for name in families]
+    assert details[3:5] == ["qwen3_5_moe none", "qwen3_5_moe int8"]
+    families = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe")
+    assert details[5:] == [f"{name} {each}" for each in ("none", "int8") for name in families]
 
 
 @pytest.mark.parametrize("name", command.SECTIONS)
@@ -248,6 +250,9 @@ def test_a_wrong_result_gets_no_time(small, damage, quantize):
         ("qwen2_vl", 7, 2, (384, 256)),
         ("qwen3_vl", 15, 4, (6144, 4096)),
         ("qwen3_vl", 7, 2, (512, 256)),
+        ("qwen3_5_moe", 79, 4, (5120, 2048)),
+        ("qwen3_5_moe", 15, 4, (5120, 2048)),
+        ("qwen3_5_moe", 7, 2, (1024, 256)),
     ],
 )
 def test_a_gpu_gets_the_largest_shapes_that_fit(
@@ -258,4 +263,4 @@ def test_a_gpu_gets_the_largest_shapes_that_fit(
     write_model(tmp_path / "m", kernels, family)
     config = load_model_config(str(tmp_path / "m")).decoder
     assert (config.num_layers, matrix_shapes(config)["qkv"]) == (layers, qkv)
-    assert config.qk_norm == (family == "qwen3_vl")
+    assert config.qk_norm == (family != "qwen2_vl")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mmserve.check import reference
+from mmserve.check.expert_kernels import by_dense_kernel, require_ordered_sum
 from support.kernel_checks import (
     assert_close,
     assert_rows_are_independent,
@@ -22,28 +23,6 @@ def random_experts(experts, n, k):
     """Values that every dtype holds exactly, so that one reference serves every back end."""
     scale = 2.0 ** -(6 + k.bit_length() // 2)
     return (torch.randint(-127, 128, (experts, n, k)) * scale).bfloat16()
-
-
-def by_dense_kernel(kernels, operation, parts, routing, weight, quantize):
-    """[rows, k, out]: `operation` on each of [rows, k, in] parts, with its own expert's weight."""
-    result = None
-    for expert in routing.experts.unique().tolist():
-        chosen = routing.experts == expert
-        own = operation(parts[chosen], kernels.pack(weight[expert], None, quantize))
-        if result is None:
-            result = own.new_empty(*chosen.shape, own.shape[1])
-        result[chosen] = own
-    return result
-
-
-def assert_is_the_ordered_sum(total, terms, weights):
-    """The interface leaves open whether a product is rounded before it is added."""
-    rounded = fused = torch.zeros_like(terms[:, 0])
-    for term, weight in zip(terms.unbind(1), weights[:, :, None].unbind(1), strict=True):
-        rounded = rounded + term * weight
-        fused = (fused.double() + term.double() * weight.double()).float()
-    if not torch.equal(total, fused.to(total.dtype)):
-        assert_same_bits(total, rounded.to(total.dtype))
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -132,14 +111,14 @@ def test_each_expert_gives_the_bits_of_the_dense_kernel_and_they_are_added_in_or
 
     x, weight = normal(kernels, rows, hidden), (torch.randn(7, 2 * inner, hidden) * sizes).to(dtype)
     gated = kernels.experts_silu_mul(x, routing, kernels.pack_experts(weight, quantize))
-    parts = x[:, None].expand(-1, 4, -1)
-    expected = by_dense_kernel(kernels, kernels.linear_silu_mul, parts, routing, weight, quantize)
+    parts, chosen = x[:, None].expand(-1, 4, -1), routing.experts
+    expected = by_dense_kernel(kernels, kernels.linear_silu_mul, parts, chosen, weight, quantize)
     assert_same_bits(gated, expected.flatten(1))
 
     weight = (torch.randn(7, hidden, inner) * sizes).to(dtype)
     total = kernels.experts_sum(gated, routing, kernels.pack_experts(weight, quantize))
-    terms = by_dense_kernel(kernels, kernels.logits, expected, routing, weight, quantize)
-    assert_is_the_ordered_sum(total, terms, routing.weights)
+    terms = by_dense_kernel(kernels, kernels.logits, expected, chosen, weight, quantize)
+    require_ordered_sum(total, terms, routing.weights)
 
 
 def test_the_order_of_the_sum_is_the_routings_even_where_16_bits_hide_rounding(kernels):
@@ -151,7 +130,7 @@ def test_the_order_of_the_sum_is_the_routings_even_where_16_bits_hide_rounding(k
     parts = parts.to(kernels.device, kernels.dtype)
     total = kernels.experts_sum(parts, routing, kernels.pack_experts(weight))
     terms = kernels.logits(parts.view(9, 16), kernels.pack(weight[0])).view(3, 3, 16)
-    assert_is_the_ordered_sum(total, terms, routing.weights)
+    require_ordered_sum(total, terms, routing.weights)
 
 
 @pytest.mark.parametrize("quantize", [False, True])
