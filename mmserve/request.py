@@ -223,6 +223,52 @@ LLAMA = CallFormat("", "", arguments_key="parameters", separator="; ", one_call_
 
 
 @dataclass(frozen=True)
+class XmlCallFormat(CallFormat):
+    """Qwen3.5's: a tag for the function and for each parameter, whose strings have no quotes."""
+
+    value_end: str = "\n</parameter>"
+
+    def head(self, name: str) -> str:
+        return f"{self.opening}\n<function={name}>\n"
+
+    @property
+    def tail(self) -> str:
+        return f"</function>\n{self.closing}"
+
+
+XML = XmlCallFormat(HERMES.opening, HERMES.closing, arguments_key="", separator="\n")
+# The words that an XML call may have as a value, with their JSON. Some templates print Python's.
+XML_WORDS = {"True": "true", "False": "false", "None": "null"}
+XML_WORDS |= {word: word for word in XML_WORDS.values()}
+JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", float: "number"}
+JSON_TYPES |= {int: "integer", type(None): "null"}
+
+
+@dataclass(frozen=True)
+class ValueTypes:
+    """What the text of one parameter in an XML call may stand for."""
+
+    names: frozenset[str] = frozenset(JSON_TYPES.values())
+    strings: frozenset[str] = frozenset()  # An enum's, which stay strings whatever they look like.
+    takes_quotes: bool = False  # The grammar may write a string as JSON, to tell it from a number.
+
+
+ANY_VALUE = ValueTypes()
+
+
+@dataclass(frozen=True)
+class ParameterTypes:
+    """The types of one function's parameters."""
+
+    declared: Mapping[str, ValueTypes] = field(default_factory=dict)
+    others: ValueTypes = ANY_VALUE
+    are_enforced: bool = False  # A grammar guarantees that each value has one of its types.
+
+    def of(self, name: str) -> ValueTypes:
+        return self.declared.get(name, self.others)
+
+
+@dataclass(frozen=True)
 class Tools:
     """The functions that an answer may call."""
 
@@ -230,6 +276,7 @@ class Tools:
     format: CallFormat
     required: bool
     parallel: bool
+    types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By name, for XML calls.
 
 
 # Whether an answer never has a <think> part, may open one, or starts inside one.
@@ -245,6 +292,7 @@ class ReplyFormat:
     function_names: tuple[str, ...] = ()
     calls_follow_text: bool = False  # If false, calls can only start the answer.
     calls_are_constrained: bool = False  # A grammar guarantees that each call is well formed.
+    types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By name, for XML calls.
 
 
 @dataclass(frozen=True)

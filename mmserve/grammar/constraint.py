@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any
 
 from mmserve.config import EngineOptions
 from mmserve.grammar.regex import whole_text_regex
 from mmserve.grammar.schema import SchemaSet, check_has_keywords
+from mmserve.grammar.xml_calls import XmlCalls
 from mmserve.request import (
+    XML,
     ReplyFormat,
     RequestError,
     SamplingParams,
@@ -39,12 +41,16 @@ class Constraint:
         if not self.tools:
             return ReplyFormat(thinking)
         amid_text = bool(self.tools.format.opening) and not (self.answer or self.tools.required)
+        is_constrained = self.tools.required or (amid_text and bool(self.call))
+        if self.tools.format == XML:  # Its parser must read the values as the grammar wrote them.
+            is_constrained = bool(self.call)
         return ReplyFormat(
             thinking,
             self.tools.format,
             tuple(self.tools.functions),
             calls_follow_text=amid_text,
-            calls_are_constrained=self.tools.required or (amid_text and bool(self.call)),
+            calls_are_constrained=is_constrained,
+            types=self.tools.types,
         )
 
     def source(self, thinking: Thinking) -> str | None:
@@ -97,34 +103,47 @@ def constrain(
                 if answer:
                     raise RequestError("cannot be used together with response_format")
                 answer, param = _answer_tag(*found, options, cancelled), name
-    call = (
-        _call_tag(tools, options, cancelled)
-        if tools and (answer or _constrains_calls(tools))
-        else None
-    )
+    call = None
+    if tools and (answer or _constrains_calls(tools)):
+        call, tools = _call_tag(tools, options, cancelled)
     return Constraint(answer, tools, call, "tools" if tools and tools.required else param)
 
 
-def _call_tag(tools: Tools, options: EngineOptions, cancelled: Event | None) -> Tag:
-    """Builds one tag for all the tools, so that their schemas share rules."""
+def _call_tag(tools: Tools, options: EngineOptions, cancelled: Event | None) -> tuple[Tag, Tools]:
+    """Builds one tag for all the tools, so that their schemas share rules.
+
+    It also returns the tools, with the types that the grammar gives the parameters of XML calls.
+    """
     schemas = SchemaSet(options.max_schema_depth, cancelled)
+    xml_calls = XmlCalls(schemas) if tools.format == XML else None
+    types = dict(tools.types)
     for name, function in tools.functions.items():
         head = tools.format.head(name).removeprefix(tools.format.opening)
         with error_context(f"the schema of the tool {excerpt(name)}", "tools"):
-            if not (tools.required or function.get("strict")):
-                schemas.add(_ANY_OBJECT, head)
-                continue
-            parameters = _as_json(dict(function.get("parameters") or {"properties": {}}), options)
-            # Arguments are always an object.
-            schema = _ANY_OBJECT | parameters | {"nullable": False}
-            if schema["type"] != "object":
-                raise RequestError('must have the "type" object')
-            if function.get("strict"):
-                check_has_keywords(parameters)
-                schemas.add(schema, head)
-            else:
-                schemas.add_best_effort(schema, head)
-    return _between(tools.format.opening, schemas.tag(), tools.format.tail)
+            _add_arguments(schemas, function, tools.required, head, options)
+            if xml_calls:
+                enforced = xml_calls.add(head, schemas.last, best_effort=not function.get("strict"))
+                types[name] = enforced or types[name]
+    content = xml_calls.tag() if xml_calls else schemas.tag()
+    return _between(tools.format.opening, content, tools.format.tail), replace(tools, types=types)
+
+
+def _add_arguments(
+    schemas: SchemaSet, function: dict[str, Any], required: bool, head: str, options: EngineOptions
+) -> None:
+    if not (required or function.get("strict")):
+        schemas.add(_ANY_OBJECT, head)
+        return
+    parameters = _as_json(dict(function.get("parameters") or {"properties": {}}), options)
+    # Arguments are always an object.
+    schema = _ANY_OBJECT | parameters | {"nullable": False}
+    if schema["type"] != "object":
+        raise RequestError('must have the "type" object')
+    if function.get("strict"):
+        check_has_keywords(parameters)
+        schemas.add(schema, head)
+    else:
+        schemas.add_best_effort(schema, head)
 
 
 def _constrains_calls(tools: Tools | None) -> bool:

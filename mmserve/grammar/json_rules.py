@@ -35,6 +35,7 @@ def json_ebnf(tag: dict[str, Any]) -> str:
         f"{json.dumps(p, ensure_ascii=False)} root_case_{i}" for i, p in enumerate(tag["prefixes"])
     )
     rules = {"root": " | ".join(options), ANY_TEXT_RULE: _ANY_TEXT}
+    rules |= tag.get("rules", {})  # XML calls bring their own root, which uses the `root_case`s.
     # It has its own rule, or each run would need a separate mask for it.
     rules["json_escaped"] = _ESCAPED
     for name in sorted({*terminals.values()}):

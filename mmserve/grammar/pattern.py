@@ -1,4 +1,4 @@
-"""Matches a schema's `pattern` against strings, and converts it to EBNF for JSON strings.
+"""Matches a schema's `pattern` against strings, and converts it to EBNF for strings.
 
 xgrammar would apply the pattern to the JSON text, where a quote or a backslash breaks the string.
 Its automata also get groups wrong: (ab+)? matches a lone b.
@@ -8,8 +8,9 @@ import bisect
 import json
 import math
 import string
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 
 from mmserve.grammar.regex import (
@@ -50,28 +51,73 @@ _STEPS_PER_CHARACTER, _STEPS_PER_CLASS = 6, 40
 _MAX_UNROLLED, _MAX_SHARE, _MAX_GROUP_REPEATS = 16, 64, 32
 
 
-def pattern_rule(pattern: str, min_length: int, max_length: int | None, budget: Budget) -> str:
-    """Returns EBNF for the strings that match `pattern` and have a length within the bounds."""
+@dataclass(frozen=True)
+class Spelling:
+    """How a string is written after its opening delimiter."""
+
+    plain: Ranges  # The characters that stand for themselves.
+    escaped: str  # Those that are written with JSON's escapes.
+    closing: str  # EBNF for the closing delimiter.
+    any_text: str  # A rule for any text and the closing delimiter.
+
+
+_JSON = Spelling(_UNESCAPED, _ESCAPED, _QUOTE, ANY_TEXT_RULE)
+
+
+@dataclass(frozen=True)
+class StringRule:
+    """The strings that match `regex` or, if that is None, all but the `excluded` ones."""
+
+    as_json: str  # EBNF, with the quotes.
+    regex: Regex | None = None
+    excluded: tuple[str, ...] = ()
+
+    @classmethod
+    def matching(cls, regex: Regex) -> "StringRule":
+        return cls(f"{_QUOTE} {_with_closing(regex, _JSON)}", regex)
+
+    @classmethod
+    def of_length(cls, min_length: int, max_length: int | None) -> "StringRule":
+        return cls.matching((Repeat((_ANY,), min_length, max_length),))
+
+    def spelled(self, spelling: Spelling) -> str:
+        """Returns EBNF for one of the strings and the closing delimiter."""
+        if self.regex is None:
+            return _other_than(list(self.excluded), _ANY.ranges, spelling)
+        return _with_closing(self.regex, spelling)
+
+    def first_characters(self) -> Ranges:
+        return _ANY.ranges if self.regex is None else _starts(self.regex)
+
+
+def pattern_rule(
+    pattern: str, min_length: int, max_length: int | None, budget: Budget
+) -> StringRule:
+    """Returns a rule for the strings that match `pattern` and have a length within the bounds."""
     regex = _padded(
         _parse(pattern, budget, portable=True), min_length > 1 or max_length is not None
     )
     regex = _fit_length(
         without_anchors(regex), min_length, math.inf if max_length is None else max_length, budget
     )
-    return f"{_QUOTE} {_with_closing_quote(regex)}"
+    return StringRule.matching(regex)
 
 
-def literals_rule(texts: Iterable[str]) -> str:
-    return " | ".join(_literal(json.dumps(text, ensure_ascii=False)) for text in texts)
+def literals_rule(texts: Collection[str]) -> StringRule:
+    as_json = " | ".join(literal(json.dumps(text, ensure_ascii=False)) for text in texts)
+    options = (tuple(CharClass(((ord(char), ord(char)),)) for char in text) for text in texts)
+    return StringRule(as_json, (Alternation(tuple(options)),))
 
 
-def other_than_rule(texts: Collection[str], budget: Budget) -> str:
-    """Returns EBNF for any string except these.
+def other_than_rule(texts: Collection[str], budget: Budget) -> StringRule:
+    """Returns a rule for any string except these.
 
     xgrammar's own rule lets an excluded string through if it is spelled with escapes.
     """
     budget.spend(_STEPS_PER_CHARACTER * sum(map(len, texts)))
-    return f"{_QUOTE} {_other_than(sorted(texts), _ANY.ranges)}"
+    excluded = sorted(texts)
+    as_json = f"{_QUOTE} {_other_than(excluded, _ANY.ranges, _JSON)}"
+    return StringRule(as_json, excluded=tuple(excluded))
 
 
 def matches_anything(pattern: str) -> bool:
@@ -102,6 +148,21 @@ def _first_characters(regex: Regex) -> Iterator[Ranges]:
             yield first.ranges
         if not isinstance(item, CharClass):
             return
+
+
+def _starts(regex: Regex) -> Ranges:
+    """Returns the characters that a full match can start with."""
+    ranges: Ranges = ()
+    for item in regex:
+        if isinstance(item, CharClass):
+            ranges += item.ranges
+        elif isinstance(item, Alternation):
+            ranges += tuple(span for option in item.options for span in _starts(option))
+        elif isinstance(item, Repeat):
+            ranges += _starts(item.body)
+        if item.width[0]:
+            break
+    return ranges
 
 
 def _match_ends(regex: Regex, text: str, positions: set[int], budget: Budget) -> set[int]:
@@ -257,7 +318,7 @@ def _capped(regex: Regex, share: int, budget: Budget) -> Regex:
     return tuple(items)
 
 
-def _other_than(texts: list[str], allowed: Ranges) -> str:
+def _other_than(texts: list[str], allowed: Ranges, spelling: Spelling) -> str:
     """Builds a trie of the excluded strings, and matches any string that leaves it.
 
     Each node needs a mask, which is slow to compute if most tokens are allowed there. So after its
@@ -268,46 +329,46 @@ def _other_than(texts: list[str], allowed: Ranges) -> str:
         for first, group in groupby(filter(None, texts), key=lambda text: text[0])
     }
     if not texts:
-        return ANY_TEXT_RULE
-    options = [_QUOTE] * ("" not in texts)
+        return spelling.any_text
+    options = [spelling.closing] * ("" not in texts)
     others = intersect(allowed, complement((ord(char), ord(char)) for char in rests))
-    options += [f"{_character(others)} {ANY_TEXT_RULE}"] if others else []
+    options += [f"{_character(others, spelling)} {spelling.any_text}"] if others else []
     for first, rest in rests.items():
-        if first >= " " or first in _ESCAPED:
-            literal = _literal(json.dumps(first, ensure_ascii=False)[1:-1])
-            options.append(f"{literal} {_other_than(rest, _NAME_CHARACTERS)}")
+        for written in _spellings(((ord(first), ord(first)),), spelling):
+            options.append(f"{written} {_other_than(rest, _NAME_CHARACTERS, spelling)}")
     return f"({' | '.join(options)})"
 
 
-def _with_closing_quote(regex: Regex) -> str:
+def _with_closing(regex: Regex, spelling: Spelling) -> str:
     """xgrammar counts a repeat quickly only if a literal follows it in the same sequence."""
     if regex[-1:] == (_ANY_TEXT,):
-        return f"{_sequence(regex[:-1])} {ANY_TEXT_RULE}"
+        return f"{_sequence(regex[:-1], spelling)} {spelling.any_text}"
     if regex and isinstance(last := regex[-1], Alternation):
-        return f"{_sequence(regex[:-1])} ({' | '.join(map(_with_closing_quote, last.options))})"
-    return f"{_sequence(regex)} {_QUOTE}"
+        options = " | ".join(_with_closing(option, spelling) for option in last.options)
+        return f"{_sequence(regex[:-1], spelling)} ({options})"
+    return f"{_sequence(regex, spelling)} {spelling.closing}"
 
 
-def _sequence(regex: Regex) -> str:
-    return " ".join(map(_item, regex)) or '""'
+def _sequence(regex: Regex, spelling: Spelling) -> str:
+    return " ".join(_item(item, spelling) for item in regex) or '""'
 
 
-def _item(item: Item) -> str:
+def _item(item: Item, spelling: Spelling) -> str:
     if isinstance(item, CharClass):
-        return _character(item.ranges)
+        return _character(item.ranges, spelling)
     if isinstance(item, Alternation):
-        return f"({' | '.join(map(_sequence, item.options))})"
+        return f"({' | '.join(_sequence(option, spelling) for option in item.options)})"
     assert isinstance(item, Repeat)
     low, high, body = item.low, item.high, item.body
     chars = body[0] if len(body) == 1 and isinstance(body[0], CharClass) else None
-    if high == 0 or (chars and not low and not _spellings(chars.ranges)):
+    if high == 0 or (chars and not low and not _spellings(chars.ranges, spelling)):
         return '""'
-    text = f"({_sequence(body)})"
+    text = f"({_sequence(body, spelling)})"
     if (low, high) == (1, 1):
         return text
     if (high is None and low <= 1) or (low, high) == (0, 1):
         return text + ("?" if high else "*+"[low])
-    if not (chars and (plain := intersect(chars.ranges, _UNESCAPED))):
+    if not (chars and (plain := intersect(chars.ranges, spelling.plain))):
         return f"{text}{{{low},{'' if high is None else high}}}"
     # xgrammar handles {m,n} quickly only after a bare character class, so JSON escapes are left out
     # here. It counts a negated class, and unrolls any other.
@@ -316,24 +377,26 @@ def _item(item: Item) -> str:
     return f"{bare}{{{low}}} {text}*" if high is None else f"{bare}{{{low},{high}}}"
 
 
-def _character(ranges: Ranges) -> str:
-    if not (options := _spellings(ranges)):
+def _character(ranges: Ranges, spelling: Spelling) -> str:
+    if not (options := _spellings(ranges, spelling)):
         raise RequestError("needs a character that cannot be written")
     return f"({' | '.join(options)})" if len(options) > 1 else options[0]
 
 
-def _spellings(ranges: Ranges) -> list[str]:
-    plain = intersect(ranges, _UNESCAPED)
+def _spellings(ranges: Ranges, spelling: Spelling) -> list[str]:
+    plain = intersect(ranges, spelling.plain)
     options = [
-        _literal(json.dumps(char)[1:-1]) for char in _ESCAPED if _has(CharClass(ranges), char)
+        literal(json.dumps(char)[1:-1])
+        for char in spelling.escaped
+        if _has(CharClass(ranges), char)
     ]
     if len(plain) == 1 and plain[0][0] == plain[0][1]:
-        options.append(_literal(chr(plain[0][0])))
+        options.append(literal(chr(plain[0][0])))
     elif plain:
         options.append(f"[{spans(plain)}]")
     return options
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     # "[" is escaped so that `json_rules` cannot mistake it for the start of a character class.
     return json.dumps(text, ensure_ascii=False).replace("[", r"\u005b")

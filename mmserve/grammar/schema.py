@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from mmserve.grammar.pattern import (
+    StringRule,
     literals_rule,
     matches_anything,
     may_overlap,
@@ -92,14 +93,32 @@ class SchemaSet:
                 owner.setdefault("anyOf", value)
         return "type" in root and json.dumps(root) != before
 
-    def tag(self) -> dict[str, Any]:
-        """Returns the tag that `json_rules` turns into EBNF in the compiler process."""
-        roots = {f"root{i}": schema for i, (_, schema) in enumerate(self._options)}
-        prefixes = [prefix for prefix, _ in self._options]
+    @property
+    def last(self) -> Schema:
+        """The rewritten form of the schema that was added last."""
+        return self._options[-1][1]
+
+    def resolved(self, schema: Schema) -> Schema:
+        """Follows a rewritten schema's $ref, which never leads to another."""
+        return self.definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+
+    def tag(self, values: list[Schema] | None = None) -> dict[str, Any]:
+        """Returns the tag that `json_rules` turns into EBNF in the compiler process.
+
+        `values` are rewritten schemas, to convert in place of those that were added.
+        """
+        chosen = [("", schema) for schema in values] if values else self._options
+        roots = {f"root{i}": schema for i, (_, schema) in enumerate(chosen)}
+        prefixes = [prefix for prefix, _ in chosen]
+        terminals = {name: _as_json(terminal) for name, terminal in self.terminals.items()}
         # A $ref makes xgrammar emit a separate rule for each root.
         options = [{"$ref": f"#/$defs/{name}"} for name in roots]
         schema = {"anyOf": options, "$defs": roots | self.definitions}
-        return {"type": "json", "prefixes": prefixes, "schema": schema, "terminals": self.terminals}
+        return {"type": "json", "prefixes": prefixes, "schema": schema, "terminals": terminals}
+
+
+def _as_json(terminal: Terminal) -> str | tuple[int, int | None]:
+    return terminal.as_json if isinstance(terminal, StringRule) else terminal
 
 
 def check_has_keywords(schema: Schema) -> None:
@@ -208,8 +227,8 @@ class _Rewriter:
 
     def _placeholder(self, terminal: Terminal) -> Schema:
         """xgrammar gets patterns and lengths wrong, so it sees only a placeholder for our rule."""
-        self._budget.spend(len(terminal) // 16)
-        name = f"terminal_{hashlib.sha256(str(terminal).encode()).hexdigest()[:32]}"
+        self._budget.spend(len(_as_json(terminal)) // 16)
+        name = f"terminal_{hashlib.sha256(repr(terminal).encode()).hexdigest()[:32]}"
         self._output.terminals[name] = terminal
         return {"type": "string", "pattern": name}
 

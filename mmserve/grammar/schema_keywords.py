@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from mmserve.request import Cancelled, RequestError, excerpt
+from mmserve.request import JSON_TYPES, Cancelled, RequestError, excerpt
 
 Schema = dict[str, Any]
 
@@ -40,8 +40,6 @@ CONSTRAINTS = (
     *DRAFT_3_ONLY,
     *dict.fromkeys(keyword for keywords in KEYWORDS_BY_TYPE.values() for keyword in keywords),
 )
-TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", float: "number"}
-TYPE_NAMES |= {int: "integer", type(None): "null"}
 
 _NOTHING: Schema = {"not": {}}
 _ANYTHING: Schema = {}
@@ -169,7 +167,7 @@ class Node(NamedTuple):
     def read(self, keyword: str, kind: Any, default: Any = None) -> Any:
         value = self.schema.get(keyword, default)
         if keyword in self.schema and (not isinstance(value, kind) or isinstance(value, bool)):
-            raise self.error(keyword, f"cannot be a JSON {TYPE_NAMES[type(value)]}")
+            raise self.error(keyword, f"cannot be a JSON {JSON_TYPES[type(value)]}")
         return value
 
     def read_count(self, keyword: str) -> int | None:

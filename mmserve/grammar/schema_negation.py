@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from mmserve.grammar.pattern import may_overlap
 from mmserve.grammar.schema_branch import Branch, item_schemas
 from mmserve.grammar.schema_keywords import (
-    TYPE_NAMES,
     Budget,
     KeywordError,
     Node,
@@ -21,6 +20,7 @@ from mmserve.grammar.schema_keywords import (
     nodes_with,
 )
 from mmserve.grammar.schema_scalars import number_range, violated_keyword
+from mmserve.request import JSON_TYPES
 
 if TYPE_CHECKING:
     from mmserve.grammar.schema_resolver import Resolver
@@ -89,7 +89,7 @@ class Negator:
         ]
         types, values = node.types, {}
         for key, value in (branch.values or {}).items():
-            kind = TYPE_NAMES[int if isinstance(value, float) and value % 1 == 0 else type(value)]
+            kind = JSON_TYPES[int if isinstance(value, float) and value % 1 == 0 else type(value)]
             if (
                 kind not in types
                 or any(key not in enum for enum in enums)
@@ -123,7 +123,7 @@ class Negator:
     def _violate_enum(self, branch: Branch, values: Collection[Any]) -> Iterator[Branch]:
         self._budget.spend(len(values) // 4)
         values = [
-            v for v in values if TYPE_NAMES[type(v)].replace("number", "integer") in branch.types
+            v for v in values if JSON_TYPES[type(v)].replace("number", "integer") in branch.types
         ]
         if branch.type not in ("object", "array"):
             values = [

@@ -15,7 +15,6 @@ from mmserve.grammar.schema_keywords import (
     DEPENDENCIES,
     DRAFT_3_ONLY,
     KEYWORDS_BY_TYPE,
-    TYPE_NAMES,
     UNSUPPORTED,
     Budget,
     KeywordError,
@@ -25,7 +24,7 @@ from mmserve.grammar.schema_keywords import (
 from mmserve.grammar.schema_negation import Negator
 from mmserve.grammar.schema_references import References
 from mmserve.grammar.schema_scalars import known_format, violated_keyword
-from mmserve.request import RequestError
+from mmserve.request import JSON_TYPES, RequestError
 
 # The enum or const values of each property. The key None is the value itself.
 _Literals = dict[str | None, dict[str, Any]]
@@ -294,7 +293,7 @@ class Resolver:
             values = _ALL_VALUES.get(kind) if branch.values is None else branch.values
             if values is not None:
                 self._budget.spend(len(values) // 8)
-                values = {key: v for key, v in values.items() if TYPE_NAMES[type(v)] in kinds}
+                values = {key: v for key, v in values.items() if JSON_TYPES[type(v)] in kinds}
             # So far, `forbidden` holds only property names.
             forbidden = branch.forbidden if kind == "object" else frozenset()
             if values != {}:

@@ -7,12 +7,11 @@ from fractions import Fraction
 from typing import Any
 
 from mmserve.grammar.multiples import MAX_MULTIPLES, multiples_rule
-from mmserve.grammar.pattern import other_than_rule, pattern_rule, search
+from mmserve.grammar.pattern import StringRule, other_than_rule, pattern_rule, search
 from mmserve.grammar.schema_formats import FORMATS, format_pattern
 from mmserve.grammar.schema_keywords import (
     BOUNDS,
     KEYWORDS_BY_TYPE,
-    TYPE_NAMES,
     Budget,
     Node,
     Schema,
@@ -20,9 +19,10 @@ from mmserve.grammar.schema_keywords import (
     nodes_with,
     without_none,
 )
+from mmserve.request import JSON_TYPES
 
-# A value's EBNF, or the minimum and maximum length of an otherwise free string.
-Terminal = str | tuple[int, int | None]
+# A number's EBNF, a string's rule, or the minimum and maximum length of an otherwise free string.
+Terminal = str | StringRule | tuple[int, int | None]
 
 _MAX_EXACT = 2**53  # xgrammar reads numbers as doubles.
 _BOUND_TESTS = dict(zip(BOUNDS, (operator.ge, operator.gt, operator.le, operator.lt), strict=True))
@@ -37,7 +37,7 @@ def violated_keyword(
     """
     budget.spend(2)
     if isinstance(value, dict | list):
-        if keywords := node.schema.keys() & KEYWORDS_BY_TYPE[TYPE_NAMES[type(value)]]:
+        if keywords := node.schema.keys() & KEYWORDS_BY_TYPE[JSON_TYPES[type(value)]]:
             raise node.error(min(keywords), "cannot be enforced beside an enum or const")
     elif isinstance(value, str):
         if len(value) < (node.read_count("minLength") or 0):

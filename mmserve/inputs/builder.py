@@ -104,7 +104,7 @@ class PromptBuilder:
             _check_continuable(conversation.messages, add_generation_prompt)
         options = RenderOptions(
             [{"type": "function", "function": f} for f in (functions or {}).values()],
-            reasoning.with_effort(variables, reasoning_effort),
+            reasoning.with_effort(variables, reasoning_effort, template.efforts),
             add_generation_prompt is not False and not continue_final_message,
             continue_final_message,
         )

@@ -1,7 +1,7 @@
 """Handles the <think> block of the message that the model is about to write or continue."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mmserve.inputs.conversation import Message, media_in, texts_in
@@ -9,20 +9,34 @@ from mmserve.inputs.tokenizer import MARK
 from mmserve.request import RequestError, Thinking, excerpt
 
 OPENING, CLOSING = "<think>", "</think>"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _EMPTY_THOUGHT = re.compile(rf"{MARK}?{OPENING}\s*({MARK}?{CLOSING}\s*)?\Z")
 _TAIL = 64  # More characters than any template writes around a <think> block.
 
 
-def with_effort(variables: Mapping[str, Any], effort: str | None) -> Mapping[str, Any]:
-    """Adds the template variables for `effort`. The request's own variables take precedence."""
+def with_effort(
+    variables: Mapping[str, Any], effort: str | None, accepted: Mapping[bool, Sequence[str]]
+) -> Mapping[str, Any]:
+    """Adds the template variables for `effort`. The request's own variables take precedence.
+
+    `accepted` has the levels that the template takes, with thinking on and off.
+    """
     if effort is None:
         return variables
-    if effort not in _EFFORTS:
-        problem = f"must be one of {', '.join(_EFFORTS)}, not {excerpt(effort)}"
+    if effort not in EFFORTS:
+        problem = f"must be one of {', '.join(EFFORTS)}, not {excerpt(effort)}"
         raise RequestError(f"reasoning_effort {problem}", "reasoning_effort")
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+    thinks = variables.get("enable_thinking", effort != "none")
+    level = _nearest(effort, accepted[bool(thinks)])
+    return {"reasoning_effort": level, "enable_thinking": thinks, **variables}
+
+
+def _nearest(effort: str, levels: Sequence[str]) -> str:
+    """A tie goes to the higher level. A request to think is never turned into "none"."""
+    candidates = [level for level in reversed(levels) if level != "none" or effort == "none"]
+    rank = EFFORTS.index(effort)
+    return min(candidates, key=lambda level: abs(EFFORTS.index(level) - rank), default=effort)
 
 
 def thinking_after(ending: str) -> Thinking:

@@ -29,6 +29,7 @@ from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.inputs.tokenizer import Tokenizer, as_text
 from mmserve.inputs.tools import (
     RESULT_TAGS,
+    broken_calls_as_text,
     calls_as_text,
     split_parallel_calls,
     tool_prompt,
@@ -37,7 +38,7 @@ from mmserve.inputs.tools import (
 from mmserve.loading.folder import read_chat_template, read_json
 from mmserve.models.family import TextFamily
 from mmserve.models.registry import servable_families
-from mmserve.request import HERMES, LLAMA, CallFormat, RequestError
+from mmserve.request import HERMES, LLAMA, XML, CallFormat, RequestError
 
 logger = logging.getLogger("mmserve")
 
@@ -138,7 +139,7 @@ class ChatTemplate:
         self._concatenates = self._reads_parts and self._concatenates_parts()
         family_format = family.call_format(source)
         with_tools = self._probe(self._adapted(CALL_PROBE), tools=[PROBE_TOOL])
-        own_format = _call_format_in(with_tools, [HERMES, LLAMA, family_format])
+        own_format = _call_format_in(with_tools, [HERMES, LLAMA, XML, family_format])
         if not own_format and PROBE_TOOL_NAME in with_tools:
             logger.warning(
                 "the chat template writes tool calls in a format that is not supported, so tools "
@@ -146,6 +147,8 @@ class ChatTemplate:
             )
         self._supports_tools = own_format is not None
         self.call_format = own_format or family_format
+        # The values of reasoning_effort that it takes, with thinking on and off.
+        self.efforts = {thinks: self._efforts(thinks) for thinks in (True, False)}
 
     def check_variables(self, variables: object, length: LengthCheck) -> Mapping[str, Any]:
         param = "chat_template_kwargs"
@@ -179,6 +182,8 @@ class ChatTemplate:
                 variables = {**variables, "tools": tools} if tools else variables
                 if self.call_format.one_call_per_message:
                     messages = split_parallel_calls(messages)
+                if self.call_format == XML:
+                    messages = broken_calls_as_text(messages, XML)
             elif tools or any(message.tool_calls for message in messages):
                 messages = self.calls_as_text(messages)
                 if tools:
@@ -210,6 +215,14 @@ class ChatTemplate:
         self._escaped_in_results = sorted(pieced | (_ANSWER_TAGS & tokenizer.tags))
         opening, closing = (tokenizer.mark(tag) if tag in tags else tag for tag in RESULT_TAGS)
         self._result_tags = opening, closing
+
+    def _efforts(self, enable_thinking: bool) -> list[str]:
+        def takes(effort: str) -> bool:
+            variables = {"reasoning_effort": effort, "enable_thinking": enable_thinking}
+            return _PROBE in self._probe(self._adapted([Message("user", _PROBE)]), **variables)
+
+        reads_effort = "reasoning_effort" in self.identifiers
+        return [effort for effort in reasoning.EFFORTS if not reads_effort or takes(effort)]
 
     def _concatenates_parts(self) -> bool:
         def render(*texts: str) -> str:

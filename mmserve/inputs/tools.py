@@ -7,10 +7,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from mmserve.grammar.parameter_types import parameter_types
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Content, Message, concatenate
 from mmserve.inputs.surrogates import refuse_surrogates
-from mmserve.request import CallFormat, RequestError, Tools, excerpt
+from mmserve.request import XML, CallFormat, RequestError, Tools, excerpt
 
 Functions = dict[str, dict[str, Any]]  # OpenAI's definitions, by name
 
@@ -47,13 +48,18 @@ def choose_tools(
             raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
         if choice == "none" or not functions:
             return None
-        return Tools(functions, call_format, choice == "required", parallel is not False)
+        return _tools(functions, call_format, choice == "required", parallel is not False)
     if not isinstance(name := _function_name(choice), str):
         raise RequestError("tool_choice must be auto, none, required or a function", "tool_choice")
     if name not in functions:
         problem = f"names {excerpt(name)}, which is not in tools"
         raise RequestError(f"tool_choice {problem}", "tool_choice")
-    return Tools({name: functions[name]}, call_format, required=True, parallel=False)
+    return _tools({name: functions[name]}, call_format, required=True, parallel=False)
+
+
+def _tools(functions: Functions, call_format: CallFormat, required: bool, parallel: bool) -> Tools:
+    types = parameter_types(functions) if call_format == XML else {}
+    return Tools(functions, call_format, required, parallel, types)
 
 
 def split_parallel_calls(messages: list[Message]) -> list[Message]:
@@ -63,6 +69,16 @@ def split_parallel_calls(messages: list[Message]) -> list[Message]:
         for message in messages
         for split in [replace(message, tool_calls=(call,)) for call in message.tool_calls]
         or [message]
+    ]
+
+
+def broken_calls_as_text(messages: list[Message], call_format: CallFormat) -> list[Message]:
+    """XML templates take only a mapping of arguments, which a call that was cut short lacks."""
+    return [
+        message
+        if all(isinstance(call.arguments, Mapping) for call in message.tool_calls)
+        else _with_calls_as_text(message, call_format)
+        for message in messages
     ]
 
 
@@ -102,7 +118,8 @@ def _function_name(tool: object) -> object:
 
 def tool_prompt(tools: list[dict[str, Any]], call_format: CallFormat, result_tag: str) -> str:
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = call_format.head("NAME") + '{"PARAMETER": VALUE}' + call_format.tail
+    arguments = _as_xml({"PARAMETER": "VALUE"}) if call_format == XML else '{"PARAMETER": VALUE}'
+    example = call_format.head("NAME") + arguments + call_format.tail
     return (
         f"These functions are available to you:\n<tools>\n{listing}\n</tools>\n\n"
         f"When one would help, call it by answering in exactly this form:\n{example}\n"
@@ -113,11 +130,23 @@ def tool_prompt(tools: list[dict[str, Any]], call_format: CallFormat, result_tag
 def _with_calls_as_text(message: Message, call_format: CallFormat) -> Message:
     if not message.tool_calls:
         return message
+    write = _as_xml if call_format == XML else _as_json
     calls = call_format.separator.join(
-        call_format.head(call.name)
-        + json.dumps(call.arguments, ensure_ascii=False)
-        + call_format.tail
+        call_format.head(call.name) + write(call.arguments) + call_format.tail
         for call in message.tool_calls
     )
     content = concatenate(message.content, "\n", calls) if message.content else calls
     return replace(message, content=content, tool_calls=())
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_xml(arguments: object) -> str:
+    def text(value: object) -> str:
+        return value if isinstance(value, str) else _as_json(value)
+
+    if not isinstance(arguments, Mapping):
+        return f"{text(arguments)}\n"
+    return "".join(f"<parameter={k}>\n{text(v)}{XML.value_end}\n" for k, v in arguments.items())

@@ -4,21 +4,16 @@ import hashlib
 import json
 import re
 from array import array
-from collections.abc import Generator
 from functools import cached_property
-from typing import TypeVar
 
 from mmserve.finish import reply_finish_reason
-from mmserve.request import CallFormat, Delta, ReplyPiece, Request, ToolCallPiece
+from mmserve.outputs import xml_call
+from mmserve.outputs.scanner import SPACES, Reading, Scanner
+from mmserve.request import XML, CallFormat, Delta, ReplyPiece, Request, ToolCallPiece
 
-_Result = TypeVar("_Result")
-_Reading = Generator[None, None, _Result]  # It yields whenever it needs more text.
-
-_SPACES = re.compile(r"\s*")
 _PROSE = re.compile(r"([^<]*[^<\s])?")  # Stops where a tag, or the space before one, may begin.
 _NOT_A_TAG = re.compile(r"[^<]*")
 _IN_STRING, _IN_OBJECT = re.compile(r'[^"\\]*'), re.compile(r'[^"{}<]*')
-_LONGEST_NAME = 256
 
 
 class ReplyParser:
@@ -34,92 +29,102 @@ class ReplyParser:
 
     def __init__(self, request: Request) -> None:
         self._request, self._format = request, request.reply_format
-        self._text, self._position, self._has_ended = "", 0, False
+        self._scanner = Scanner()
         self._choice = self._calls_begun = self._calls_ended = 0
         # Output that the next ReplyPiece will carry.
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._arguments: list[str] = []
         self._calls: list[ToolCallPiece] = []
-        self._reading: _Reading[None] | None = self._read()
+        self._reading: Reading[None] | None = self._read()
 
     def feed(self, delta: Delta) -> ReplyPiece:
-        self._text, self._position = self._text[self._position :] + delta.text, 0
-        self._choice, self._has_ended = delta.index, delta.finish_reason is not None
+        self._scanner.append(delta.text, is_last=delta.finish_reason is not None)
+        self._choice = delta.index
         if self._reading is None or next(self._reading, True):
             self._reading = None
-            self._content.append(self._take(len(self._text)))
+            self._content.append(self._scanner.take(len(self._scanner.text)))
         self._flush_arguments()
         calls, self._calls = self._calls, []
         reason = reply_finish_reason(delta.finish_reason, self._calls_begun, self._calls_ended)
         return ReplyPiece(_drain(self._content), _drain(self._reasoning), calls, reason)
 
-    def _read(self) -> _Reading[None]:
+    def _read(self) -> Reading[None]:
         if self._format.thinking != "never":
             yield from self._read_reasoning()
         if self._format.calls:
             yield from self._read_text_and_calls(self._format.calls)
 
-    def _read_reasoning(self) -> _Reading[None]:
+    def _read_reasoning(self) -> Reading[None]:
         if self._format.thinking == "optional":
             spaces: list[str] = []
-            yield from self._read_while(_SPACES, spaces)
-            if not (yield from self._skip("<think>")):
-                self._text, self._position = "".join(spaces) + self._text[self._position :], 0
+            yield from self._scanner.read_while(SPACES, spaces)
+            if not (yield from self._scanner.skip("<think>")):
+                self._scanner.put_back("".join(spaces))
                 return
-        while (yield from self._read_while(_NOT_A_TAG, self._reasoning)):
-            if (yield from self._skip("</think>")):
+        while (yield from self._scanner.read_while(_NOT_A_TAG, self._reasoning)):
+            if (yield from self._scanner.skip("</think>")):
                 break
-            self._reasoning.append(self._take(1))
-        if (yield from self._skip("\n")):  # A blank line separates the reasoning from the content.
-            yield from self._skip("\n")
+            self._reasoning.append(self._scanner.take(1))
+        if (
+            yield from self._scanner.skip("\n")
+        ):  # A blank line separates the reasoning from the content.
+            yield from self._scanner.skip("\n")
 
-    def _read_text_and_calls(self, calls: CallFormat) -> _Reading[None]:
+    def _read_text_and_calls(self, calls: CallFormat) -> Reading[None]:
         after_call, separator = False, calls.separator.strip()
         while True:
             held: list[str] = []  # This is content, unless a call follows it.
-            following = yield from self._read_while(_SPACES, held)
-            if after_call and (yield from self._skip(separator)):
+            following = yield from self._scanner.read_while(SPACES, held)
+            if after_call and (yield from self._scanner.skip(separator)):
                 held.append(separator)
-                following = yield from self._read_while(_SPACES, held)
+                following = yield from self._scanner.read_while(SPACES, held)
             if not following:
                 self._content += [] if after_call else held
                 return
             attempt: list[str] = []
-            if self._format.calls_are_constrained:
+            if calls == XML:
+                after_call = yield from self._stream_xml_call(attempt)
+            elif self._format.calls_are_constrained:
                 after_call = yield from self._stream_call(calls)
             else:
                 after_call = yield from self._read_whole_call(calls, attempt)
             if not after_call:
-                self._content += [*held, "".join(attempt) or self._take(1)]
+                self._content += [*held, "".join(attempt) or self._scanner.take(1)]
                 if not self._format.calls_follow_text:
                     return
-                self._content.append(self._take_match(_PROSE))
+                self._content.append(self._scanner.take_match(_PROSE))
 
-    def _stream_call(self, calls: CallFormat) -> _Reading[bool]:
-        before_name = calls.head("\0").partition("\0")[0]
-        if not (yield from self._peek(before_name)):
+    def _stream_call(self, calls: CallFormat) -> Reading[bool]:
+        name = yield from self._scanner.peek_name(calls.head("\0").partition("\0")[0], '"')
+        if name is None or name not in self._format.function_names:
             return False
-        while True:
-            start = self._position + len(before_name)
-            name, quote, _ = self._text[start : start + _LONGEST_NAME + 1].partition('"')
-            if quote or self._has_ended or len(name) > _LONGEST_NAME:
-                break
-            yield
-        if name not in self._format.function_names or not (yield from self._skip(calls.head(name))):
+        if not (yield from self._scanner.skip(calls.head(name))):
             return False
         self._begin_call(name)
         self._calls_ended += yield from self._read_object(self._arguments)
         for char in calls.tail:
-            yield from self._skip(char)
+            yield from self._scanner.skip(char)
         return True
 
-    def _read_whole_call(self, calls: CallFormat, read: list[str]) -> _Reading[bool]:
+    def _stream_xml_call(self, read: list[str]) -> Reading[bool]:
+        """A function's tag leaves no doubt that this is a call, so it streams without a grammar."""
+        name = yield from xml_call.read_head(self._scanner, self._format.function_names, read)
+        if name is None:
+            return False
+        self._begin_call(name)
+        types, is_constrained = self._format.types[name], self._format.calls_are_constrained
+        self._calls_ended += yield from xml_call.ArgumentsReader(
+            self._scanner, types, is_constrained, self._arguments, self._content
+        ).read()
+        return True
+
+    def _read_whole_call(self, calls: CallFormat, read: list[str]) -> Reading[bool]:
         """Buffers an unconstrained call until it ends, since it may turn out to be content."""
-        if not (yield from self._skip(calls.opening)):
+        if not (yield from self._scanner.skip(calls.opening)):
             return False
         read.append(calls.opening)
-        yield from self._read_while(_SPACES, read)
+        yield from self._scanner.read_while(SPACES, read)
         start = len(read)
         if not (yield from self._read_object(read)):
             return False
@@ -127,8 +132,8 @@ class ReplyParser:
         if call is None or call[0] not in self._format.function_names:
             return False
         if calls.closing:
-            yield from self._read_while(_SPACES, read)
-            yield from self._skip(calls.closing)  # Optional, as small models often omit it.
+            yield from self._scanner.read_while(SPACES, read)
+            yield from self._scanner.skip(calls.closing)  # Optional, as small models often omit it.
         self._begin_call(call[0])
         self._arguments.append(call[1])
         self._calls_ended += 1
@@ -152,53 +157,24 @@ class ReplyParser:
             self._calls = self._calls or [ToolCallPiece(self._calls_begun - 1)]
             self._calls[-1].arguments = text
 
-    def _read_object(self, read: list[str]) -> _Reading[bool]:
+    def _read_object(self, read: list[str]) -> Reading[bool]:
         """Reads one JSON object, and returns whether it closed. A "<" outside a string ends it."""
-        if not (yield from self._peek("{")):
+        if not (yield from self._scanner.peek("{")):
             return False
         depth, in_string = 0, False
-        while char := (yield from self._read_while(_IN_STRING if in_string else _IN_OBJECT, read)):
+        while char := (
+            yield from self._scanner.read_while(_IN_STRING if in_string else _IN_OBJECT, read)
+        ):
             if char == "<":
                 break
-            read.append(self._take(1))
+            read.append(self._scanner.take(1))
             if char == "\\":
-                while self._position == len(self._text) and not self._has_ended:
-                    yield
-                read.append(self._take(1))
+                read.append((yield from self._scanner.read_character()))
             elif char == '"':
                 in_string = not in_string
             elif not (depth := depth + (1 if char == "{" else -1)):
                 return True
         return False
-
-    def _read_while(self, characters: re.Pattern[str], read: list[str]) -> _Reading[str]:
-        """Reads while `characters` matches. Returns the next character, or "" at the end."""
-        while True:
-            read.append(self._take_match(characters))
-            if self._position < len(self._text) or self._has_ended:
-                return self._text[self._position : self._position + 1]
-            yield
-
-    def _peek(self, literal: str) -> _Reading[bool]:
-        while (seen := self._text[self._position : self._position + len(literal)]) != literal:
-            if self._has_ended or not literal.startswith(seen):
-                return False
-            yield
-        return True
-
-    def _skip(self, literal: str) -> _Reading[bool]:
-        if found := (yield from self._peek(literal)):
-            self._position += len(literal)
-        return found
-
-    def _take(self, count: int) -> str:
-        text = self._text[self._position : self._position + count]
-        self._position += len(text)
-        return text
-
-    def _take_match(self, pattern: re.Pattern[str]) -> str:
-        match = pattern.match(self._text, self._position)
-        return self._take(len(match[0]) if match else 0)
 
 
 def _drain(parts: list[str]) -> str:

@@ -12,6 +12,7 @@ from support.templates import make_builder, prompt_text, published_templates
 
 HELLO = [{"role": "user", "content": "hello"}]
 THINKERS = {"switch": templates.THINKING, "always": templates.LAST_SYSTEM}
+THINKERS["xml"] = templates.XML_TOOLS_TEMPLATE
 THINKERS |= {name: text for name, text in published_templates().items() if "<think>" in text}
 
 
@@ -106,6 +107,7 @@ def test_effort_reaches_the_template(builder):
     switched_on = {"enable_thinking": True}
     prompt = builder.chat(HELLO, reasoning_effort="none", chat_template_kwargs=switched_on)
     assert builder.thinking(prompt) == "optional"
+    assert prompt_text(builder, builder.chat(HELLO, reasoning_effort="max")).startswith("xhigh")
     with pytest.raises(RequestError, match="refused reasoning_effort: too much"):
-        builder.chat(HELLO, reasoning_effort="max")
+        builder.chat(HELLO, chat_template_kwargs={"reasoning_effort": "max"})
     assert plain.chat(HELLO, reasoning_effort="none") == plain.chat(HELLO)

@@ -143,7 +143,7 @@ def test_no_text_is_kept_to_be_copied_again(form, start, unit):
     parser = ReplyParser(request)
     for text in [start, *[unit] * 600, "a", "b"]:
         parser.feed(Delta("id", 0, text, [], None))
-    assert len(parser._text) < 300
+    assert len(parser._scanner.text) < 300
 
 
 def test_the_prompt_is_read_once_and_only_for_a_call():
