@@ -88,6 +88,11 @@ def test_lengths_at_the_edges_of_pages(kernels):
     assert_step(pool, *(plain(pool, i, n - 1, n) for i, n in enumerate([1, 16, 17, 32])))
 
 
+def test_heads_of_256(kernels):
+    pool = Pool(kernels, 6, 1, 256, sequences=2)
+    assert_step(pool, plain(pool, 0, 2, 5), plain(pool, 1, 16, 17))
+
+
 def test_a_tree_may_skip_slots_that_were_never_written(kernels):
     pool = Pool(kernels, 2, 1, 64, sequences=2)
     fresh = kernels.new_cache(2, pool.page_table.numel(), 1, 64)

@@ -7,10 +7,18 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-from mmserve.kernels.triton import backend, workloads
+from mmserve.kernels.triton import backend, recurrence, workloads
 from mmserve.kernels.triton.attention import AttentionShape
+from mmserve.kernels.triton.experts import ExpertsShape
 from mmserve.kernels.triton.matmul import MatmulShape
-from mmserve.kernels.triton.tiles import AttentionTiles, MatmulTiles, Tile, WindowTiles
+from mmserve.kernels.triton.tiles import (
+    AttentionTiles,
+    ExpertTiles,
+    MatmulTiles,
+    RecurrenceTiles,
+    Tile,
+    WindowTiles,
+)
 from mmserve.kernels.triton.tuner import Tuner
 from mmserve.kernels.triton.tuning_cache import TuningCache
 from mmserve.kernels.triton.windows import WindowShape
@@ -22,7 +30,8 @@ SHAPE = MatmulShape(64, 256, False, "linear", 256)
 @pytest.fixture
 def kernels(triton_kernels, monkeypatch):
     small = {"QUERY_LENGTHS": (2, 24), "SEQUENCES": 2, "CONTEXT": 70, "WINDOW_LENGTHS": (70,)}
-    for name, value in (small | {"PATCHES": 70}).items():
+    small |= {"PATCHES": 70, "RECURRENCE_LENGTHS": (2,), "EXPERT_ROWS": (8,)}
+    for name, value in small.items():
         monkeypatch.setattr(workloads, name, value)
     matmul = MatmulTiles(REFERENCE, (NARROW, WIDE))
     triton_kernels.tiles = replace(triton_kernels.tiles, matmul=matmul)
@@ -145,3 +154,44 @@ def test_attention_tiles_may_differ_in_rows_but_not_in_keys(kernels, tmp_path, s
     kernels.tiles = replace(kernels.tiles, attention=attention, window=window)
     report, tiles = tune(kernels, tmp_path, lambda tile, _: {other: 1, same: 2}.get(tile, 3), shape)
     assert (report.rejected, set(tiles.values())) == ([(shape, other)], {same})
+
+
+def test_heads_of_256_are_tuned_among_their_own_tiles(kernels, tmp_path):
+    wide = Tile(32, 64), Tile(16, 64)
+    attention = AttentionTiles(Tile(64, 64), Tile(64, 2), (Tile(128, 64),), programs=1, wide=wide)
+    kernels.tiles, timed = replace(kernels.tiles, attention=attention), set()
+    tune(kernels, tmp_path, lambda tile, _: timed.add(tile) or 1, AttentionShape(1, 1, 256, True))
+    assert wide[0] in timed <= set(wide)
+
+
+def test_a_recurrence_that_sums_in_another_order_is_rejected(kernels, tmp_path, monkeypatch):
+    reference, same, other = Tile(4, 32, warps=1), Tile(2, 16, warps=1), Tile(8, 32, warps=1)
+    tiles = RecurrenceTiles(reference, (same, other), sequences=1)
+    kernels.tiles, recur = replace(kernels.tiles, recurrence=tiles), backend.recur
+
+    def planted(tokens, states, layer, sequences, tile, *others):
+        monkeypatch.setattr(recurrence, "CHUNK_KEYS", 16 if tile == other else 32)
+        recur(tokens, states, layer, sequences, tile, *others)
+
+    monkeypatch.setattr(backend, "recur", planted)
+    shape, seconds = recurrence.RecurrenceShape(1, 1, 32, 32), {other: 1, same: 2}
+    report, chosen = tune(kernels, tmp_path, lambda tile, _: seconds.get(tile, 3), shape)
+    assert (report.rejected, chosen) == ([(shape, other)], {2: same})
+    assert tune(kernels, tmp_path, no_timing, shape)[1] == chosen
+
+
+@pytest.mark.parametrize("output", ["gated", "logits"])
+def test_experts_that_sum_in_another_order_are_rejected(kernels, tmp_path, monkeypatch, output):
+    tiles = ExpertTiles(REFERENCE, (NARROW, WIDE))
+    kernels.tiles, matmul = replace(kernels.tiles, experts=tiles), backend.experts_matmul
+
+    def planted(x, routing, experts, shape, tile, tiles):
+        if tile == WIDE:
+            matrix = replace(experts.matrix, data=experts.matrix.data.roll(64, 1))
+            x, experts = x.roll(64, 1), replace(experts, matrix=matrix)
+        return matmul(x, routing, experts, shape, tile, tiles)
+
+    monkeypatch.setattr(backend, "experts_matmul", planted)
+    shape, seconds = ExpertsShape(3, 2, 32, 256, False, output), {WIDE: 1, NARROW: 2}
+    report, chosen = tune(kernels, tmp_path, lambda tile, _: seconds.get(tile, 3), shape)
+    assert (report.rejected, chosen) == ([(shape, WIDE)], {8: NARROW})

@@ -25,13 +25,13 @@ from mmserve.kernels.triton.states import (
     Sequences,
     Tokens,
 )
-from mmserve.kernels.triton.sums import pairwise_sum
+from mmserve.kernels.triton.sums import as_pairs, sum_pairs
 from mmserve.kernels.triton.tiles import RecurrenceTiles, Tile, block_size_for, cdiv
 
 # A strip is a tuple of chunks with this many keys. Eight threads then share a column, with four
 # keys of each chunk, so a sum over keys needs only three exchanges. It sets the order of that sum.
+# Operands all keep the shape of `as_pairs`: a reshape in the loop makes Triton change the layout.
 CHUNK_KEYS = 32
-SCAN_ROWS = tl.constexpr(256)  # how far ahead a program looks for a row that stores its state
 
 
 class RecurrenceShape(NamedTuple):
@@ -56,7 +56,8 @@ def _load_state(place, slot, KEY_DIM: tl.constexpr, CHUNK: tl.constexpr):
     dims, state = tl.arange(0, CHUNK)[None, :], ()
     for start in tl.static_range(0, KEY_DIM, CHUNK):
         mask = has_column[:, None] & (start + dims < KEY_DIM) & (slot >= 0)
-        state += (tl.load(pointers + slot.to(tl.int64) * slot_size + start, mask, other=0.0),)
+        chunk = tl.load(pointers + slot.to(tl.int64) * slot_size + start, mask, other=0.0)
+        state += (as_pairs(chunk, CHUNK),)
     return state
 
 
@@ -66,7 +67,11 @@ def _store_state(state, place, slot, KEY_DIM: tl.constexpr, CHUNK: tl.constexpr)
     if slot >= 0:
         for chunk in tl.static_range(len(state)):
             mask = has_column[:, None] & (chunk * CHUNK + tl.arange(0, CHUNK)[None, :] < KEY_DIM)
-            tl.store(pointers + slot.to(tl.int64) * slot_size + chunk * CHUNK, state[chunk], mask)
+            tl.store(
+                pointers + slot.to(tl.int64) * slot_size + chunk * CHUNK,
+                state[chunk].reshape(pointers.shape),
+                mask,
+            )
 
 
 @triton.jit
@@ -76,7 +81,7 @@ def _load_chunks(pointers, KEY_DIM: tl.constexpr, CHUNK: tl.constexpr):
         if start + CHUNK <= KEY_DIM:
             chunks += (tl.load(pointers + start),)
         else:
-            mask = start + tl.arange(0, CHUNK)[None, :] < KEY_DIM
+            mask = start + as_pairs(tl.arange(0, CHUNK)[None, :], CHUNK) < KEY_DIM
             chunks += (tl.load(pointers + start, mask, other=0.0),)
     return chunks
 
@@ -86,7 +91,7 @@ def _dot(vector, state):
     total = vector[0] * state[0]
     for chunk in tl.static_range(1, len(state)):
         total = tl.fma(vector[chunk], state[chunk], total)
-    return pairwise_sum(total)
+    return sum_pairs(total)
 
 
 @triton.jit
@@ -105,20 +110,22 @@ def _step(
     if out is not None:
         recalled = decay * _dot(_load_chunks(queries + offset, KEY_DIM, CHUNK), state)
         result = tl.fma(tl.load(gates + Q_DOT_K), delta, recalled)
-        tl.store(out + row * (HEADS * VALUE_DIM) + columns, result, has_column)
+        tl.store(
+            out + row * (HEADS * VALUE_DIM) + columns, result.reshape(columns.shape), has_column
+        )
     updated = ()
     for chunk in tl.static_range(len(state)):
-        updated += (tl.fma(k[chunk], delta[:, None], state[chunk] * decay[:, None]),)
+        updated += (tl.fma(k[chunk], delta, state[chunk] * decay),)
     return updated
 
 
 @triton.jit
-def _next_stop(state_slots, start, end):
-    """The row after the first one from `start` that stores a state, or else the scan's end."""
-    rows = start + tl.arange(0, SCAN_ROWS)
+def _next_stop(state_slots, start, end, ROWS: tl.constexpr):
+    """The row after the first one from `start` that stores a state, or else ROWS further on."""
+    rows = start + tl.arange(0, ROWS)
     slots = state_slots + rows * STATE_COLUMNS
     stores = tl.maximum(tl.load(slots + WRITE, rows < end), tl.load(slots + SNAPSHOT, rows < end))
-    limit = tl.minimum(start + SCAN_ROWS, end)
+    limit = tl.minimum(start + ROWS, end)
     return tl.min(tl.where((rows < end) & (stores >= 0), rows + 1, limit), 0)
 
 
@@ -129,10 +136,10 @@ def _next_stop(state_slots, start, end):
 def recurrence_kernel(
     qkv, gates, recurrent, out, state_slots, starts, ends, lengths, tree_starts, paths,
     num_sequences, path_width, slot_units, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (strips of all heads' columns, programs for the sequences, branches of a tree)."""
+    """The grid is (strips of all heads' columns, programs for the sequences, a tree's paths)."""
     first_column = tl.program_id(0) * COLUMNS
     columns = first_column + tl.arange(0, COLUMNS)
     has_column = columns < HEADS * VALUE_DIM
@@ -142,8 +149,9 @@ def recurrence_kernel(
         columns = tl.minimum(columns, HEADS * VALUE_DIM - 1)
         head = columns // VALUE_DIM
     dims = tl.arange(0, CHUNK)[None, :]
-    queries = qkv + (head // (HEADS // KEY_HEADS) * KEY_DIM)[:, None] + dims
-    values = qkv + 2 * KEY_HEADS * KEY_DIM + columns
+    head, own = as_pairs(head[:, None], CHUNK), as_pairs(columns[:, None], CHUNK)
+    queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + as_pairs(dims, CHUNK)
+    values = qkv + 2 * KEY_HEADS * KEY_DIM + own
     operands = queries, values, gates + head * GATE_COLUMNS, columns, has_column
     slot_size = slot_units * (HEADS * VALUE_DIM * KEY_DIM)
     place = recurrent + columns[:, None] * KEY_DIM + dims, slot_size, has_column
@@ -165,7 +173,7 @@ def recurrence_kernel(
                     is_deeper = tl.load(lengths + last + 1, last + 1 < end, other=0) > length
                     if ~is_deeper | (ancestor(tree, last + 1, length - 1, is_deeper) != last):
                         branch = _load_state(place, read, KEY_DIM, CHUNK)
-                        for position in range(first_position, length):
+                        for position in tl.range(first_position, length, num_stages=STAGES):
                             node = ancestor(tree, last, position, True)
                             branch = _step(
                                 branch, node, operands, out,
@@ -176,7 +184,7 @@ def recurrence_kernel(
             while start < end:
                 stop = end
                 if end - start > 1:
-                    stop = _next_stop(state_slots, start, end)
+                    stop = _next_stop(state_slots, start, end, ROWS)
                 slots = state_slots + (stop - 1) * STATE_COLUMNS
                 write, snapshot = tl.load(slots + WRITE), tl.load(slots + SNAPSHOT)
                 # No address here depends on a load, so later tokens are fetched STAGES ahead.
@@ -211,6 +219,6 @@ def recur(
         *tokens, recurrent[:, layer], out, sequences.state_slots, sequences.starts, sequences.ends,
         lengths, tree_starts, paths, num_sequences, path_width, recurrent.shape[1],
         KEY_HEADS=key_heads, HEADS=heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
-        CHUNK=min(CHUNK_KEYS, block_size_for(key_dim)), COLUMNS=columns, STAGES=tile.stages,
-        **tile.options | {"num_stages": 1},
+        CHUNK=min(CHUNK_KEYS, block_size_for(key_dim)), ROWS=tile.rows, COLUMNS=columns,
+        STAGES=tile.stages, **tile.options | {"num_stages": 1},
     )  # fmt: skip

@@ -10,10 +10,20 @@ def _log2(size: int) -> int:
 
 
 @triton.jit
-def pairwise_sum(x):
-    """[rows, width] to [rows]. It adds only two terms at a time, and those have no order."""
-    LEVELS: tl.constexpr = _log2(x.shape[1])
-    x = tl.reshape(x, [x.shape[0]] + [2] * LEVELS)
-    for level in tl.static_range(LEVELS):
-        x = tl.sum(x, LEVELS - level)
+def as_pairs(x, WIDTH: tl.constexpr):
+    """[rows, WIDTH] to [rows, 2, 2, ...], or [rows, 1] to a shape that broadcasts to that."""
+    return tl.reshape(x, [x.shape[0]] + [2 if x.shape[1] > 1 else 1] * _log2(WIDTH))
+
+
+@triton.jit
+def sum_pairs(x):
+    """[rows, 2, 2, ...] to [rows, 1, 1, ...]. It adds two terms at a time, which have no order."""
+    for axis in tl.static_range(len(x.shape) - 1, 0, -1):
+        x = tl.sum(x, axis, keep_dims=True)
     return x
+
+
+@triton.jit
+def pairwise_sum(x):
+    """[rows, width] to [rows]."""
+    return tl.reshape(sum_pairs(as_pairs(x, x.shape[1])), [x.shape[0]])

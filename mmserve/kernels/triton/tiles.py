@@ -92,7 +92,8 @@ class WindowTiles:
 
 @dataclass(frozen=True)
 class RecurrenceTiles:
-    reference: Tile  # one token by the state's value columns; `stages` tokens are fetched ahead
+    # The most tokens in one run of the inner loop, by value columns. A stage holds one token.
+    reference: Tile
     candidates: tuple[Tile, ...] = ()
     sequences: int = 32  # how many programs share the sequences, for each strip of columns
 
@@ -135,10 +136,11 @@ class Tiles:
         )
 
 
+# Each has several stages. With one, Triton spreads a column's keys over a whole warp.
 _RECURRENCE_CANDIDATES = (
-    Tile(1, 4, warps=1, stages=4),
-    Tile(1, 16, warps=1),
-    Tile(1, 32, stages=4),
+    Tile(256, 4, warps=1, stages=4),
+    Tile(256, 16, warps=1, stages=2),
+    Tile(256, 32, stages=4),
 )
 _EXPERT_CANDIDATES = (
     Tile(16, 64, stages=5, steps=2),
@@ -153,19 +155,20 @@ def gpu_tiles(dtype: torch.dtype, capability: int = 90, multiprocessors: int = 1
     # Triton uses no tensor cores for IEEE float32, nor for any type before Ampere.
     if dtype == torch.float32 or capability < 80:
         matmul = MatmulTiles(Tile(32, 64, stages=2), (Tile(16, 64, stages=2),))
-        attention, window = AttentionTiles(Tile(16, 32), merge), WindowTiles(Tile(16, 32))
+        attention = AttentionTiles(Tile(16, 32), merge, wide=(Tile(16, 16, warps=8),))
+        window = WindowTiles(Tile(16, 32))
         experts = ExpertTiles(matmul.reference, matmul.candidates)
     else:
         matmul = MatmulTiles(Tile(64, 128, stages=4), _matmul_candidates(capability))
-        reference = Tile(64, 64, stages=3)
-        attention = AttentionTiles(reference, merge, _attention_candidates(capability))
+        reference, wide = Tile(64, 64, stages=3), _wide_attention_tiles(capability)
+        attention = AttentionTiles(reference, merge, _attention_candidates(capability), wide=wide)
         window = WindowTiles(Tile(128, 64, stages=3), (Tile(64, 64), Tile(128, 64, 8, stages=3)))
         experts = ExpertTiles(matmul.reference, _EXPERT_CANDIDATES)
     return Tiles(
         matmul=replace(matmul, multiprocessors=multiprocessors),
         attention=attention,
         window=window,
-        recurrence=RecurrenceTiles(Tile(1, 8, warps=1, stages=4), _RECURRENCE_CANDIDATES),
+        recurrence=RecurrenceTiles(Tile(256, 8, warps=1, stages=4), _RECURRENCE_CANDIDATES),
         experts=experts,
         norm=Tile(1, 0, warps=8),
         quantize=Tile(1, 0, warps=16),
@@ -215,12 +218,26 @@ def _attention_candidates(capability: int) -> tuple[Tile, ...]:
     return (*tiles, *(replace(tile, trees=False) for tile in (Tile(64, 64, stages=3), *tiles)))
 
 
+def _wide_attention_tiles(capability: int) -> tuple[Tile, ...]:
+    """Heads of 256 need twice the registers and shared memory, so these tiles have half the keys.
+
+    A GPU's tiles all divide the keys among the same number of warps, which sets a sum's order.
+    """
+    if capability >= 100:  # Blackwell's compiler spills in the loop with more rows for each warp.
+        tiles = (Tile(32, 32, warps=8, stages=3), Tile(16, 32, stages=3))
+    else:
+        has_large_shared_memory = shared_memory(capability) > _USUAL_SHARED_MEMORY * 1024
+        reference = Tile(64, 32, warps=8, stages=3 if has_large_shared_memory else 2)
+        tiles = (reference, Tile(32, 32, stages=3))
+    return (*tiles, *(replace(tile, trees=False) for tile in tiles))
+
+
 # The interpreter's time depends on the number of operations far more than on their size.
 INTERPRETER_TILES = Tiles(
     matmul=MatmulTiles(Tile(64, 512), step_bytes=1024),
     attention=AttentionTiles(Tile(128, 128), merge=Tile(128, 1), programs=1),
     window=WindowTiles(Tile(256, 256)),
-    recurrence=RecurrenceTiles(Tile(1, 2048), sequences=1),
+    recurrence=RecurrenceTiles(Tile(256, 2048), sequences=1),
     experts=ExpertTiles(Tile(64, 512)),
     norm=Tile(64, 0),
     quantize=Tile(64, 0),
