@@ -34,8 +34,9 @@ def _read_config(folder: Path) -> ModelConfig:
     text_family = find_text_family(type(text_config).model_type)
     # A VLM may state the flag beside its text_config, or inside it. Either one counts.
     flags = [level.get("tie_word_embeddings") for level in (settings, text_settings)]
-    tied = config.tie_word_embeddings if flags == [None, None] else any(flags)
-    decoder = replace(text_family.decoder_config(text_config), tie_word_embeddings=tied)
+    if flags == [None, None]:
+        flags = [getattr(level, "tie_word_embeddings", False) for level in (config, text_config)]
+    decoder = replace(text_family.decoder_config(text_config), tie_word_embeddings=any(flags))
 
     generation = read_json(folder, "generation_config.json")
     generation = {name: value for name, value in generation.items() if value is not None}

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from mmserve.config import ConfigError
+from mmserve.config import ConfigError, DeltaNetConfig, MoeConfig
 from mmserve.loading.folder import fetch_weights
 from mmserve.loading.transformers_config import decoder_config, parse_config
 from mmserve.models.model_config import load_model_config
@@ -150,11 +150,22 @@ def test_a_default_that_is_not_applied_is_named(load, caplog, setting):
     assert next(iter(setting)) in warning and "not applied" in warning
 
 
+def _qwen3_5(**text):
+    return {"model_type": "qwen3_5", "text_config": text}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"model_type": "bert"}, "'bert' is not supported.*SmolVLM.*qwen2_5_vl"),
-        ({"model_type": "qwen3_vl_moe", "text_config": {"num_experts": 8}}, "mixture-of-experts"),
+        ({"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported.*qwen3_moe"),
+        ({"model_type": "qwen3_vl", "text_config": {"num_experts": 8}}, "names experts"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "8 of 4 experts"),
+        (_qwen3_5(attn_output_gate=False), "attn_output_gate"),
+        (_qwen3_5(output_gate_type="sigmoid"), "output_gate_type 'sigmoid'"),
+        (_qwen3_5(linear_num_key_heads=5), "32 value heads cannot share 5"),
+        (_qwen3_5(layer_types=["linear_attention"] * 32), "no full_attention"),
+        (_qwen3_5(layer_types=["full_attention", "sliding_attention"] * 16), "sliding-window"),
         ({"model_type": "idefics3", "text_config": {"model_type": "bert"}}, "not bert"),
         ({"model_type": "qwen2_vl", "vision_config": {"hidden_act": "relu"}}, "'relu'"),
         ({"model_type": "qwen2_vl", "text_config": {"head_dim": 64}}, "mrope_section"),
@@ -274,3 +285,24 @@ def test_published_towers(model, sizes, activation, deepstack):
     assert (vision.num_heads, vision.merge_size, vision.image_token_id) == (16, 2, 151655)
     assert vision.pixel_mean[0] == pytest.approx(255 * (0.5 if deepstack else 0.48145466))
     assert config.eos_token_ids == {151643, 151645}
+
+
+@needs_published
+@pytest.mark.parametrize(
+    ("model", "layers", "value_heads", "moe"),
+    [
+        ("Qwen3.5-0.8B", (18, 6), 16, None),
+        ("Qwen3.5-35B-A3B", (30, 10), 32, MoeConfig(256, 8, 512, shared_intermediate_size=512)),
+        ("Qwen3-VL-30B-A3B-Instruct", (0, 48), None, MoeConfig(128, 8, 768)),
+    ],
+)
+def test_published_hybrids_and_experts(model, layers, value_heads, moe):
+    config = load_model_config(str(PUBLISHED / model))
+    decoder = config.decoder
+    assert (len(decoder.recurrent_layers), decoder.num_attention_layers) == layers
+    assert (decoder.moe, decoder.tie_word_embeddings) == (moe, moe is None)
+    assert decoder.has_mtp_head == (not config.vision.deepstack_layers) == bool(value_heads)
+    if value_heads:
+        assert decoder.delta_net == DeltaNetConfig(16, value_heads, 128, 128, 4)
+        assert (decoder.head_dim, decoder.rope.axes) == (256, (0, 1, 2) * 10 + (0, 1))
+        assert decoder.rope.inverse_frequencies[1] == pytest.approx(1e7 ** (-1 / 32))

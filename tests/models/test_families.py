@@ -6,7 +6,7 @@ import random
 import pytest
 
 from mmserve import LLM, SamplingParams
-from support.checkpoints import FAMILIES, VISION_FAMILIES
+from support.checkpoints import FAMILIES, HYBRID_FAMILIES, VISION_FAMILIES
 from support.crowd import crowded_settings, each_alone, in_a_crowd, random_requests
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
@@ -78,10 +78,14 @@ def test_drafts_and_graphs_change_no_bit(checkpoint, tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_bits_of_one(checkpoint, tmp_path, family):
-    folder, messages = checkpoint(family), conversation(family)
-    sampling = {"temperature": 0.6, "seed": 3, "logprobs": True, "top_logprobs": 2}
-    alone, head = Harness(folder), write_random_head(folder, tmp_path, head_dim=16)
-    expected = alone.answer(alone.request(messages, max_tokens=12, **sampling))
+    folder, messages = checkpoint(family, published_layout=True), conversation(family)
+    head = "auto" if family in HYBRID_FAMILIES else write_random_head(folder, tmp_path, head_dim=16)
+    alone, accepted = Harness(folder), 0
     with LLM(folder, tp=2, draft=head, max_total_tokens=1024, **TREE) as llm:
-        (result,) = llm.chat(messages, SamplingParams(max_tokens=12, **sampling))
-    assert result.outputs[0].tokens == expected.tokens
+        for temperature in 0.6, 8:  # The second is a cache hit, and so hot that drafts are right.
+            sampling = {"temperature": temperature, "seed": 3, "logprobs": True, "top_logprobs": 2}
+            expected = alone.answer(alone.request(messages, max_tokens=12, **sampling))
+            (result,) = llm.chat(messages, SamplingParams(max_tokens=12, **sampling))
+            assert result.outputs[0].tokens == expected.tokens
+            accepted += sum(token.drafted for token in result.outputs[0].tokens)
+    assert accepted

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from mmserve.config import PAGE_SIZE
+from mmserve.scheduler import states
 from mmserve.scheduler.batch import SchedulerLimits, SpecBudget
 from mmserve.scheduler.encoder_cache import EncoderLimits
 from support.fake_engine import PLAIN, ROOMY, FakeEngine, prompt_of
@@ -18,7 +19,10 @@ def random_prompt(draw):
     return prompt_of(*draw.choices(parts, [1, 2, 4, 1, 1, 1, 2, 2, 1], k=draw.randint(1, 3)))
 
 
-def test_random_traffic_in_a_tight_pool():
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_random_traffic_in_a_tight_pool(monkeypatch, is_hybrid):
+    monkeypatch.setattr(states, "PROMPT_INTERVAL", 3)
+    monkeypatch.setattr(states, "ANSWER_INTERVAL", 1)
     seen = Counter()
     for seed in range(120):
         draw = random.Random(seed)
@@ -34,6 +38,9 @@ def test_random_traffic_in_a_tight_pool():
             prefix_caching=draw.random() < 0.9,
         )
         has_head = draw.random() < 0.5
+        if is_hybrid:
+            sizes = states.StateLimits(draw.choice([1, 3, 6, 40]), frozenset([1]), has_head)
+            limits = replace(limits, states=sizes)
         specs = [SpecBudget(*sizes, has_head) for sizes in ((1, 0, 1), (4, 3, 4), (8, 15, 8))]
         specs = draw.choice([specs, *([spec] for spec in specs)])
         engine, sequences = FakeEngine(limits, seed, overlap=seed % 2), []

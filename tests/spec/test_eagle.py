@@ -21,7 +21,8 @@ from mmserve.runner.loading import load_model
 from mmserve.sampling.sampler import Sampler
 from mmserve.spec.head import DraftHead
 from mmserve.spec.tree import DraftTreeConfig
-from support.eagle_reference import ReferenceHead, trace_target
+from support.checkpoints import HYBRID_FAMILIES
+from support.eagle_reference import ReferenceHead, ReferenceMtpHead, trace_target
 from support.heads import AUX_LAYERS_KEY, LAYOUTS, write_random_head
 from support.images import photo, user_turn
 from support.reference import Reference
@@ -63,6 +64,8 @@ class Target:
 def targets(checkpoint, tmp_path_factory):
     @functools.cache
     def build(family):
+        if family in HYBRID_FAMILIES:
+            return Target(checkpoint(family, published_layout=True))
         folder = tmp_path_factory.mktemp("deep") / family
         return Target(deepen(shutil.copytree(checkpoint(family), folder), layers=8))
 
@@ -137,7 +140,11 @@ class DraftSpy:
 def check_head(targets, tmp_path, monkeypatch):
     def check(layout, config=None, options=None, family="qwen2_vl", tree_config=TREE):
         target, options = targets(family), options or {}
-        folder = write_random_head(target.folder, tmp_path, layout, **config or {})
+        if layout == "mtp":
+            folder, head = "auto", ReferenceMtpHead(target.reference.model)
+        else:
+            folder = write_random_head(target.folder, tmp_path, layout, **config or {})
+            head = ReferenceHead(folder, target.reference.model, **options)
         engine = target.engine(folder, tree_config, **options)
         spy = DraftSpy(monkeypatch, target, engine)
         messages = {}
@@ -156,7 +163,6 @@ def check_head(targets, tmp_path, monkeypatch):
             assert found.token_ids == list(sequence.token_ids)
             return found
 
-        head = ReferenceHead(folder, target.reference.model, **options)
         for drafts, logits_by_depth in spy.rounds:
             expected_logits = []
             for sequence, known, paths in drafts:
@@ -226,6 +232,15 @@ def test_image_options(check_head, layout, config, options):
 def test_aux_hidden_states_follow_deepstack_and_mrope_may_be_interleaved(check_head):
     rope = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
     check_head("specforge", {"rope_scaling": rope, AUX_LAYERS_KEY: [1, 2, 5]}, family="qwen3_vl")
+
+
+@pytest.mark.parametrize("family", HYBRID_FAMILIES)
+def test_a_checkpoints_own_mtp_head(check_head, family):
+    check_head("mtp", family=family)
+
+
+def test_an_eagle_head_on_a_hybrid(check_head):
+    check_head("specforge", {AUX_LAYERS_KEY: [1, 2, 4]}, family="qwen3_5_moe")
 
 
 def test_chain_on_a_text_model(check_head):

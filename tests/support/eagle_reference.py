@@ -6,6 +6,7 @@ from collections import namedtuple
 import torch
 from safetensors.torch import load_file
 
+from support.checkpoints import mtp_modules
 from support.heads import AUX_LAYERS_KEY
 
 # layer_inputs[i] is the residual stream entering layer i; the last one enters the final norm.
@@ -162,3 +163,34 @@ class ReferenceHead:
     def _norm(self, x, name):
         scale = (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).rsqrt()
         return x * scale * self.weights[f"{name}.weight"]
+
+
+class ReferenceMtpHead(ReferenceHead):
+    """The head of a hybrid's published layout, through transformers' own layer, in float32."""
+
+    def __init__(self, target):
+        self.modules, self.target, self.target_config = (
+            mtp_modules(target).float(),
+            target,
+            target.config,
+        )
+        self.weights = {
+            "embed_tokens.weight": target.get_input_embeddings().weight.detach().double()
+        }
+        self.token_ids = torch.arange(len(self.weights["embed_tokens.weight"]))
+        self.is_eagle3, self.reads_images = False, True
+
+    @torch.no_grad()
+    def _forward(self, states, embeddings, positions):
+        head = self.modules
+        parts = (
+            head.pre_fc_norm_embedding(embeddings.float()),
+            head.pre_fc_norm_hidden(states.float()),
+        )
+        x = head.fc(torch.cat(parts, dim=1))[None]
+        rotation = self.target.get_decoder().rotary_emb(x, positions[:, None, : len(states)])
+        causal = torch.full((len(states),) * 2, -torch.inf).triu(1)[None, None]
+        state = head.norm(head.layers[0](x, position_embeddings=rotation, attention_mask=causal))[
+            0, -1
+        ]
+        return state.double(), self.target.lm_head(state).double()

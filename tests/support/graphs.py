@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mmserve.engine.budgets import BUDGETS
-from mmserve.kernels.interface import Kernels, RecordsLayers, SumsInParts
+from mmserve.kernels.interface import Kernels, RecordsLayers, Routing, SumsInParts
 
 KERNELS = [
     name
@@ -48,8 +48,10 @@ class Tape(TorchDispatchMode):
             result = operation(*arguments, **keywords)
             if isinstance(result, torch.Tensor):
                 recorded, result = [recorded], [result]
+            elif isinstance(result, Routing):
+                recorded, result = vars(recorded), vars(result)
             for old, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
-                if new is not None and old.data_ptr() != new.data_ptr():
+                if isinstance(new, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
 

@@ -16,6 +16,7 @@ from mmserve.training.data_file import read_examples
 from mmserve.training.export import write_head
 from mmserve.training.pipeline import train_head
 from mmserve.training.setup import new_head
+from support.checkpoints import HYBRID_FAMILIES, MOE_FAMILIES
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
@@ -34,6 +35,20 @@ def test_a_trained_head_beats_a_random_one(checkpoint, trained_head, tmp_path):
         accepted.append(harness.engine.stats.accepted_draft_tokens)
     assert accepted[1] > 4 * accepted[0] + 20
     assert json.loads((trained_head / "report.json").read_text())["tokens_per_step"] > 1.1
+
+
+@pytest.mark.parametrize("family", dict.fromkeys(HYBRID_FAMILIES + MOE_FAMILIES))
+def test_hybrids_and_mixtures_of_experts_train_a_head(checkpoint, tmp_path, family):
+    folder, data = checkpoint(family, published_layout=True), tmp_path / "requests.jsonl"
+    bodies = [{"messages": [{"role": "user", "content": "a cat " * (10 + i)}]} for i in range(8)]
+    data.write_text("\n".join(json.dumps(b | {"temperature": 0, "max_tokens": 24}) for b in bodies))
+    training = replace(QUICK, epochs=12, unroll_steps=1)
+    train_head(EngineOptions(str(folder), max_total_tokens=2048), training, data, tmp_path / "head")
+    plain, drafted = Harness(folder), Harness(folder, tmp_path / "head", **TREE)
+    requests = [plain.request(body["messages"]) for body in bodies]
+    assert drafted.run(*requests) == plain.run(*requests)
+    stats = drafted.engine.stats
+    assert stats.accepted_draft_tokens > stats.generation_tokens / 4
 
 
 def test_the_head_has_the_published_layout(trained_head):
