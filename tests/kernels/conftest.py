@@ -39,6 +39,8 @@ def triton(device, dtype, with_gpu_tiles=False):
         merge = replace(tiles.attention.merge, rows=1024)
         attention = replace(tiles.attention, merge=merge, programs=2)
         tiles = replace(tiles, attention=attention, summary=replace(tiles.summary, rows=64))
+        # Likewise, most of the recurrence's programs would find no sequence.
+        tiles = replace(tiles, recurrence=replace(tiles.recurrence, sequences=2))
     return TritonKernels(torch.device(device), dtype, tiles)
 
 
