@@ -55,13 +55,8 @@ def start_runner(
             f"The context is cut from the model's {longest} tokens to {context}, which is what "
             "fits in the GPU's memory. `mmserve plan` shows where the memory goes"
         )
-    if 0 < num_states < options.max_num_seqs and not model.ranks.rank:
-        logger.info(
-            f"At most {num_states} answers run at once, since each needs a recurrent state: see "
-            "max_recurrent_states"
-        )
-    if options.max_recurrent_states and not num_states and not model.ranks.rank:
-        logger.warning("max_recurrent_states has no effect: the model has no recurrent layers")
+    if not model.ranks.rank:
+        _warn_of_states(options, num_states)
     products = torch.int8 if options.quantization == "int8" else kernels.matmul_dtype
     info = EngineInfo(
         device=kernels.device.type,
@@ -82,6 +77,16 @@ def start_runner(
             f"use it, or lower gpu_memory_utilization or max_total_tokens. {error}"
         ) from None
     return StartedRunner(runner, info, plan)
+
+
+def _warn_of_states(options: EngineOptions, num_states: int) -> None:
+    if options.max_recurrent_states and not num_states:
+        logger.warning("max_recurrent_states has no effect: the model has no recurrent layers")
+    elif 0 < num_states < options.max_num_seqs:
+        logger.warning(
+            f"At most {num_states} answers run at once, since each needs a recurrent state. "
+            "max_recurrent_states sets their number"
+        )
 
 
 def _tune_and_plan(

@@ -40,7 +40,7 @@ class TextFamily(Family):
         """`config` is transformers' config object, with its defaults filled in."""
 
     def load_decoder(self, loader: Loader, config: DecoderConfig) -> Decoder:
-        """Override this to pass `Decoder` a `make_layer` for layers that are not Llama's."""
+        """Override this to pass `Decoder` a `make_layer` for another kind of layer."""
         return Decoder(loader, config)
 
     def call_format(self, chat_template: str) -> CallFormat:

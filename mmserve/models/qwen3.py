@@ -1,4 +1,4 @@
-"""Dense Qwen3: Llama's decoder, with an RMSNorm on each query and key head."""
+"""Qwen3: Llama's decoder, with an RMSNorm on each query and key head."""
 
 from typing import Any
 

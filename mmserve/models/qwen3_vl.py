@@ -1,4 +1,4 @@
-"""Dense Qwen3-VL: Qwen3's decoder with interleaved M-RoPE, and a tower with DeepStack."""
+"""Qwen3-VL: Qwen3's decoder with interleaved M-RoPE, and a tower with DeepStack."""
 
 import math
 from pathlib import Path

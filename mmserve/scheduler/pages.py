@@ -71,13 +71,15 @@ class PagePool:
 
     def touch(self, key: bytes) -> int | None:
         """The page with this key, if there is one. It becomes the last to be evicted."""
-        if (page := self._page_of.get(key)) in self._evictable:
+        page = self._page_of.get(key)
+        if page is not None and page in self._evictable:
             self._evictable.move_to_end(page)
         return page
 
     def discard(self, key: bytes) -> None:
         """Take a free page out of the prefix cache, so that it is reused first."""
-        if (page := self._page_of.get(key)) in self._evictable:
+        page = self._page_of.get(key)
+        if page is not None and page in self._evictable:
             del self._evictable[page], self._page_of[key], self._key_of[page]
             self._unkeyed.append(page)
 

@@ -20,7 +20,7 @@ from mmserve.scheduler.encoder_cache import EncoderBatch, EncoderCache
 from mmserve.scheduler.fair_queue import FairQueue
 from mmserve.scheduler.pages import PagePool
 from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams
-from mmserve.scheduler.states import StatePool
+from mmserve.scheduler.states import StateManager
 
 _DECODE_SHARE = 0.75  # the most of a step's tokens that decodes may take while prompts wait
 _SEQ_COST = 128  # what fair queuing charges for each sequence, in prefill tokens
@@ -66,7 +66,7 @@ class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
-        self.states = limits.states and StatePool(limits.states, limits.prefix_caching)
+        self.states = limits.states and StateManager(limits.states, limits.prefix_caching)
         self.encoder_cache = EncoderCache(limits.encoder)
         self.waiting = FairQueue()
         self.running: list[Sequence] = []  # in order of admission

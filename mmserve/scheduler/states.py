@@ -36,7 +36,7 @@ class _Running:
     latest_in_answer: bytes = b""
 
 
-class StatePool:
+class StateManager:
     def __init__(self, limits: StateLimits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_slots)
         self._limits, self._prefix_caching = limits, prefix_caching

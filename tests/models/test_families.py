@@ -2,6 +2,7 @@
 
 import functools
 import random
+from contextlib import closing
 
 import pytest
 
@@ -12,6 +13,7 @@ from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 from support.reference import TOLERANCES, Reference, assert_matches
+from support.two_ranks import TwoRanks
 
 reference_for = functools.lru_cache(maxsize=1)(Reference)
 
@@ -76,16 +78,31 @@ def test_drafts_and_graphs_change_no_bit(checkpoint, tmp_path, family):
     assert accepted
 
 
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    with closing(TwoRanks(tmp_path_factory.mktemp("ranks"))) as ranks:
+        yield ranks
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_two_ranks_give_the_bits_of_one(checkpoint, tmp_path, family):
+def test_two_ranks_give_the_bits_of_one(checkpoint, two_ranks, tmp_path, family):
     folder, messages = checkpoint(family, published_layout=True), conversation(family)
     head = "auto" if family in HYBRID_FAMILIES else write_random_head(folder, tmp_path, head_dim=16)
-    alone, accepted = Harness(folder), 0
-    with LLM(folder, tp=2, draft=head, max_total_tokens=1024, **TREE) as llm:
-        for temperature in 0.6, 8:  # The second is a cache hit, and so hot that drafts are right.
-            sampling = {"temperature": temperature, "seed": 3, "logprobs": True, "top_logprobs": 2}
-            expected = alone.answer(alone.request(messages, max_tokens=12, **sampling))
-            (result,) = llm.chat(messages, SamplingParams(max_tokens=12, **sampling))
-            assert result.outputs[0].tokens == expected.tokens
-            accepted += sum(token.drafted for token in result.outputs[0].tokens)
-    assert accepted
+    alone = Harness(folder)
+    # The second is a cache hit, and so hot that even a random head's drafts are accepted.
+    requests = [alone.request(messages, max_tokens=12, temperature=t, seed=3) for t in (0.6, 8)]
+    deltas, stats = two_ranks.run(alone, requests, draft=head, max_total_tokens=1024, **TREE)
+    for request in requests:
+        tokens = [t for delta in deltas if delta.request_id == request.id for t in delta.tokens]
+        assert tokens == alone.answer(request).tokens
+    assert stats.accepted_draft_tokens and stats.cached_tokens
+
+
+def test_the_python_api_starts_its_own_ranks(checkpoint):
+    folder = checkpoint("qwen3_5_moe", published_layout=True)
+    messages, alone = conversation("qwen3_5_moe"), Harness(folder)
+    sampling = {"temperature": 0.6, "seed": 3, "logprobs": True, "top_logprobs": 2}
+    expected = alone.answer(alone.request(messages, max_tokens=12, **sampling))
+    with LLM(folder, tp=2, max_total_tokens=1024, **TREE) as llm:
+        (result,) = llm.chat(messages, SamplingParams(max_tokens=12, **sampling))
+    assert result.outputs[0].tokens == expected.tokens
