@@ -1,13 +1,14 @@
-"""A GPU's start-up and steps on meta tensors, at an 8B model's widths."""
+"""A GPU's start-up and steps on meta tensors, at the widths of an 8B model and of a hybrid."""
 
 import gc
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mmserve.config import MIB
+from mmserve.config import MIB, DeltaNetConfig, MoeConfig
 from mmserve.spec.draft_policy import AdaptiveDraftPolicy
 from support.launches import triton, watch_specialisations
 from support.pretend_gpu import MadeUpValues, MetaEngine, tensors_in, wide_config, write_meta_head
@@ -20,14 +21,33 @@ DRAFTERS = {
     "eagle3": (23, {"draft": "eagle3"}),
     "eagle1": (39, {"draft": "eagle1", "draft_steps": 3, "draft_topk": 8, "draft_tokens": 24}),
     "eager": (39, {"draft": "eagle3", "draft_tokens": 8, "enforce_eager": True}),
+    "hybrid": (39, {"draft": "auto", "draft_steps": 2, "draft_topk": 2, "draft_tokens": 4}),
 }
+
+
+def wide_hybrid(folder):
+    """The small Qwen3.5 with experts in `folder`, with the widths of the 35B."""
+    config = wide_config(folder)
+    decoder = replace(
+        config.decoder,
+        hidden_size=2048,
+        num_heads=16,
+        num_kv_heads=2,
+        head_dim=256,
+        rope=replace(config.decoder.rope, inverse_frequencies=(0.5,) * 32, axes=(0, 1, 2, 0) * 8),
+        delta_net=DeltaNetConfig(16, 32, 128, 128, 4),
+        moe=MoeConfig(256, 8, 512, shared_intermediate_size=512),
+    )
+    return replace(config, decoder=decoder)
 
 
 @pytest.fixture
 def start(checkpoint, monkeypatch, tmp_path):
-    config = wide_config(checkpoint("qwen3_vl"))
-
     def start(drafter, capturer, **changes):
+        if drafter == "hybrid":
+            config = wide_hybrid(checkpoint("qwen3_5_moe"))
+        else:
+            config = wide_config(checkpoint("qwen3_vl"))
         gib, options = DRAFTERS[drafter]
         if (layout := options["draft"]).startswith("eagle"):
             options = options | {"draft": str(write_meta_head(config, tmp_path / "head", layout))}
@@ -135,10 +155,12 @@ def test_after_ready_the_plan_holds_and_nothing_new_is_compiled_or_captured(
         run_a_mixed_soak(served)
         run_the_worst_steps(served, monkeypatch)
     assert binaries == binaries_at_ready and len(binaries) > 30
+    assert any(name == "trace_paths_kernel" for name, *_ in binaries) == (drafter == "hybrid")
     assert allocator.num_graphs == graphs_at_ready and bool(graphs_at_ready) == (drafter != "eager")
 
     parts = served.engine.memory_plan.parts
-    used = sum(allocator.peaks.values()) - parts["weights"] - parts["kv_pool"]
+    fixed = parts["weights"] + parts["kv_pool"] + parts.get("recurrent_states", 0)
+    used = sum(allocator.peaks.values()) - fixed
     planned = sum(parts[name] for name in ("tables", "encoder_cache", "graphs", "largest_step"))
     assert 0.8 * planned < used <= planned
 

@@ -41,6 +41,20 @@ def test_interpreted_answers_match_transformers(checkpoint, tmp_path, family):
 
 
 @interpreted
+def test_an_interpreted_hybrid_with_experts_matches_transformers(checkpoint):
+    """It keeps its bits in chunks, and with its MTP head's trees."""
+    speed_up_interpreter()
+    folder = checkpoint("qwen3_5_moe", published_layout=True)
+    messages = [user_turn(photo("cat", (64, 32)), "what")]
+    harness, processor = Harness(folder, **TRITON), {"min_pixels": 1024}
+    answer = assert_matches(harness, Reference(folder), messages, 3, **processor)
+    request = harness.request(messages, processor, max_tokens=3, top_logprobs=5)
+    options = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 4, "max_num_batched_tokens": 16}
+    drafting = Harness(folder, "auto", **TRITON, **options)
+    assert drafting.answer(request) == answer and drafting.engine.stats.draft_tokens
+
+
+@interpreted
 def test_interpreted_float16_survives_an_overflow_in_the_towers_last_block(checkpoint, tmp_path):
     speed_up_interpreter()
     name = "visual.blocks.2.mlp.down_proj.weight"
@@ -97,4 +111,4 @@ def test_the_engine_answers_through_triton(trained_head):
     command = [sys.executable, "-P", "-m", "pytest", "-q", __file__, "-k", "not through_triton"]
     env["TRAINED_HEAD"] = str(trained_head)
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0 and "5 passed" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "6 passed" in result.stdout, result.stdout + result.stderr

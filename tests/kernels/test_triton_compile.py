@@ -8,6 +8,8 @@ import importlib
 import os
 import pkgutil
 import re
+import subprocess
+import tempfile
 from collections import defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -15,7 +17,15 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from mmserve.kernels.interface import AttentionBatch, Filters, Noise, Penalties
+from mmserve.config import DeltaNetConfig
+from mmserve.kernels.interface import (
+    STATE_COLUMNS,
+    AttentionBatch,
+    DeltaNetWeights,
+    Filters,
+    Noise,
+    Penalties,
+)
 from support.launches import watch_specialisations
 
 triton = pytest.importorskip("triton")
@@ -41,10 +51,25 @@ class Model(NamedTuple):
     tower: Tower | None = None
 
 
+class Hybrid(NamedTuple):
+    hidden: int
+    heads: int
+    kv_heads: int
+    value_heads: int
+    experts: int
+    inner: int  # of one expert
+
+
 MODELS = {
     "Qwen2-VL-7B": Model(3584, 18944, 152064, 4, False, Tower(1176, 1280, 5120, 80, "quick_gelu")),
     "Qwen3-VL-8B": Model(4096, 12288, 151936, 8, True, Tower(1536, 1152, 4304, 72, "gelu_tanh")),
     "Llama-3.1-8B": Model(4096, 14336, 128256, 8),
+}
+# Qwen3.5's mixers. The experts of the last two are Qwen3-30B-A3B's, whole and on one of 8 ranks.
+HYBRIDS = {
+    "Qwen3.5-35B-A3B": Hybrid(2048, 16, 2, 32, 256, 512),
+    "Qwen3.5-27B": Hybrid(2048, 24, 4, 48, 128, 768),
+    "Qwen3.5-0.8B": Hybrid(2048, 8, 2, 16, 128, 96),
 }
 HEAD_DIM, DRAFT_VOCAB = 128, 32000
 # The most for one block, in KiB, from the CUDA programming guide's table of compute capabilities.
@@ -57,6 +82,13 @@ TENSOR_CORE = {
 }
 EXHAUSTIVE = os.environ.get("MMSERVE_TEST_EXHAUSTIVE") == "1"
 WITH_MMA = ("matmul_kernel", "attention_kernel", "window_attention_kernel")
+ONLY_IN_HYBRIDS = {
+    f"{name}_kernel"
+    for name in (
+        *("trace_batch", "trace_paths", "convolution", "overwrite_conv", "recurrence"),
+        *("gated_norm", "sigmoid_mul", "route", "sort_pairs", "experts", "weighted_sum"),
+    )
+}
 
 
 @pytest.fixture(params=[80, 89, 90, 100, 120], ids="sm_{}".format)
@@ -106,14 +138,9 @@ def project(kernels, rows, n, k, bias=False, operation="linear", quantize=False,
     return getattr(kernels, operation)(empty(rows, k, dtype=kernels.dtype), matrix, **options)
 
 
-def attend(kernels, model, rows, table_width=16384, levels=0):
-    width = model.hidden + 2 * model.kv_heads * HEAD_DIM
-    qkv = empty(rows, width, dtype=kernels.dtype)
-    cache = kernels.new_cache(28, 300_000, model.kv_heads, HEAD_DIM)
-    qk_norm = empty(2, HEAD_DIM) if model.qk_norm else None
-    cos_sin, layer, sequences = empty(rows, HEAD_DIM), rows % 28, rows // (1 + rows % 3) or 1
-    q = kernels.rotate_and_store(qkv, cos_sin, qk_norm, 1e-6, cache, layer, table(rows))
-    batch = AttentionBatch(
+def batch_of(rows, levels, table_width=16384):
+    sequences = rows // (1 + rows % 3) or 1
+    return AttentionBatch(
         query_starts=table(sequences + 1),
         req_indexes=table(sequences),
         page_table=table(257, table_width),
@@ -123,7 +150,17 @@ def attend(kernels, model, rows, table_width=16384, levels=0):
         max_query_len=1 + rows - sequences,
         first_key=rows % 2,
     )
+
+
+def attend(kernels, model, rows, table_width=16384, levels=0):
+    width = model.hidden + 2 * model.kv_heads * HEAD_DIM
+    qkv = empty(rows, width, dtype=kernels.dtype)
+    cache = kernels.new_cache(28, 300_000, model.kv_heads, HEAD_DIM)
+    qk_norm = empty(2, HEAD_DIM) if model.qk_norm else None
+    cos_sin, layer, batch = empty(rows, HEAD_DIM), rows % 28, batch_of(rows, levels, table_width)
+    q = kernels.rotate_and_store(qkv, cos_sin, qk_norm, 1e-6, cache, layer, table(rows))
     kernels.attention(q, cache, layer, batch)
+    sequences = len(batch.req_indexes)
     kernels.move_slots(cache, table(sequences, 1 + rows % 8), table(sequences, 1 + rows % 8))
 
 
@@ -176,6 +213,39 @@ def run_model(kernels, model, rows):
         run_tower(kernels, model, rows)
 
 
+def run_gated_attention(kernels, model, rows):
+    cache = kernels.new_cache(10, 300_000, model.kv_heads, 256)
+    qkv = empty(rows, (model.heads + 2 * model.kv_heads) * 256, dtype=kernels.dtype)
+    q = kernels.rotate_and_store(qkv, empty(rows, 64), empty(2, 256), 1e-6, cache, 0, table(rows))
+    for levels in (0, 1 + rows % 4):
+        kernels.sigmoid_mul(kernels.attention(q, cache, rows % 10, batch_of(rows, levels)), q)
+
+
+def run_delta_net(kernels, model, rows):
+    heads, layer = model.value_heads, rows % 30
+    config = DeltaNetConfig(16, heads, 128, 128, 4)
+    states, x = kernels.new_states(config, 30, 700, 255), empty(rows, config.input_width)
+    sizes = (4, config.conv_width), (heads,), (heads,), (128,)
+    weights = DeltaNetWeights(*(empty(*size) for size in sizes), 1e-6)
+    batch, slots = batch_of(rows, rows % 4), table(rows, STATE_COLUMNS)
+    kernels.delta_net(x.to(kernels.dtype), weights, states, layer, batch, slots)
+    kernels.replay_delta_net(weights, states, layer, table(rows, 1 + rows % 17, STATE_COLUMNS))
+
+
+def run_experts(kernels, model, rows, quantize=False):
+    gate_up = kernels.pack_experts(empty(model.experts, 2 * model.inner, model.hidden), quantize)
+    down = kernels.pack_experts(empty(model.experts, model.inner, model.hidden).mT, quantize)
+    routing = kernels.route(empty(rows, model.experts), 8, normalize=True)
+    x = empty(rows, model.hidden, dtype=kernels.dtype)
+    total = kernels.experts_sum(kernels.experts_silu_mul(x, routing, gate_up), routing, down)
+    kernels.sigmoid_mul(x, empty(rows, 1, dtype=kernels.dtype), total)
+
+
+def run_hybrid(kernels, model, rows):
+    for run in (run_gated_attention, run_delta_net, run_experts):
+        run(kernels, model, rows)
+
+
 def run_candidates(kernels, shapes, only_largest=False):
     """Launch each candidate as the tuner does: for one shape that it suits, or for all of them."""
     from mmserve.kernels.triton.workloads import workload_for
@@ -201,6 +271,15 @@ def defined_kernels():
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
+def spilled_bytes(binary):
+    """Of each thread's registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def check_binary(binary, architecture, mma_depth):
     """`mma_depth` is the K of its tensor-core instructions, or None if it may have none."""
     name, ptx = binary.name, binary.asm["ptx"]
@@ -218,7 +297,7 @@ def check_binary(binary, architecture, mma_depth):
     is_narrow = binary.metadata.num_warps < 4  # the wider instructions take four warps
     instruction = WARP_MMA.format(mma_depth) if is_narrow else instruction
     assert all(re.match(instruction, product) for product in products), name
-    if name in ("matmul_kernel", "attention_kernel"):
+    if name in ("matmul_kernel", "attention_kernel", "experts_kernel"):
         assert re.search(r"cp\.async\.(cg|bulk)", ptx), f"{name} does not fetch ahead in vectors"
 
 
@@ -238,7 +317,7 @@ def test_every_kernel_and_candidate_compiles(compiled, architecture):
         run_model(kernels, model, 8192)
     if EXHAUSTIVE:
         run_model(meta_kernels(torch.float16, architecture), models[0], 8192)
-    assert set(compiled) == defined_kernels() - {"quantize_kernel"}
+    assert set(compiled) == defined_kernels() - {"quantize_kernel"} - ONLY_IN_HYBRIDS
     project(kernels, 8, 3584, 9472, operation="partial_sums", part_length=4736)
     launched, only_largest = list(kernels.choices.launched), architecture != 90 and not EXHAUSTIVE
     references = {name: len(compiled[name]) for name in WITH_MMA}
@@ -249,6 +328,44 @@ def test_every_kernel_and_candidate_compiles(compiled, architecture):
     for name, own in zip(WITH_MMA, (tiles.matmul, tiles.attention, tiles.window), strict=True):
         assert len(compiled[name]) > references[name]
         assert only_largest or len(compiled[name]) > len(own.candidates)
+
+
+def test_a_hybrids_kernels_fit_the_registers_and_shared_memory(compiled, architecture):
+    """The reference tiles on sm_89, which has the least shared memory.
+
+    MMSERVE_TEST_EXHAUSTIVE=1 adds every architecture, model and candidate.
+    """
+    if architecture != 89 and not EXHAUSTIVE:
+        pytest.skip("needs MMSERVE_TEST_EXHAUSTIVE=1")
+    models, kernels = list(HYBRIDS.values()), meta_kernels(torch.bfloat16, architecture)
+    for model in models if EXHAUSTIVE else models[:1]:
+        run_hybrid(kernels, model, 8192)
+    assert set(compiled) > ONLY_IN_HYBRIDS
+    launched = list(kernels.choices.launched) if EXHAUSTIVE else []
+    for kind in dict.fromkeys(map(type, launched)):
+        run_candidates(kernels, [shape for shape in launched if type(shape) is kind])
+    check_all(compiled, architecture, {"attention_kernel": 16, "experts_kernel": 16})
+
+    for name, binaries in compiled.items():
+        for binary in binaries.values():
+            # Attention spills a little, mostly outside its loops. A tile too large spills over 500.
+            limit = 400 if name == "attention_kernel" else 64
+            assert spilled_bytes(binary) <= limit, f"{name} {binary.src.constants}"
+    for binary in compiled["recurrence_kernel"].values():
+        assert "cp.async" in binary.asm["ptx"], "the recurrence does not fetch ahead"
+        # With a column's keys spread over the whole warp, each of its two loops would have 80.
+        assert binary.asm["ptx"].count("shfl.sync") < 80
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="needs MMSERVE_TEST_EXHAUSTIVE=1")
+def test_a_hybrid_compiles_in_the_other_types(compiled, architecture):
+    model, kernels = HYBRIDS["Qwen3.5-35B-A3B"], meta_kernels(torch.float16, architecture)
+    run_experts(kernels, model, 8192, quantize=True)
+    run_candidates(kernels, list(kernels.choices.launched))
+    check_all(compiled, architecture, {"experts_kernel": 32, "quantize_kernel": 16})
+    compiled.clear()
+    run_hybrid(meta_kernels(torch.float32, architecture), model, 8192)
+    check_all(compiled, architecture, {})
 
 
 def test_int8_multiplies_on_the_tensor_cores(compiled, architecture):
@@ -270,18 +387,20 @@ def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture,
     kernels.varlen_attention(empty(8, 3, 16, 80, dtype=dtype), None, table(2), 8)
     if EXHAUSTIVE:
         run_model(kernels, model, 8192)
+        run_hybrid(kernels, HYBRIDS["Qwen3.5-27B"], 8192)
     assert set(compiled) > set(WITH_MMA)
     check_all(compiled, architecture, {})
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | HYBRIDS)
 def test_no_row_count_or_alignment_needs_a_binary_of_its_own(monkeypatch, name):
     """Another binary could sum in another order, and would stall a step while it compiled."""
     needed, kernels = watch_specialisations(monkeypatch), meta_kernels(torch.bfloat16, 90)
-    run_model(kernels, MODELS[name], 8192)
+    run, model = (run_model, MODELS[name]) if name in MODELS else (run_hybrid, HYBRIDS[name])
+    run(kernels, model, 8192)
     before = set(needed)
     for rows in (1, 2, 16, 17, 65, 255, 700, 3001):
-        run_model(kernels, MODELS[name], rows)
+        run(kernels, model, rows)
     assert needed == before
     assert sum(kernel == "attention_kernel" for kernel, *_ in needed) == 1
 

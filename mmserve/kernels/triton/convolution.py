@@ -78,7 +78,7 @@ def convolution_kernel(
     rows, key_head = (pairs % num_rows).to(tl.int64), pairs // num_rows
     exists = key_head < KEY_HEADS
 
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         taps += (tl.load(sources + rows * (TAPS + 1) + tap),)
     read = tl.load(sources + rows * (TAPS + 1) + TAPS).to(tl.int64)
@@ -139,7 +139,8 @@ def overwrite_conv_kernel(
         return
     channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     state, mask = conv + slot.to(tl.int64) * SLOT_SIZE, channels < WIDTH
-    read_state, values = (state + (TAPS - 1) * WIDTH, slot >= 0), ()
+    read_state = state + (TAPS - 1) * WIDTH, slot >= 0
+    values: tl.tuple = ()
     for tap in tl.static_range(1, TAPS):
         source = tl.load(sources + last * (TAPS + 1) + tap)
         values += (_load_tap((x, X_WIDTH), source, read_state, channels, mask, WIDTH),)

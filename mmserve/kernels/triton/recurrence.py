@@ -53,7 +53,8 @@ class RecurrenceShape(NamedTuple):
 @triton.jit
 def _load_state(place, slot, KEY_DIM: tl.constexpr, CHUNK: tl.constexpr):
     pointers, slot_size, has_column = place
-    dims, state = tl.arange(0, CHUNK)[None, :], ()
+    dims = tl.arange(0, CHUNK)[None, :]
+    state: tl.tuple = ()
     for start in tl.static_range(0, KEY_DIM, CHUNK):
         mask = has_column[:, None] & (start + dims < KEY_DIM) & (slot >= 0)
         chunk = tl.load(pointers + slot.to(tl.int64) * slot_size + start, mask, other=0.0)
@@ -76,7 +77,7 @@ def _store_state(state, place, slot, KEY_DIM: tl.constexpr, CHUNK: tl.constexpr)
 
 @triton.jit
 def _load_chunks(pointers, KEY_DIM: tl.constexpr, CHUNK: tl.constexpr):
-    chunks = ()
+    chunks: tl.tuple = ()
     for start in tl.static_range(0, KEY_DIM, CHUNK):
         if start + CHUNK <= KEY_DIM:
             chunks += (tl.load(pointers + start),)
@@ -113,7 +114,7 @@ def _step(
         tl.store(
             out + row * (HEADS * VALUE_DIM) + columns, result.reshape(columns.shape), has_column
         )
-    updated = ()
+    updated: tl.tuple = ()
     for chunk in tl.static_range(len(state)):
         updated += (tl.fma(k[chunk], delta, state[chunk] * decay),)
     return updated

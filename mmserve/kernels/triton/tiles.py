@@ -225,6 +225,8 @@ def _wide_attention_tiles(capability: int) -> tuple[Tile, ...]:
     """
     if capability >= 100:  # Blackwell's compiler spills in the loop with more rows for each warp.
         tiles = (Tile(32, 32, warps=8, stages=3), Tile(16, 32, stages=3))
+    elif capability == 90:  # Fewer rows would take other instructions.
+        tiles = (Tile(64, 32, warps=8, stages=3), Tile(64, 32, warps=8, stages=4))
     else:
         has_large_shared_memory = shared_memory(capability) > _USUAL_SHARED_MEMORY * 1024
         reference = Tile(64, 32, warps=8, stages=3 if has_large_shared_memory else 2)
