@@ -251,6 +251,7 @@ class ValueTypes:
     names: frozenset[str] = frozenset(JSON_TYPES.values())
     strings: frozenset[str] = frozenset()  # An enum's, which stay strings whatever they look like.
     takes_quotes: bool = False  # The grammar may write a string as JSON, to tell it from a number.
+    ends_in_line: bool = False  # The grammar cannot demand a line break before </parameter>.
 
 
 ANY_VALUE = ValueTypes()

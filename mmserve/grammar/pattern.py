@@ -8,7 +8,7 @@ import bisect
 import json
 import math
 import string
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -35,7 +35,7 @@ ANY_TEXT_RULE = "json_text"  # Any text and the closing quote. `json_rules` defi
 
 _QUOTE = r'"\""'
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
-_ESCAPED = '"\\\n\r\t'
+_ESCAPES = {char: json.dumps(char)[1:-1] for char in '"\\\n\r\t'}
 _ANY = CharClass(((0, 0x10FFFF),))
 _ANY_TEXT = Repeat((_ANY,), 0, None)
 _NAME_CHARACTERS = (
@@ -56,12 +56,12 @@ class Spelling:
     """How a string is written after its opening delimiter."""
 
     plain: Ranges  # The characters that stand for themselves.
-    escaped: str  # Those that are written with JSON's escapes.
+    escapes: Mapping[str, str]  # How some others are written.
     closing: str  # EBNF for the closing delimiter.
     any_text: str  # A rule for any text and the closing delimiter.
 
 
-_JSON = Spelling(_UNESCAPED, _ESCAPED, _QUOTE, ANY_TEXT_RULE)
+_JSON = Spelling(_UNESCAPED, _ESCAPES, _QUOTE, ANY_TEXT_RULE)
 
 
 @dataclass(frozen=True)
@@ -370,7 +370,7 @@ def _item(item: Item, spelling: Spelling) -> str:
         return text + ("?" if high else "*+"[low])
     if not (chars and (plain := intersect(chars.ranges, spelling.plain))):
         return f"{text}{{{low},{'' if high is None else high}}}"
-    # xgrammar handles {m,n} quickly only after a bare character class, so JSON escapes are left out
+    # xgrammar handles {m,n} quickly only after a bare character class, so escapes are left out
     # here. It counts a negated class, and unrolls any other.
     is_long = (high or low) > _MAX_UNROLLED
     bare = f"[^{spans(complement(plain))}]" if is_long else f"[{spans(plain)}]"
@@ -386,9 +386,7 @@ def _character(ranges: Ranges, spelling: Spelling) -> str:
 def _spellings(ranges: Ranges, spelling: Spelling) -> list[str]:
     plain = intersect(ranges, spelling.plain)
     options = [
-        literal(json.dumps(char)[1:-1])
-        for char in spelling.escaped
-        if _has(CharClass(ranges), char)
+        literal(text) for char, text in spelling.escapes.items() if _has(CharClass(ranges), char)
     ]
     if len(plain) == 1 and plain[0][0] == plain[0][1]:
         options.append(literal(chr(plain[0][0])))

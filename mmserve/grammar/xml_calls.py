@@ -11,11 +11,11 @@ from mmserve.grammar.pattern import Spelling, StringRule, literal
 from mmserve.grammar.regex import CHARACTERS, complement, intersect, spans
 from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_keywords import Schema
-from mmserve.grammar.xml_values import ANY_OBJECT, XmlValues, text_rules
+from mmserve.grammar.xml_values import ANY_OBJECT, XmlValues
 from mmserve.request import ParameterTypes, RequestError, ValueTypes
 
 _NOT_IN_NAMES = ((0, 0x1F), (ord("<"), ord("<")), (ord(">"), ord(">")), (0xD800, 0xDFFF))
-_NAME = Spelling(intersect(CHARACTERS, complement(_NOT_IN_NAMES)), "", literal(">\n"), "xml_name")
+_NAME = Spelling(intersect(CHARACTERS, complement(_NOT_IN_NAMES)), {}, literal(">\n"), "xml_name")
 _NEWLINE, _NOTHING = literal("\n"), '""'
 
 
@@ -25,7 +25,7 @@ class XmlCalls:
     def __init__(self, schemas: SchemaSet) -> None:
         self._schemas = schemas
         self._values = XmlValues(schemas, self._define, self._json_rule)
-        self._rules: dict[tuple[str, str], str] = {}  # Names, by body and attributes.
+        self._rules: dict[str, str] = {}  # Names, by body.
         self._json_roots: dict[str, tuple[int, Schema]] = {}
         self._calls: list[str] = []
         # This is made first, since it is needed when the budget has run out.
@@ -54,12 +54,12 @@ class XmlCalls:
         return None if schema == ANY_OBJECT else types
 
     def tag(self) -> dict[str, Any]:
-        rules = {name + attributes: body for (body, attributes), name in self._rules.items()}
+        fields = self._values.tag_fields()
+        rules = fields["rules"] | {name: body for body, name in self._rules.items()}
         rules[_NAME.any_text] = f"{_NAME.closing} | [^{spans(_NOT_IN_NAMES)}] {_NAME.any_text}"
-        rules |= text_rules()
         rules["root"] = " | ".join(self._calls)
         roots = [schema for _, schema in self._json_roots.values()]
-        return self._schemas.tag(roots or [{"type": "null"}]) | {"rules": rules}
+        return self._schemas.tag(roots or [{"type": "null"}]) | fields | {"rules": rules}
 
     def _value_rules(
         self, objects: list[Schema]
@@ -126,9 +126,9 @@ class XmlCalls:
         except RequestError:  # Every such name has a character that would break the tag.
             return None
 
-    def _define(self, body: str, attributes: str = "") -> str:
+    def _define(self, body: str) -> str:
         self._schemas.budget.spend(1 + len(body) // 64)
-        return self._rules.setdefault((body, attributes), f"xml_{len(self._rules)}")
+        return self._rules.setdefault(body, f"xml_{len(self._rules)}")
 
     def _json_rule(self, schema: Schema) -> str:
         index, _ = self._json_roots.setdefault(json.dumps(schema), (len(self._json_roots), schema))

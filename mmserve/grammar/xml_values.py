@@ -7,9 +7,10 @@ the parameter has that type. The rules allow only texts for which its choice is 
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
+from mmserve.grammar.lengths import Text, counted
 from mmserve.grammar.pattern import Spelling, StringRule, literal
 from mmserve.grammar.regex import CHARACTERS, Ranges, complement, intersect, spans
 from mmserve.grammar.schema import SchemaSet
@@ -18,9 +19,20 @@ from mmserve.request import JSON_TYPES, XML, XML_WORDS, RequestError, ValueTypes
 
 ANY_OBJECT = {"type": "object", "additionalProperties": {}}  # As `SchemaSet` rewrites it.
 
-_END = literal(XML.value_end)
+_TAG = XML.value_end.lstrip()
+_END, _CLOSING = literal(XML.value_end), literal(_TAG)
+_TEXT_RULES = {
+    "xml_any": f"TagDispatch(loop_after_dispatch=false, excludes=({_END}))",
+    "xml_tagless": f"TagDispatch(loop_after_dispatch=false, excludes=({_CLOSING}))",
+    "xml_free": f"xml_any {_END}",
+    "xml_free_line": f"xml_tagless {_END}",  # For where a line break may precede it.
+    "xml_text": f"xml_tagless {_CLOSING}",
+    # What may follow "<" in counted text. Only ASCII, as each allowed token is checked anew.
+    "xml_not_closing": r'"<"? [\n -.0-;=-~] | "/" [ -;=-oq-~] | "/p" [ -;=-`b-~]',
+}
+_LINES = Text("xml", r"[^<\ud800-\udfff]", '"<" xml_not_closing', _CLOSING, longest_escape=4)
+_LINE_BREAK = {"\n": "\n"}
 _ANY_STRING = (0, None)
-_MAX_UNROLLED = 3  # Each character of a minLength that is spelled out needs a slow mask.
 _WHOLE_TYPES: dict[str, Schema] = {
     "object": ANY_OBJECT,
     "array": {"type": "array", "items": {}},
@@ -62,10 +74,15 @@ class XmlValues:
     """Every rule here matches a value and its closing tag."""
 
     def __init__(
-        self, schemas: SchemaSet, define: Callable[..., str], json_rule: Callable[[Schema], str]
+        self, schemas: SchemaSet, define: Callable[[str], str], json_rule: Callable[[Schema], str]
     ) -> None:
         """`define` names a rule with the given body, and `json_rule` one for a schema's JSON."""
         self._schemas, self._define, self._json_rule = schemas, define, json_rule
+        self._texts: dict[str, tuple[tuple[Any, ...], int, int | None]] = {}
+
+    def tag_fields(self) -> dict[str, Any]:
+        """What `json_rules` needs to define the fixed names that these rules use."""
+        return {"rules": dict(_TEXT_RULES), "texts": self._texts}
 
     def rules(self, schemas: list[Schema]) -> tuple[ValueTypes, list[str]]:
         """Returns a rule for each of the schemas that the parser cannot tell apart by name."""
@@ -77,13 +94,19 @@ class XmlValues:
             not is_uniform and any(_starts_like(text, types) for text in listed)
         )
         is_unwritable = any(XML.value_end in text for text in listed) or any(
-            isinstance(string, StringRule) and not self._string(string, ())
+            isinstance(string, StringRule) and not self._string(string, "")
             for case in cases
             for string in case.strings
         )
+        strings = [string for case in cases for string in case.strings]
+        bounded = [s for s in strings if isinstance(s, tuple) and s != _ANY_STRING]
+        may_hold_tag = len(bounded) < len(strings) or not types.isdisjoint(("object", "array"))
+        may_hold_tag |= any(_TAG in text for text in listed)
         # JSON's quotes can spell any string that would be misread without them.
-        takes_quotes = is_ambiguous or is_unwritable
-        allowed = ValueTypes(types, frozenset() if takes_quotes else listed, takes_quotes)
+        if is_ambiguous or is_unwritable or (bounded and may_hold_tag):
+            allowed = ValueTypes(types, takes_quotes=True)
+        else:
+            allowed = ValueTypes(types, listed, ends_in_line=bool(bounded))
         return allowed, [self._rule(case, allowed) for case in cases]
 
     def _options(self, schema: Schema) -> _Options:
@@ -107,7 +130,7 @@ class XmlValues:
 
     def _rule(self, case: _Options, allowed: ValueTypes) -> str:
         if _ANY_STRING in case.strings and not allowed.takes_quotes:
-            return self._text(None)  # It includes the other values' JSON.
+            return "xml_free"  # It includes the other values' JSON.
         texts, barred = case.listed_strings, ""
         as_json = [{"anyOf": case.others}] if len(case.others) > 1 else case.others
         if allowed.takes_quotes:
@@ -126,79 +149,53 @@ class XmlValues:
         options = [literal(text + XML.value_end) for text in texts]
         options += [f"{self._json_rule(schema)} {_END}" for schema in as_json]
         for string in case.strings:
-            options += self._string(string, _ranges(barred))
+            if allowed.ends_in_line and isinstance(string, tuple):
+                options += [*_one_line(*string, "", "\n<"), *self._counted_lines(*string)]
+            else:
+                options += self._string(string, barred)
         return self._define(" | ".join(options))
 
-    def _string(self, string: StringRule | tuple[int, int | None], barred: Ranges) -> list[str]:
+    def _counted_lines(self, low: int, high: int | None) -> list[str]:
+        """Text of several lines, which ends at the first </parameter> even within a line.
+
+        xgrammar counts a run quickly only if the literal after it is not in the run's class. So the
+        line break before the closing tag is counted as text, and the grammar cannot demand it.
+        """
+        if high is not None and high <= low:
+            return []
+        self._texts[name := f"xml_lines_{low}_{high}"] = (astuple(_LINES), low + 1, high)
+        return [name]
+
+    def _string(self, string: StringRule | tuple[int, int | None], barred: str) -> list[str]:
         """Returns alternatives for a string without quotes that starts with none of `barred`.
 
-        Only free text can exclude the closing tag as a whole. Any other part of a string goes
-        without line breaks or without "<", so that it cannot spell the tag either.
+        Only free text can exclude the closing tag as a whole. Anything else goes without line
+        breaks or without "<", so that it cannot spell the tag either.
         """
         if not isinstance(string, StringRule):
-            return self._bounded(*string, barred)
-        if intersect(string.first_characters(), barred):
+            return _one_line(*string, barred, "\n")
+        if intersect(string.first_characters(), tuple((ord(c), ord(c)) for c in barred)):
             return []
-        in_line = Spelling(_without("\n"), "", _END, self._text(None))
-        in_lines = Spelling(_without("<"), "", _END, self._text(None, matched=1))
+        in_line = Spelling(_without("\n"), {}, _END, "xml_free")
+        # Counted repeats leave out what is escaped, and would be slow with the tag's line break.
+        in_lines = Spelling(_without("\n<"), _LINE_BREAK, _END, "xml_free_line")
         options = []
         for spelling in (in_line, in_lines):
             with suppress(RequestError):  # The pattern needs a character that this spelling lacks.
                 options.append(string.spelled(spelling))
-                if options[0] == string.spelled(replace(in_line, plain=CHARACTERS)):
+                if options[0] == string.spelled(replace(in_line, escapes=_LINE_BREAK)):
                     break
         return options
 
-    def _bounded(self, low: int, high: int | None, barred: Ranges) -> list[str]:
-        if not (low or barred):
-            return [self._text(high)]
-        options = [_END] * (low == 0)
-        if high == 0:
-            return options
-        low = max(low, 1)
-        # A run without "<" may end in a line break, which is the closing tag's first character.
-        for missing, matched in ("\n", 0), ("<", 1):
-            first = _character_class(intersect(_without(missing), complement(barred)))
-            other = _character_class(_without(missing))
-            if low <= _MAX_UNROLLED:
-                rest = self._text(high and high - low, matched)
-                options.append(" ".join([first, *[other] * (low - 1), rest]))
-                continue
-            # xgrammar counts a run quickly only if a literal follows it. So the text after a run
-            # cannot know its length, and the two get half of the room each.
-            start = f"{first} {other}{{{low - 1},"
-            options.append(f"{start}{high - 1 if high else ''}}} {_END}")
-            if high != low:
-                room = high and (high - low) // 2
-                rest = self._text(high and high - low - (room or 0) - 1, matched + 1)
-                longest = "" if room is None else low - 1 + room
-                options.append(f"{start}{longest}}} {literal(missing)} {rest}")
-        return options
 
-    def _text(self, max_length: int | None, matched: int = 0) -> str:
-        """Free text, after what may be the first `matched` characters of the closing tag."""
-        if max_length == 0:
-            return _END
-        if max_length is None:
-            return self._define(f"xml_text_{matched} {_END}" if matched else f"xml_bytes {_END}")
-        text = self._define(f"xml_text_{matched}", f"[max_chars={max_length}]")
-        return self._define(f"{text} {_END}")
-
-
-def text_rules() -> dict[str, str]:
-    """Returns the rules for text without the closing tag.
-
-    `xml_bytes` compiles far faster, but allows stray bytes, which a length would not count.
-    """
-    tag = XML.value_end
-    rules = {"xml_bytes": f"TagDispatch(loop_after_dispatch=false, excludes=({literal(tag)}))"}
-    for matched, expected in enumerate(tag):
-        options = ['""', f"{_character_class(_without(tag[0] + expected))} xml_text_0"]
-        options.append(f"{literal(tag[0])} xml_text_1")
-        if 0 < matched < len(tag) - 1:
-            options.append(f"{literal(expected)} xml_text_{matched + 1}")
-        rules[f"xml_text_{matched}"] = " | ".join(options)
-    return rules
+def _one_line(low: int, high: int | None, barred: str, missing: str) -> list[str]:
+    first, options = _other_than(missing + barred), [_END] * (low == 0)
+    if (low, high) == _ANY_STRING:  # Free text may go on over several lines.
+        return [*options, f"{first} xml_free", f"{literal(missing)} xml_free_line"]
+    if not barred or high == 0:
+        return [f"{counted(_other_than(missing), low, high)} {_END}"]
+    rest = counted(_other_than(missing), max(low - 1, 0), high and high - 1)
+    return [*options, f"{first} {rest} {_END}"]
 
 
 def _starts_like(text: str, types: frozenset[str]) -> bool:
@@ -208,13 +205,9 @@ def _starts_like(text: str, types: frozenset[str]) -> bool:
     return bool(text) and any(text[0] in _FIRST_CHARACTERS.get(name, "") for name in types)
 
 
-def _ranges(characters: str) -> Ranges:
-    return tuple((ord(character), ord(character)) for character in sorted({*characters}))
-
-
 def _without(characters: str) -> Ranges:
-    return intersect(CHARACTERS, complement(_ranges(characters)))
+    return intersect(CHARACTERS, complement((ord(char), ord(char)) for char in characters))
 
 
-def _character_class(ranges: Ranges) -> str:
-    return f"[^{spans(complement(ranges))}]"  # xgrammar counts only a negated class quickly.
+def _other_than(characters: str) -> str:
+    return f"[^{spans(complement(_without(characters)))}]"

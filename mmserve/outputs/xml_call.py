@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from mmserve.outputs.scanner import SPACES, Reading, Scanner
 from mmserve.outputs.xml_value import ValueWriter
-from mmserve.request import XML, ParameterTypes
+from mmserve.request import XML, ParameterTypes, ValueTypes
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
@@ -91,10 +91,11 @@ class ArgumentsReader:
         return name
 
     def _read_value(self, name: str) -> Reading[bool]:
-        value = ValueWriter(self._types.of(name), self._types.are_enforced, self._arguments)
+        allowed = self._types.of(name)
+        value = ValueWriter(allowed, self._types.are_enforced, self._arguments)
         while True:
             value.add(self._text.take_match(_PLAIN_TEXT))
-            if (yield from self._skip_value_end()):
+            if (yield from self._skip_value_end(allowed)):
                 value.close()
                 return True
             if not (character := (yield from self._text.read_character())):
@@ -102,12 +103,12 @@ class ArgumentsReader:
                 return False
             value.add(character)
 
-    def _skip_value_end(self) -> Reading[bool]:
+    def _skip_value_end(self, allowed: ValueTypes) -> Reading[bool]:
         text = self._text
         if (yield from text.skip(XML.value_end)):
             return True
         if self._is_constrained:
-            return False
+            return allowed.ends_in_line and (yield from text.skip(_PARAMETER_END))
         for end in _INLINE_ENDS:
             if (yield from text.peek(end)):
                 return (yield from text.skip(_PARAMETER_END))
