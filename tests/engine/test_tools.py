@@ -11,9 +11,11 @@ from mmserve.config import EngineOptions
 from mmserve.grammar.compiler_process import compile_source
 from mmserve.grammar.constraint import constrain
 from mmserve.grammar.matcher import Matcher, Vocabulary
+from mmserve.inputs import PromptBuilder
 from mmserve.inputs.tools import choose_tools, parse_functions
-from mmserve.request import HERMES, LLAMA
+from mmserve.request import HERMES, LLAMA, XML
 from support.images import photo, user_turn
+from support.templates import XML_TOOLS_TEMPLATE
 
 HELLO = [{"role": "user", "content": "hello"}]
 SCHEMA = {"properties": {"n": {"enum": [1, 2]}, "s": {"maxLength": 2}}, "required": ["n"]}
@@ -43,9 +45,12 @@ def language(form, tools, choice=None, parallel=True, thinking="never", **params
     return grammar and allows
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA])
+@pytest.mark.parametrize("form", [HERMES, LLAMA, XML])
 def test_what_each_tool_choice_allows(form):
     def call(name, arguments):
+        if form is XML:
+            values = json.loads(arguments).items()
+            arguments = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values)
         return form.head(name) + arguments + form.tail
 
     good, bad, rest = call("count", '{"n": 1}'), call("count", '{"n": 3}'), call("rest", "{}")
@@ -59,7 +64,7 @@ def test_what_each_tool_choice_allows(form):
     assert allowed(TOOLS, "required") == [0, 2, 3]
     assert allowed(TOOLS, "required", parallel=False) == [0, 2]
     assert allowed([*TOOLS, LOOSE], tool("count")) == [0]
-    json_is_text = [5] if form is HERMES else []
+    json_is_text = [] if form is LLAMA else [5]
     assert allowed([*TOOLS, LOOSE], parallel=False) == [0, 1, 2, 4, *json_is_text]
     strict = [tool("count", parameters=SCHEMA, strict=True), TOOLS[1], LOOSE]
     assert allowed(strict) == [0, 2, 3, 4, *json_is_text]
@@ -142,6 +147,23 @@ def test_required_calls_fit_their_schemas_and_repeat(llm):
     for call in calls:
         schema = SCHEMA if call.name == "count" else {"const": {}}
         jsonschema.validate(json.loads(call.arguments), schema)
+
+
+@pytest.mark.parametrize("effort", ["none", "high"])
+def test_xml_calls_fit_their_schemas(llm, effort, tmp_path, monkeypatch):
+    (template := tmp_path / "xml.jinja").write_text(XML_TOOLS_TEMPLATE)
+    frontend = llm._frontend
+    monkeypatch.setattr(frontend, "_prompts", PromptBuilder(frontend._model, str(template)))
+    (end,) = frontend.tokenize("</think>")
+    params = SamplingParams(seed=3, temperature=1, n=4, logit_bias={end: 3})
+    options = {"tools": TOOLS, "tool_choice": TOOLS[0], "reasoning_effort": effort}
+    outputs = llm.chat(HELLO, params, **options)[0].outputs
+    assert any(output.reasoning_content for output in outputs) == (effort == "high")
+    for output in outputs:
+        (call,) = output.tool_calls
+        assert (output.text, output.finish_reason) == ("", "tool_calls")
+        assert XML.head("count") in frontend.detokenize(output.token_ids)
+        jsonschema.validate(json.loads(call.arguments), SCHEMA)
 
 
 def test_a_template_that_opens_the_reasoning(llm):

@@ -19,7 +19,7 @@ ROLES = ["system", "developer", "user", "user", "assistant", "assistant", "tool"
 ROLES += ["ipython"]
 DOT = photo("cat", (32, 32))
 TOOLS = parse_functions([{"function": {"name": "look", "description": "finds things"}}])
-OWN = ["LAST_SYSTEM", "CALL_OR_TEXT", "ALTERNATING", "FIRST_PART", "THINKING"]
+OWN = ["LAST_SYSTEM", "CALL_OR_TEXT", "ALTERNATING", "FIRST_PART", "THINKING", "XML_TOOLS_TEMPLATE"]
 PUBLISHED = published_templates()
 DOWNLOADED = [
     "HuggingFaceTB/SmolVLM-256M-Instruct",

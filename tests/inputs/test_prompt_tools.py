@@ -7,7 +7,7 @@ import pytest
 from mmserve.inputs import PromptBuilder
 from mmserve.inputs.tools import parse_functions
 from mmserve.models.model_config import load_model_config
-from mmserve.request import HERMES, LLAMA, RequestError
+from mmserve.request import HERMES, LLAMA, XML, RequestError
 from support.checkpoints import FAMILIES, VISION_FAMILIES
 from support.images import photo, user_turn
 
@@ -62,7 +62,11 @@ def test_tools_calls_and_results_reach_a_template_with_no_place_for_them(builder
     before = copy.deepcopy(messages)
     text, _ = shown(builder(family), messages, tools=[tool(description="finds things")])
     call = (LLAMA if family == "llama" else HERMES).head("look") + '{"at": "a cat", "i": 1}'
-    places = [text.index(part) for part in ("be kind", "finds things", "hello", call, "found it")]
+    opening = "be kind", "finds things"
+    if builder(family).read_tools([tool()])[1].format is XML:  # Its template has a place for them.
+        opening = opening[::-1]
+        call = XML.head("look") + "<parameter=at>\na cat\n</parameter>\n<parameter=i>\n1\n"
+    places = [text.index(part) for part in (*opening, "hello", call, "found it")]
     assert places == sorted(places)
     assert call in shown(builder(family), messages)[0]
     assert messages == before

@@ -1,0 +1,191 @@
+"""XML calls that no grammar constrains: their types, their streaming and their faults."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmserve.grammar.parameter_types import parameter_types
+from mmserve.outputs.reply import ReplyParser
+from mmserve.request import XML, Delta, Prompt, ReplyFormat, Request, SamplingParams
+
+NULL, INTEGER, STRING = {"type": "null"}, {"type": "integer"}, {"type": "string"}
+HEAD = XML.head("f")
+
+
+def form(schema, thinking="never"):
+    types = parameter_types({"f": {"parameters": schema}, "g": {}})
+    return ReplyFormat(thinking, XML, ("f", "g"), calls_follow_text=True, types=types)
+
+
+AUTO = form({"properties": {"s": STRING, "n": INTEGER, "o": {"type": ["string", "null"]}}})
+
+
+def parameter(name, text):
+    return f"<parameter={name}>\n{text}\n</parameter>\n"
+
+
+def call(**values):
+    return HEAD + "".join(parameter(*item) for item in values.items()) + XML.tail
+
+
+def parser_for(reply_format):
+    return ReplyParser(Request("id", Prompt([1]), SamplingParams(), 9, reply_format=reply_format))
+
+
+def parse(reply_format, pieces, reason):
+    parser, calls = parser_for(reply_format), []
+    parts = [parser.feed(Delta("id", 0, piece, [])) for piece in pieces[:-1]]
+    parts.append(parser.feed(Delta("id", 0, pieces[-1], [], reason)))
+    for piece in (piece for part in parts for piece in part.tool_calls):
+        calls += [[piece.name, ""]] if piece.id else []
+        assert piece.index == len(calls) - 1
+        calls[-1][1] += piece.arguments
+    return "".join(part.content for part in parts), list(map(tuple, calls)), parts[-1].finish_reason
+
+
+def reply(text, reply_format=AUTO, reason="stop"):
+    """The content, calls and finish reason, which are the same whole and letter by letter."""
+    whole = parse(reply_format, [text], reason)
+    assert parse(reply_format, [*text, ""], reason) == whole
+    return whole
+
+
+CODE = '\n  <parameter>"é"</parameter>\n\n\t\\n <tool_call>\n<parameter=x>\n</function> \n'
+DEFINITIONS = {"n": INTEGER, "s": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, NULL]}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        (STRING, {text: text for text in ("", "5", "null", "True", '"a"', '{"a": 1}', CODE)}),
+        (INTEGER, {"5": 5, " -5 ": -5, "9" * 30: int("9" * 30), "five": "five", "": ""}),
+        ({"type": "number"}, {"1.5": 1.5, "2": 2, "1e3": 1e3, "NaN": "NaN"}),
+        ({"type": "boolean"}, {"true": True, "True": True, "FALSE": False, "None": None}),
+        ({"type": "object"}, {'{"a": [\n1]}': {"a": [1]}, "{a}": "{a}"}),
+        ({"type": "array"}, {'["</parameter>"]': ["</parameter>"]}),
+        ({"type": ["string", "null"]}, {"None": None, "null": None, "none": "none", "5": "5"}),
+        (STRING | {"nullable": True}, {"None": None, "None at all": "None at all"}),
+        ({"anyOf": [STRING, INTEGER]}, {"5": 5, "05": "05", "5 ": "5 ", "1.5": "1.5", "[]": "[]"}),
+        ({"oneOf": [STRING, {"type": "array"}]}, {"[1]": [1], "[1] a": "[1] a", "1": "1"}),
+        ({"enum": ["1", 2, "None", None]}, {"1": "1", "2": 2, "None": "None", "null": None}),
+        ({"const": "1"}, {"1": "1"}),
+        ({"$ref": "#/$defs/s"}, {"1": "1"}),
+        ({"allOf": [{"$ref": "#/$defs/n"}, {"description": "a count"}]}, {"1": 1}),
+        ({"maxLength": 3}, {"1": "1"}),
+        ({"type": "str"}, {"1": "1"}),
+        ({"$ref": "#/$defs/loop"}, {"null": None}),
+        (STRING | {"$ref": "elsewhere.json", "anyOf": 5, "enum": {}}, {"1": "1"}),
+        ({"type": {}}, {"1": 1, "True": True, "a": "a", '"a"': '"a"', "[" * 5000: "[" * 5000}),
+    ],
+    ids=lambda value: ascii(value)[:50],
+)
+def test_a_value_has_the_type_of_its_schema(schema, values):
+    typed = form({"properties": {"a": schema}, "$defs": DEFINITIONS})
+    for text, value in values.items():
+        content, [(_, arguments)], reason = reply(call(a=text), typed)
+        assert (content, repr(json.loads(arguments)), reason) == (
+            "",
+            repr({"a": value}),
+            "tool_calls",
+        )
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"properties": {"b": STRING}, "additionalProperties": False}, 1),
+        ({"additionalProperties": STRING}, "1"),
+        ({"patternProperties": {"^a": STRING}}, "1"),
+        ({"$ref": "#/$defs/x", "$defs": {"x": {"properties": {"a": STRING}}}}, "1"),
+        ({"properties": {"a": {}}, "allOf": [{"properties": {"a": STRING}}]}, "1"),
+    ],
+)
+def test_where_a_parameters_schema_is_found(schema, value):
+    assert reply(call(a=1), form(schema))[1] == [("f", json.dumps({"a": value}))]
+
+
+def test_reasoning_text_and_parallel_calls():
+    text = f"{call(n=0)}\n</think>\n\nLet me see.\n\n{call(s=1, n=2)}\n{XML.head('g')}{XML.tail}\n"
+    calls = [("f", '{"s": "1", "n": 2}'), ("g", "{}")]
+    assert reply(text, replace(AUTO, thinking="open")) == ("Let me see.", calls, "tool_calls")
+    assert reply(f"{call()}\nDone.") == ("\nDone.", [("f", "{}")], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<tool_call><function=f><parameter=s>a</parameter><parameter=n>1</parameter></function>",
+        f"{HEAD}<parameter=s>\na</parameter>\n{parameter('n', 1)}{XML.tail}",
+        f"{HEAD}<parameter=s>\na\n<parameter=n>\n1\n{XML.tail}",
+        f"{HEAD}{parameter('s', 'a')}\n  {parameter('n', 1)}</tool_call>",
+    ],
+)
+def test_slips_with_tags_are_forgiven(text):
+    assert reply(text) == ("", [("f", '{"s": "a", "n": 1}')], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        XML.head("unknown") + parameter("s", "a") + XML.tail,
+        '<tool_call>\n{"name": "f"}\n</tool_call>',
+        "<function=f>\n</function>",
+        "<tool_call>\n<function=f",
+    ],
+)
+def test_what_calls_no_tool_is_content(text):
+    assert reply(f"So \n{text}") == (f"So \n{text}", [], "stop")
+    assert reply(text + call()) == (text, [("f", "{}")], "tool_calls")
+
+
+@pytest.mark.parametrize("fault", ["and n is 1\n", "<parameter=n\n1\n</parameter>\n"])
+def test_a_call_that_goes_wrong_stays_open_and_its_rest_is_content(fault):
+    text = HEAD + parameter("s", "a") + fault + XML.tail
+    assert reply(text) == (fault + XML.tail, [("f", '{"s": "a"')], "stop")
+
+
+def test_a_call_that_is_cut_short_is_never_valid():
+    text = call(s="a", n=12)
+    for end in range(len(HEAD), text.index("</function>") + len("</function>")):
+        content, [(_, arguments)], reason = reply(text[:end], reason="length")
+        assert (content, reason) == ("", "length")
+        with pytest.raises(ValueError):
+            json.loads(arguments)
+    assert reply(f"{HEAD}<parameter=s>\nlong te")[1:] == ([("f", '{"s": "long te')], "stop")
+
+
+@pytest.mark.parametrize("name", ["s", "o", "unknown"])
+def test_strings_stream_as_they_come(name):
+    parser = parser_for(AUTO)
+    texts = [f"{HEAD}<parameter={name}>\nnow", ' "a"\n', "b\n</par", "t>"]
+    sent = [parser.feed(Delta("id", 0, text, [])).tool_calls[0].arguments for text in texts]
+    assert sent == [f'{{"{name}": "now', ' \\"a\\"', "\\nb", "\\n</part>"]
+
+
+FRAGMENTS = [HEAD, HEAD, XML.tail, XML.value_end, "</parameter>", "</function>", "<tool_call>"]
+FRAGMENTS += [*(f"<parameter={name}>\n" for name in "snox"), "<parameter=", "null", *'\n 1[]">']
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.booleans(), st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.integers(2, 9))
+def test_any_grouping_gives_the_same_reply(is_constrained, fragments, size):
+    text = f"{HEAD}<parameter=x>\n{''.join(fragments)}"
+    reply_format = replace(AUTO, calls_are_constrained=is_constrained)
+    whole = reply(text, reply_format)
+    groups = [text[start : start + size] for start in range(0, len(text), size)]
+    assert parse(reply_format, groups, "stop") == whole
+    if whole[2] == "tool_calls":
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole[1])
+
+
+@pytest.mark.parametrize(
+    "start", ["<tool_call>\n<function=", f"{HEAD}<parameter=", f"{HEAD}<parameter=n>\n"]
+)
+def test_no_text_is_kept_to_be_copied_again(start):
+    parser = parser_for(AUTO)
+    for text in [start, *"1" * 600]:
+        parser.feed(Delta("id", 0, text, []))
+    assert len(parser._scanner.text) < 300
