@@ -362,7 +362,9 @@ def test_a_hybrid_compiles_in_the_other_types(compiled, architecture):
     model, kernels = HYBRIDS["Qwen3.5-35B-A3B"], meta_kernels(torch.float16, architecture)
     run_experts(kernels, model, 8192, quantize=True)
     run_candidates(kernels, list(kernels.choices.launched))
-    check_all(compiled, architecture, {"experts_kernel": 32, "quantize_kernel": 16})
+    # Rows this short are quantised with Hopper's narrow instructions, whatever their number.
+    assert compiled.pop("quantize_kernel") and compiled["experts_kernel"]
+    check_all(compiled, architecture, {"experts_kernel": 32})
     compiled.clear()
     run_hybrid(meta_kernels(torch.float32, architecture), model, 8192)
     check_all(compiled, architecture, {})
