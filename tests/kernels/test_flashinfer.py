@@ -14,7 +14,7 @@ from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.pool import TREE, Pool, Query, ancestry, reference_attention, span, tree_query
 from mmserve.check.report import Report
 from mmserve.check.scale import SCALES
-from mmserve.config import ConfigError, DecoderConfig, EngineOptions
+from mmserve.config import ConfigError, DecoderConfig, EngineOptions, RopeConfig
 from mmserve.kernels import load_kernels
 from mmserve.kernels.flashinfer.memory import WRAPPER_BYTES
 from mmserve.models.model_config import load_model_config
@@ -76,7 +76,8 @@ def test_prefill_decode_trees_and_replays_pass_mmserve_check(kernels, monkeypatc
     monkeypatch.setattr(type(kernels).__base__, "attention", None)  # so Triton cannot stand in
     monkeypatch.setitem(SCALES, "cpu", replace(SCALES["cpu"], rows=70, keys=160))
     report = Report()
-    config = DecoderConfig(1, 1, 1, 1, 4, 2, 64, 1e-6, rope=None, max_positions=1)
+    rope = RopeConfig((0.5,) * 32, (0,) * 32)
+    config = DecoderConfig(1, 1, 1, 1, 4, 2, 64, 1e-6, rope=rope, max_positions=1)
     check_attention_kernels(
         report, kernels, SimpleNamespace(decoder=config, vision=None), same_bits=False
     )
