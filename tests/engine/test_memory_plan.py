@@ -71,6 +71,25 @@ def test_the_options_reach_the_plan(plan):
     assert many["flashinfer"] - few["flashinfer"] > 5 * 8 * 2**20  # five more graphs' wrappers
 
 
+def test_a_hybrids_states_share_what_is_left_with_the_kv_pool(checkpoint):
+    folder = str(checkpoint("qwen3_5"))
+
+    def plan(share=0.9, **options):
+        usual = {"draft": "none", "max_num_seqs": 64, "max_num_batched_tokens": 64}
+        usual |= {"enforce_eager": True, "gpu_memory_utilization": share}
+        return make_plan(EngineOptions(folder, **usual | options), 8)
+
+    roomy, state_bytes = plan(), 2 * 4 * (6 * 16 * 32 + 3 * (6 * 16 + 6 * 32))
+    assert roomy["recurrent_states"] == 4 * 64
+    assert roomy["bytes"]["recurrent_states"] == 4 * 64 * state_bytes
+    assert roomy["bytes"]["kv_pool"] == roomy["kv_tokens"] * 2 * 2 * 32 * 2 * 2  # two layers' KV
+    caches = sum(roomy["bytes"][name] for name in ("kv_pool", "recurrent_states", "unused"))
+    tight = plan(0.9 - (caches - 200.5 * state_bytes) / (8 * GIB))
+    assert tight["recurrent_states"] == 100 and sum(tight["bytes"].values()) == 8 * GIB
+    assert 0 <= tight["bytes"]["unused"] < state_bytes
+    assert "max_recurrent_states 1000000 takes" in plan(max_recurrent_states=10**6)["problem"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
