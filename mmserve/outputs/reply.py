@@ -7,7 +7,7 @@ from array import array
 from functools import cached_property
 
 from mmserve.finish import reply_finish_reason
-from mmserve.outputs import xml_call
+from mmserve.outputs import unclosed_reasoning, xml_call
 from mmserve.outputs.scanner import SPACES, Reading, Scanner
 from mmserve.request import XML, CallFormat, Delta, ReplyPiece, Request, ToolCallPiece
 
@@ -39,7 +39,12 @@ class ReplyParser:
         self._reading: Reading[None] | None = self._read()
 
     def feed(self, delta: Delta) -> ReplyPiece:
-        self._scanner.append(delta.text, is_last=delta.finish_reason is not None)
+        params = self._request.params
+        # A delta does not say whether EOS or one of the client's own stops ended the answer.
+        is_whole = delta.finish_reason == "stop" and not (
+            params.stop_strings or params.stop_token_ids
+        )
+        self._scanner.append(delta.text, delta.finish_reason is not None, is_whole)
         self._choice = delta.index
         if self._reading is None or next(self._reading, True):
             self._reading = None
@@ -62,14 +67,23 @@ class ReplyParser:
             if not (yield from self._scanner.skip("<think>")):
                 self._scanner.put_back("".join(spaces))
                 return
-        while (yield from self._scanner.read_while(_NOT_A_TAG, self._reasoning)):
+        held: list[str] = []  # From the first call on, as only the end tells if that was meant.
+        while (yield from self._scanner.read_while(_NOT_A_TAG, held or self._reasoning)):
             if (yield from self._scanner.skip("</think>")):
-                break
-            self._reasoning.append(self._scanner.take(1))
-        if (
-            yield from self._scanner.skip("\n")
-        ):  # A blank line separates the reasoning from the content.
-            yield from self._scanner.skip("\n")
+                self._reasoning += held
+                # A blank line separates the reasoning from the content.
+                if (yield from self._scanner.skip("\n")):
+                    yield from self._scanner.skip("\n")
+                return
+            head: list[str] = []
+            name = yield from unclosed_reasoning.read_head(self._scanner, self._format, head)
+            (held if held or name else self._reasoning).extend(head or [self._scanner.take(1)])
+        rest, calls = yield from unclosed_reasoning.split(
+            "".join(held), self._format, self._scanner.is_whole
+        )
+        self._reasoning.append(rest)
+        for call in calls:
+            self._add_whole_call(*call)
 
     def _read_text_and_calls(self, calls: CallFormat) -> Reading[None]:
         after_call, separator = False, calls.separator.strip()
@@ -109,14 +123,20 @@ class ReplyParser:
 
     def _stream_xml_call(self, read: list[str]) -> Reading[bool]:
         """A function's tag leaves no doubt that this is a call, so it streams without a grammar."""
-        name = yield from xml_call.read_head(self._scanner, self._format.function_names, read)
+        names, is_constrained = self._format.function_names, self._format.calls_are_constrained
+        name = yield from xml_call.read_head(self._scanner, names, read)
         if name is None:
             return False
-        self._begin_call(name)
-        types, is_constrained = self._format.types[name], self._format.calls_are_constrained
-        self._calls_ended += yield from xml_call.ArgumentsReader(
-            self._scanner, types, is_constrained, self._arguments, self._content
-        ).read()
+        while name is not None:
+            self._begin_call(name)
+            types = self._format.types[name]
+            reader = xml_call.ArgumentsReader(
+                self._scanner, types, is_constrained, self._arguments, self._content
+            )
+            self._calls_ended += yield from reader.read()
+            if not reader.may_go_on:
+                break
+            name = yield from xml_call.read_function(self._scanner, names, [])
         return True
 
     def _read_whole_call(self, calls: CallFormat, read: list[str]) -> Reading[bool]:
@@ -134,10 +154,13 @@ class ReplyParser:
         if calls.closing:
             yield from self._scanner.read_while(SPACES, read)
             yield from self._scanner.skip(calls.closing)  # Optional, as small models often omit it.
-        self._begin_call(call[0])
-        self._arguments.append(call[1])
-        self._calls_ended += 1
+        self._add_whole_call(*call)
         return True
+
+    def _add_whole_call(self, name: str, arguments: str) -> None:
+        self._begin_call(name)
+        self._arguments.append(arguments)
+        self._calls_ended += 1
 
     @cached_property
     def _prompt_digest(self) -> "hashlib._Hash":

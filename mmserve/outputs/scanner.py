@@ -8,7 +8,7 @@ _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]  # It yields whenever it needs more text.
 
 SPACES = re.compile(r"\s*")
-_LONGEST_NAME = 256
+_LONGEST_NAME = _LONGEST_GAP = 256
 
 
 class Scanner:
@@ -16,10 +16,21 @@ class Scanner:
 
     def __init__(self) -> None:
         self.text, self._position, self._has_ended = "", 0, False
+        self._began_line = True
+        self.is_whole = False  # The model ended the text itself, so nothing was cut off.
 
-    def append(self, text: str, is_last: bool) -> None:
+    @property
+    def position(self) -> int:
+        return self._position
+
+    @property
+    def starts_line(self) -> bool:
+        return self.text[self._position - 1] == "\n" if self._position else self._began_line
+
+    def append(self, text: str, is_last: bool, is_whole: bool = False) -> None:
+        self._began_line = self.starts_line
         self.text, self._position = self.text[self._position :] + text, 0
-        self._has_ended = is_last
+        self._has_ended, self.is_whole = is_last, is_whole
 
     def put_back(self, text: str) -> None:
         self.text, self._position = text + self.text[self._position :], 0
@@ -54,6 +65,26 @@ class Scanner:
             if found or self._has_ended or len(name) > _LONGEST_NAME:
                 return name if found else None
             yield
+
+    def peek_gap(self, before: str) -> Reading[str | None]:
+        """Returns the whitespace after `before`, if that comes next and the gap is not too long."""
+        if not (yield from self.peek(before)):
+            return None
+        while True:
+            start = self._position + len(before)
+            seen = self.text[start : start + _LONGEST_GAP + 1]
+            gap = seen[: len(seen) - len(seen.lstrip())]
+            if len(gap) > _LONGEST_GAP:
+                return None
+            if gap != seen or self._has_ended:
+                return gap
+            yield
+
+    def peek_end(self, count: int = 0) -> Reading[bool]:
+        """Whether the model ends the text itself after `count` more characters."""
+        while len(self.text) <= self._position + count and not self._has_ended:
+            yield
+        return self.is_whole and len(self.text) == self._position + count
 
     def skip(self, literal: str) -> Reading[bool]:
         if found := (yield from self.peek(literal)):

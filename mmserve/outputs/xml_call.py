@@ -12,9 +12,7 @@ _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _LINE, _NAME, _PLAIN_TEXT = re.compile(r"[^\n]*"), re.compile(r"[^\n>]*"), re.compile(r"[^\n<]*")
 # Only the tag after it tells a </parameter> within a line from one in a value that holds XML.
-_INLINE_ENDS = [
-    _PARAMETER_END + gap + tag for gap in ("\n", "") for tag in (_PARAMETER, _FUNCTION_END)
-]
+_AFTER_VALUE = (_PARAMETER, _FUNCTION_END, XML.closing)
 
 
 def read_head(text: Scanner, names: Collection[str], read: list[str]) -> Reading[str | None]:
@@ -23,10 +21,15 @@ def read_head(text: Scanner, names: Collection[str], read: list[str]) -> Reading
         return None
     read.append(XML.opening)
     yield from text.read_while(SPACES, read)
+    return (yield from read_function(text, names, read))
+
+
+def read_function(text: Scanner, names: Collection[str], read: list[str]) -> Reading[str | None]:
+    """Returns the name in a function's tag, if the tag of one of `names` starts here."""
     name = yield from text.peek_name(_FUNCTION, ">")
     if name not in names:
         return None
-    yield from text.skip(f"{_FUNCTION}{name}>")
+    read.append(text.take(len(f"{_FUNCTION}{name}>")))
     return name
 
 
@@ -48,6 +51,7 @@ class ArgumentsReader:
         self._text, self._types, self._is_constrained = text, types, is_constrained
         self._arguments, self._content = arguments, content
         self._given: set[str] = set()
+        self.may_go_on = False  # The function has ended, but its <tool_call> has not.
 
     def read(self) -> Reading[bool]:
         """Returns whether the call is complete.
@@ -68,9 +72,13 @@ class ArgumentsReader:
             if not (yield from self._read_value(name)):
                 return False
         is_complete = yield from text.skip(_FUNCTION_END)
+        if self._given and not (is_complete or self._is_constrained):
+            is_complete = yield from text.peek_end()
         yield from text.read_while(SPACES, [])
-        is_complete |= yield from text.skip(XML.closing)
-        for tag in (_PARAMETER, _FUNCTION_END, XML.closing):
+        is_closed = yield from text.skip(XML.closing)
+        self.may_go_on = is_complete and not is_closed
+        is_complete |= is_closed
+        for tag in _AFTER_VALUE:
             yield from text.peek(tag)
             text.skip_unfinished(tag)
         self._arguments.append("}" * is_complete)
@@ -109,10 +117,17 @@ class ArgumentsReader:
             return True
         if self._is_constrained:
             return allowed.ends_in_line and (yield from text.skip(_PARAMETER_END))
-        for end in _INLINE_ENDS:
-            if (yield from text.peek(end)):
-                return (yield from text.skip(_PARAMETER_END))
+        if (yield from self._peek_inline_end()):
+            return (yield from text.skip(_PARAMETER_END))
         # The model may have left out </parameter>.
         name = yield from text.peek_name(f"\n{_PARAMETER}", ">")
         is_next = name in self._types.declared and name not in self._given
         return is_next or (yield from text.peek(f"\n{XML.tail}"))
+
+    def _peek_inline_end(self) -> Reading[bool]:
+        if (gap := (yield from self._text.peek_gap(_PARAMETER_END))) is None:
+            return False
+        for tag in _AFTER_VALUE:
+            if (yield from self._text.peek(_PARAMETER_END + gap + tag)):
+                return True
+        return (yield from self._text.peek_end(len(_PARAMETER_END + gap)))

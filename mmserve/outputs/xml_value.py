@@ -1,12 +1,15 @@
 """Turns the text of an XML call's parameter into JSON of a type that its schema allows."""
 
+import ast
 import json
 import re
+import warnings
 
 from mmserve.request import JSON_TYPES, XML_WORDS, ValueTypes
 
 _NUMERIC = re.compile(r"[-+.0-9eE]*")
 _LONGEST_WORD = max(map(len, XML_WORDS))
+_LONGEST_LITERAL = 2**14  # Python's parser is slow, and this runs on the event loop.
 
 
 class ValueWriter:
@@ -61,7 +64,9 @@ class ValueWriter:
         if "string" not in allowed.names:
             # A value of the wrong type is passed on, for the client's validation to report.
             spelling = XML_WORDS.get(text.strip().capitalize(), text.strip())
-            return spelling if _type_of(spelling) else _quoted(text)
+            if _type_of(spelling):
+                return spelling
+            return _from_python(spelling, allowed) or _quoted(text)
         kind = _type_of(spelling := XML_WORDS.get(text, text))
         if kind == "string":
             return spelling if allowed.takes_quotes else _quoted(text)
@@ -71,6 +76,22 @@ class ValueWriter:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _from_python(text: str, allowed: ValueTypes) -> str | None:
+    """Returns the JSON for a list or dict in Python's spelling, if JSON can hold it unchanged."""
+    kind = {"[": "array", "{": "object"}.get(text[:1])
+    if kind not in allowed.names or len(text) > _LONGEST_LITERAL:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape.
+            value = ast.literal_eval(text)
+        # Encoding refuses lone surrogates.
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        # Tuples, and keys that are not strings, come back changed.
+        return encoded.decode() if json.loads(encoded) == value else None
+    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
+        return None
 
 
 def _type_of(text: str) -> str | None:

@@ -226,3 +226,28 @@ def test_calls_are_enforced_after_the_reasoning():
     calls, thought = Calls(record(a=INTEGER), thinking="open"), f"{call(a='x')}\n</think>\n\n"
     assert calls.allows(thought + call(a=1)) and not calls.allows(thought + call(a="x"))
     assert calls.arguments(thought + call(a=1)) == '{"a": 1}'
+
+
+@pytest.mark.parametrize("thinking", ["open", "optional"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_in_unclosed_reasoning_counts_only_if_the_grammar_checked_it(thinking, choice):
+    calls = Calls(record(a=INTEGER), choice=choice, thinking=thinking)
+    start = "<think>" * (thinking == "optional") + "So "
+    assert not calls.allows(start + call(a="x"))
+
+    def count(text, reason, **params):
+        request = Request(
+            "id", Prompt([1]), SamplingParams(**params), 9, reply_format=calls.reply_format
+        )
+        return len(ReplyParser(request).feed(Delta("id", 0, text, [], reason)).tool_calls)
+
+    assert count(start + call(a=1), "stop") == calls.allows(start + call(a=1))
+    assert not count(start + call(a="x"), "length")
+    assert not count(start + call(a="x"), "stop", stop=["Wait"])
+
+
+def test_a_string_that_looks_like_a_slip_is_kept():
+    calls = Calls(record(a=STRING))
+    for text in ("a</parameter> <parameter=b>", "a</parameter>\n</tool_call>", "['a']"):
+        assert calls.allows(call(a=text))
+        assert json.loads(calls.arguments(call(a=text))) == {"a": text}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mmserve.grammar.parameter_types import parameter_types
 from mmserve.outputs.reply import ReplyParser
-from mmserve.request import XML, Delta, Prompt, ReplyFormat, Request, SamplingParams
+from mmserve.request import HERMES, XML, Delta, Prompt, ReplyFormat, Request, SamplingParams
 
 NULL, INTEGER, STRING = {"type": "null"}, {"type": "integer"}, {"type": "string"}
 HEAD = XML.head("f")
@@ -31,8 +31,9 @@ def call(**values):
     return HEAD + "".join(parameter(*item) for item in values.items()) + XML.tail
 
 
-def parser_for(reply_format):
-    return ReplyParser(Request("id", Prompt([1]), SamplingParams(), 9, reply_format=reply_format))
+def parser_for(reply_format, **params):
+    request = Request("id", Prompt([1]), SamplingParams(**params), 9, reply_format=reply_format)
+    return ReplyParser(request)
 
 
 def parse(reply_format, pieces, reason):
@@ -54,6 +55,8 @@ def reply(text, reply_format=AUTO, reason="stop"):
 
 
 CODE = '\n  <parameter>"é"</parameter>\n\n\t\\n <tool_call>\n<parameter=x>\n</function> \n'
+NOT_JSON = ["{1: 2}", "{1}", "[(1,)]", "[b'a']", "[1j]", "[1e999,]", r"['\ud800']", "[f()]"]
+NOT_JSON += ["{[]: 1}", "[1], [2]", "[" * 300]
 DEFINITIONS = {"n": INTEGER, "s": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, NULL]}}
 
 
@@ -66,6 +69,10 @@ DEFINITIONS = {"n": INTEGER, "s": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/l
         ({"type": "boolean"}, {"true": True, "True": True, "FALSE": False, "None": None}),
         ({"type": "object"}, {'{"a": [\n1]}': {"a": [1]}, "{a}": "{a}"}),
         ({"type": "array"}, {'["</parameter>"]': ["</parameter>"]}),
+        ({"type": "array"}, {" ['a', None,]": ["a", None], r"['\d']": [r"\d"], "{'a'}": "{'a'}"}),
+        ({"type": ["object", "null"]}, {"{'k': True}": {"k": True}, "['a']": "['a']"}),
+        ({"type": ["array", "object"]}, {text: text for text in NOT_JSON}),
+        ({"type": ["array", "string"]}, {"['a']": "['a']"}),
         ({"type": ["string", "null"]}, {"None": None, "null": None, "none": "none", "5": "5"}),
         (STRING | {"nullable": True}, {"None": None, "None at all": "None at all"}),
         ({"anyOf": [STRING, INTEGER]}, {"5": 5, "05": "05", "5 ": "5 ", "1.5": "1.5", "[]": "[]"}),
@@ -127,6 +134,89 @@ def test_slips_with_tags_are_forgiven(text):
     assert reply(text) == ("", [("f", '{"s": "a", "n": 1}')], "tool_calls")
 
 
+@pytest.mark.parametrize("gap", ["", " ", "\n  ", "\n\n", "\r\n\t", " " * 256], ids=len)
+@pytest.mark.parametrize("end", [XML.tail, "</tool_call>", ""])
+def test_any_gap_may_follow_an_inline_closing_tag(gap, end):
+    text = f"{HEAD}<parameter=s>a</parameter>{gap}<parameter=n>1</parameter>{gap}{end}"
+    assert reply(text) == ("", [("f", '{"s": "a", "n": 1}')], "tool_calls")
+    value = f"a</parameter>{gap}b</parameter>{gap}"
+    assert reply(call(s=value))[1] == [("f", json.dumps({"s": value}))]
+
+
+def test_a_long_python_literal_is_not_parsed():
+    text = repr(["a" * 20_000])
+    _, calls, _ = parse(form({"additionalProperties": {"type": "array"}}), [call(a=text)], "stop")
+    assert calls == [("f", json.dumps({"a": text}))]
+
+
+def test_one_block_may_hold_several_functions():
+    first, calls = f"{HEAD}{parameter('n', 1)}</function>\n", [("f", '{"n": 1}'), ("g", "{}")]
+    assert reply(f"{first}<function=g>\n{XML.tail}") == ("", calls, "tool_calls")
+    assert reply(f"{first}<function=h>")[:2] == ("<function=h>", calls[:1])
+    assert reply(f"{first}</tool_call><function=g>")[:2] == ("<function=g>", calls[:1])
+
+
+@pytest.mark.parametrize("last", [parameter("n", 1), "<parameter=n>1</parameter>"])
+def test_only_the_model_may_end_a_call_after_a_parameter(last):
+    assert reply(HEAD + last) == ("", [("f", '{"n": 1}')], "tool_calls")
+    assert reply(HEAD)[1:] == ([("f", "{")], "stop")
+    for parser, reason in [
+        (parser_for(AUTO), "length"),
+        (parser_for(AUTO, stop=["<parameter=s"]), "stop"),
+        (parser_for(AUTO, stop_token_ids=[5]), "stop"),
+        (parser_for(replace(AUTO, calls_are_constrained=True)), "stop"),
+    ]:
+        piece = parser.feed(Delta("id", 0, HEAD + last, [], reason))
+        assert piece.finish_reason == reason and "}" not in piece.tool_calls[0].arguments
+
+
+THINKING = replace(AUTO, thinking="open")
+
+
+def thought(text, reply_format=THINKING, reason="stop"):
+    """The reasoning, followed by what `reply` returns."""
+    found = set()
+    for pieces in ([text], text):
+        parser = parser_for(reply_format)
+        deltas = [*(Delta("id", 0, piece, []) for piece in pieces), Delta("id", 0, "", [], reason)]
+        found.add("".join(parser.feed(delta).reasoning_content for delta in deltas))
+    (reasoning,) = found
+    return reasoning, *reply(text, reply_format, reason)
+
+
+def test_calls_in_reasoning_count_if_it_is_never_closed():
+    one, calls = call(n=1), [("f", '{"n": 1}')]
+    assert thought(one) == ("", "", calls, "tool_calls")
+    assert thought(f"So.\n{one}{one}\n<b>\n{one}") == ("So.\n<b>\n", "", calls * 3, "tool_calls")
+    assert thought(f"{one}\nOr", reason="length") == ("Or", "", calls, "length")
+    assert thought(f"<think>\n{one}", replace(AUTO, thinking="optional"))[2] == calls
+    assert thought(f"{HEAD}</function><function=g>{XML.tail}")[2] == [("f", "{}"), ("g", "{}")]
+    assert thought(f"{one}\n{HEAD}oh") == (f"{HEAD}oh", "", calls, "tool_calls")
+    assert thought(f"So.\n{one}\nNo.</think>\n\nHi") == (f"So.\n{one}\nNo.", "Hi", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("text", "reply_format"),
+    [
+        (f"Say {call()}", THINKING),
+        (XML.head("unknown") + XML.tail, THINKING),
+        (f"{HEAD}<parameter=s>\nlong te", THINKING),
+        (f"{HEAD}<parameter=s\n{XML.tail}", THINKING),
+        (call(), replace(THINKING, calls_are_constrained=True)),
+        (call(), replace(THINKING, calls=HERMES)),
+        (HERMES.head("f") + "{}" + HERMES.tail, replace(THINKING, calls=HERMES)),
+    ],
+)
+def test_what_stays_in_unclosed_reasoning(text, reply_format):
+    assert thought(text, reply_format) == (text, "", [], "stop")
+
+
+def test_reasoning_streams_until_a_call_starts():
+    parser, texts = parser_for(THINKING), ["a\n<tool_call>\nb\n", call(), "c", "</think>"]
+    sent = [parser.feed(Delta("id", 0, text, [])).reasoning_content for text in texts]
+    assert sent == [texts[0], "", "", f"{call()}c"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -167,6 +257,19 @@ def test_strings_stream_as_they_come(name):
 
 FRAGMENTS = [HEAD, HEAD, XML.tail, XML.value_end, "</parameter>", "</function>", "<tool_call>"]
 FRAGMENTS += [*(f"<parameter={name}>\n" for name in "snox"), "<parameter=", "null", *'\n 1[]">']
+
+FRAGMENTS += ["</tool_call>", "<function=g>"]
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*FRAGMENTS, call(n=1), "</think>"]), max_size=8).map("".join))
+def test_reasoning_loses_no_text_and_gives_only_whole_calls(text):
+    reasoning, _, calls, _ = thought(text)
+    if "</think>" in text:
+        assert reasoning == text.partition("</think>")[0]
+    else:
+        assert calls or reasoning == text
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
