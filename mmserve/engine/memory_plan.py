@@ -1,6 +1,6 @@
 """Divides a GPU's memory: what the dry run counted comes first, and the KV pool gets the rest.
 
-A hybrid model's recurrent states take up to half of that rest.
+A hybrid model's recurrent states take up to half of that rest, or what a set pool leaves of it.
 """
 
 from bisect import bisect_left
@@ -47,8 +47,14 @@ def plan_memory(
     def what_fits(context: int) -> tuple[int, int]:
         """The pages and the recurrent states that fit, if no sequence is longer than this."""
         left = gpu_bytes - sum(fixed.values()) - sum(dry_run.memory_needs(context).values())
-        asked_for = (options.max_total_tokens or 0) // PAGE_SIZE * dry_run.page_bytes
-        num_states = num_states_for(options, dry_run.state_bytes, (left - asked_for) // 2)
+        if options.max_total_tokens:
+            reserve = gpu_bytes - int(options.gpu_memory_utilization * gpu_bytes)
+            for_states = left - reserve - options.max_total_tokens // PAGE_SIZE * dry_run.page_bytes
+        elif options.max_model_len:
+            for_states = min(left // 2, left - pages_for(context) * dry_run.page_bytes)
+        else:
+            for_states = left // 2
+        num_states = num_states_for(options, dry_run.state_bytes, for_states)
         return max(0, left - num_states * dry_run.state_bytes) // dry_run.page_bytes, num_states
 
     def pages_that_fit(context: int) -> int:

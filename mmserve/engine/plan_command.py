@@ -15,6 +15,7 @@ from mmserve.engine.sizing import longest_context
 from mmserve.kernels import check_triton_cache_dtype
 from mmserve.kernels.flashinfer.memory import LOADED_BYTES
 from mmserve.models.model_config import load_model_config
+from mmserve.scheduler.states import max_running
 
 FORMAT_VERSION = 1
 # Allowances for what a server measures on its GPU: CUDA's context, and NCCL's buffers.
@@ -82,7 +83,8 @@ def run_plan(options: EngineOptions, gpu_memory: float, json_file: Path | None) 
     print(f"\nContext: {context:,} tokens" + (f", cut from {uncut:,}" if context < uncut else ""))
     print(f"KV pool: {plan['kv_tokens']:,} tokens; full contexts: {plan['full_contexts']}")
     if count := plan["recurrent_states"]:
-        print(f"Recurrent states: {count:,}; running at once: {min(count, options.max_num_seqs):,}")
+        running = min(options.max_num_seqs, max_running(count, options.enable_prefix_caching))
+        print(f"Recurrent states: {count:,}; running at once: {running:,}")
     print(f"A step: {plan['max_num_batched_tokens']:,} tokens", flush=True)
     if json_file:
         try:

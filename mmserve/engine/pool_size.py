@@ -10,7 +10,7 @@ from mmserve.runner.states import StateSizes
 from mmserve.runner.tables import RequestTables
 
 _DEFAULT_CPU_POOL = 4 * GIB  # The prefix cache fills any pool in time, so the default is modest.
-_STATES_PER_SEQ = 4  # its own, its prompt's two snapshots, and its answer's
+_STATES_PER_SEQ = 4  # its own, and snapshots for it and for chats that are between turns
 
 
 def page_bytes(model: Model) -> int:

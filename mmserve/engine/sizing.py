@@ -16,6 +16,7 @@ from mmserve.request import EngineInfo
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.loading import Model
 from mmserve.runner.runner import DrafterFactory, Runner
+from mmserve.scheduler.states import max_running
 
 logger = logging.getLogger("mmserve")
 
@@ -80,12 +81,13 @@ def start_runner(
 
 
 def _warn_of_states(options: EngineOptions, num_states: int) -> None:
+    running = max_running(num_states, options.enable_prefix_caching)
     if options.max_recurrent_states and not num_states:
         logger.warning("max_recurrent_states has no effect: the model has no recurrent layers")
-    elif 0 < num_states < options.max_num_seqs:
+    elif 0 < running < options.max_num_seqs:
         logger.warning(
-            f"At most {num_states} answers run at once, since each needs a recurrent state. "
-            "max_recurrent_states sets their number"
+            f"At most {running} answers run at once: each needs one of the {num_states} recurrent "
+            "states, and so do the prefix cache's snapshots. See max_recurrent_states"
         )
 
 

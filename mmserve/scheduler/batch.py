@@ -50,7 +50,8 @@ class ScheduledBatch:
     # Each is a req_index, an index in that sequence's page table, and the page to put there.
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)
     decode_seqs: list[Sequence] = field(default_factory=list)
-    decode_snapshots: list[tuple[int, int, int]] = field(default_factory=list)  # req_index first
+    # Each is a req_index, and the token index and slot of the next snapshot in its answer.
+    decode_snapshots: list[tuple[int, int, int]] = field(default_factory=list)
     chunks: list[PrefillChunk] = field(default_factory=list)
     # The sequences whose prompt ends in this step, and which sample their first token.
     finished_prefills: list[Sequence] = field(default_factory=list)

@@ -5,10 +5,7 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """Reference-counted pages. A freed page stays in the prefix cache until it is reused.
-
-    A hybrid model has a second pool, whose pages are the slots of its recurrent states.
-    """
+    """Reference-counted pages. A freed page stays in the prefix cache until it is reused."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages

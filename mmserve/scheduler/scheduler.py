@@ -7,7 +7,6 @@ sequences are uncertain.
 """
 
 import heapq
-import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -20,7 +19,7 @@ from mmserve.scheduler.encoder_cache import EncoderBatch, EncoderCache
 from mmserve.scheduler.fair_queue import FairQueue
 from mmserve.scheduler.pages import PagePool
 from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams
-from mmserve.scheduler.states import StateManager
+from mmserve.scheduler.states import StateManager, max_running
 
 _DECODE_SHARE = 0.75  # the most of a step's tokens that decodes may take while prompts wait
 _SEQ_COST = 128  # what fair queuing charges for each sequence, in prefill tokens
@@ -45,7 +44,7 @@ class _Hit(NamedTuple):
     """What the prefix cache has of a sequence."""
 
     pages: list[int]
-    num_skipped: int  # The pages that need no computing: all, or for a hybrid up to a snapshot.
+    num_computed: int  # The pages that are not computed again: for a hybrid, up to a snapshot.
 
 
 @dataclass
@@ -72,10 +71,10 @@ class Scheduler:
         self.running: list[Sequence] = []  # in order of admission
         self.num_preemptions = 0
         self._num_running = Counter[str]()  # by client
-        max_running = min(
-            limits.max_num_seqs, limits.states.num_slots if limits.states else sys.maxsize
-        )
-        self._free_req_indexes = list(reversed(range(max_running)))
+        num_seqs = limits.max_num_seqs
+        if limits.states:
+            num_seqs = min(num_seqs, max_running(limits.states.num_slots, limits.prefix_caching))
+        self._free_req_indexes = list(reversed(range(num_seqs)))
         # For round-robin when not all sequences can decode: by req_index, when each was picked.
         self._last_decoded = [0] * limits.max_num_seqs
         self._decode_clock = 0
@@ -90,7 +89,7 @@ class Scheduler:
 
     def add(self, group: SequenceGroup) -> None:
         first = group.create_next()
-        start, end = self._lookup(first).num_skipped * PAGE_SIZE, len(first.token_ids)
+        start, end = self._lookup(first).num_computed * PAGE_SIZE, len(first.token_ids)
         images = (i for i in first.images_in(start, end) if i not in self.encoder_cache)
         cost = _SEQ_COST + end - start + sum(map(self.limits.encoder.work_of, images))
         self.waiting.add(first, cost, group.num_uncreated * self._cost_of_next_choice(first))
@@ -149,8 +148,8 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self._stop_running(sequence)
-        for name, pool in () if self.running else self._pools().items():
-            if pool.num_free != pool.num_pages:
+        for name, pool in self._pools().items():
+            if not self.running and pool.num_free != pool.num_pages:
                 raise RuntimeError(f"{pool.num_pages - pool.num_free} {name} were lost")
 
     def reset_prefix_cache(self) -> None:
@@ -272,7 +271,7 @@ class Scheduler:
         hit = self._lookup(sequence)
         # The keys of what it would compute first: a page, and a snapshot that its hit lacked.
         keys = [self._next_key(sequence, len(hit.pages))]
-        if hit.num_skipped < len(hit.pages):
+        if StateManager.forks(hit.num_computed, len(hit.pages)):
             keys.append(sequence.page_key(len(hit.pages) - 1))
         producers = (state.producers.get(key) for key in keys if key)
         if producer := next((p for p in producers if p and p.req_index >= 0), None):
@@ -295,7 +294,7 @@ class Scheduler:
         """Allocate its pages, preempting others if that is fair. Returns None if it must wait."""
         if sequence.num_pending_tokens:  # It was preempted, and its last step is still in flight.
             return None
-        images = sequence.images_in(hit.num_skipped * PAGE_SIZE, len(sequence.token_ids))
+        images = sequence.images_in(hit.num_computed * PAGE_SIZE, len(sequence.token_ids))
         if state.batch.encoder.work_left <= 0 and any(i not in self.encoder_cache for i in images):
             return None  # It would only hold pages while it waits for the encoder.
         mask_seconds = sequence.group.shared.mask_seconds
@@ -339,11 +338,11 @@ class Scheduler:
         state.batch.new_seqs.append(sequence)
         sequence.req_index = self._free_req_indexes.pop()
         if self.states:
-            slots = self.states.allocate(sequence, hit.num_skipped, len(hit.pages))
+            slots = self.states.allocate(sequence, hit.num_computed, len(hit.pages))
             sequence.state_slot, sequence.snapshot_slot = slots
         sequence.num_published_pages = len(hit.pages)
         sequence.num_shared_tokens = len(hit.pages) * PAGE_SIZE
-        num_cached = hit.num_skipped * PAGE_SIZE
+        num_cached = hit.num_computed * PAGE_SIZE
         sequence.num_computed_tokens = max(0, num_cached - state.spec.needs_hidden_states)
         if sequence.num_cached_tokens is None:  # It starts for the first time.
             sequence.num_cached_tokens = num_cached

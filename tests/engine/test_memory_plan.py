@@ -87,6 +87,10 @@ def test_a_hybrids_states_share_what_is_left_with_the_kv_pool(checkpoint):
     tight = plan(0.9 - (caches - 200.5 * state_bytes) / (8 * GIB))
     assert tight["recurrent_states"] == 100 and sum(tight["bytes"].values()) == 8 * GIB
     assert 0 <= tight["bytes"]["unused"] < state_bytes
+    # A context that the user set comes before the states.
+    share = 0.9 - (caches - 120 * state_bytes) / (8 * GIB)
+    fixed = plan(share, max_model_len=4096)
+    assert fixed["kv_tokens"] >= 4096 and 1 < fixed["recurrent_states"] < 60
     assert "max_recurrent_states 1000000 takes" in plan(max_recurrent_states=10**6)["problem"]
 
 

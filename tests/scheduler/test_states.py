@@ -72,14 +72,34 @@ def test_the_least_recently_used_snapshot_is_evicted():
     assert hits == [0, 0, 0, 16, 0, 16, 16, 0]
 
 
-def test_no_more_sequences_run_than_there_are_states():
-    engine, most = hybrid(num_slots=3), 0
-    for token in range(3, 9):
-        engine.add(prompt_of([token] * 20), max_tokens=30)
+def test_a_full_engine_keeps_a_quarter_of_its_states_for_the_cache():
+    engine, most = hybrid(num_slots=8), 0
+    sequences = [
+        engine.add(prompt_of([3] * 100, [END_OF_TURN], [10 + i] * 20, [END_OF_TURN, 5]), 40)
+        for i in range(30)
+    ]
     while engine.open:
         engine.step()
         most = max(most, len(engine.scheduler.running))
-    assert most == 3
+    assert most == 6
+    assert [sequence.num_cached_tokens for sequence in sequences[2:]] == [96] * 28
+
+
+def test_one_long_prompt_does_not_push_out_the_chats(monkeypatch):
+    monkeypatch.setattr(states, "PROMPT_INTERVAL", 2)
+    engine, chats = hybrid(num_slots=12), [[10 + i] * 40 + [END_OF_TURN] for i in range(6)]
+    for prompt in [*chats, [3] * 1000]:
+        cached_tokens(engine, [*prompt, 5])
+    assert [cached_tokens(engine, [*chat, 6]) for chat in chats] == [32] * 6
+
+
+def test_chats_keep_their_latest_snapshots_before_their_answers_and_earlier_turns():
+    engine, chats = hybrid(num_slots=10), [[] for _ in range(5)]
+    for _ in range(4):
+        for i, chat in enumerate(chats):
+            expected = len(chat) // 16 * 16
+            chat += [10 + i] * 69 + [END_OF_TURN]
+            assert cached_tokens(engine, [*chat, 5, 5], max_tokens=70) == expected
 
 
 def test_a_flush_drops_the_snapshots():
