@@ -9,7 +9,7 @@ from mmserve.models.qwen3_vl import Qwen3VL
 
 class Qwen35Text(Qwen3):
     model_type = "qwen3_5_text"
-    title = ""
+    title = "Qwen3.5 without its tower"  # as a fine-tune on text is saved
     unused_tensors = ("mtp.*",)  # unless the drafter is this head
 
     def decoder_config(self, config: Any, **features: Any) -> DecoderConfig:

@@ -9,6 +9,7 @@ from mmserve.models.qwen3_5 import Qwen35, Qwen35Text
 
 class Qwen35MoeText(Qwen35Text):
     model_type = "qwen3_5_moe_text"
+    title = "Qwen3.5 with experts, without its tower"
 
     def decoder_config(self, config: Any, **features: Any) -> DecoderConfig:
         moe = moe_config(config, shared_intermediate_size=config.shared_expert_intermediate_size)

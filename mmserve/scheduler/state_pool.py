@@ -5,7 +5,7 @@ from mmserve.scheduler.pages import PagePool
 _MINOR_SHARE = 0.25  # of the slots that running sequences leave
 
 
-class StatePool(PagePool):
+class StateSlotPool(PagePool):
     """Evicts the least recently used snapshot, as a pool of pages does, with one exception.
 
     A minor snapshot is unlikely to be hit. Those may fill empty slots, but they are evicted first

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmserve.config import PAGE_SIZE
 from mmserve.scheduler.sequence import Sequence
-from mmserve.scheduler.state_pool import StatePool
+from mmserve.scheduler.state_pool import StateSlotPool
 
 # In pages. A state takes about as much memory as the KV of 128 pages. An answer keeps only its
 # latest snapshot, so its interval can be short.
@@ -46,7 +46,7 @@ class _Running:
 
 class StateManager:
     def __init__(self, limits: StateLimits, prefix_caching: bool) -> None:
-        self.pool = StatePool(limits.num_slots)
+        self.pool = StateSlotPool(limits.num_slots)
         self._limits, self._prefix_caching = limits, prefix_caching
         self._running: dict[Sequence, _Running] = {}
 

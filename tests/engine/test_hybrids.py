@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from mmserve.config import PAGE_SIZE, ConfigError
 from mmserve.runner import prefill
 from mmserve.runner.states import RecurrentStates
-from support.checkpoints import HYBRID_FAMILIES
+from support.checkpoints import MTP_FAMILIES
 from support.crowd import each_alone, in_a_crowd, random_requests, steps
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
@@ -169,7 +169,7 @@ def test_a_planted_fault_is_caught(folder, workload, monkeypatch, plant):
     assert keeps_the_promise(None) and not keeps_the_promise(plant)
 
 
-@pytest.mark.parametrize("family", HYBRID_FAMILIES)
+@pytest.mark.parametrize("family", MTP_FAMILIES)
 def test_auto_takes_the_mtp_head_only_if_the_checkpoint_has_one(checkpoint, family):
     drafters = [Harness(checkpoint(family, x), "auto").engine.info.draft for x in (True, False)]
     assert drafters == ["mtp", "ngram"]

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from mmserve import LLM, SamplingParams
-from support.checkpoints import FAMILIES, HYBRID_FAMILIES, VISION_FAMILIES
+from support.checkpoints import FAMILIES, MTP_FAMILIES, VISION_FAMILIES
 from support.crowd import crowded_settings, each_alone, in_a_crowd, random_requests
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
@@ -87,7 +87,7 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_bits_of_one(checkpoint, two_ranks, tmp_path, family):
     folder, messages = checkpoint(family, published_layout=True), conversation(family)
-    head = "auto" if family in HYBRID_FAMILIES else write_random_head(folder, tmp_path, head_dim=16)
+    head = "auto" if family in MTP_FAMILIES else write_random_head(folder, tmp_path, head_dim=16)
     alone = Harness(folder)
     # The second is a cache hit, and so hot that even a random head's drafts are accepted.
     requests = [alone.request(messages, max_tokens=12, temperature=t, seed=3) for t in (0.6, 8)]

@@ -21,7 +21,7 @@ from mmserve.runner.loading import load_model
 from mmserve.sampling.sampler import Sampler
 from mmserve.spec.head import DraftHead
 from mmserve.spec.tree import DraftTreeConfig
-from support.checkpoints import HYBRID_FAMILIES
+from support.checkpoints import MTP_FAMILIES
 from support.eagle_reference import ReferenceHead, ReferenceMtpHead, trace_target
 from support.heads import AUX_LAYERS_KEY, LAYOUTS, write_random_head
 from support.images import photo, user_turn
@@ -64,7 +64,7 @@ class Target:
 def targets(checkpoint, tmp_path_factory):
     @functools.cache
     def build(family):
-        if family in HYBRID_FAMILIES:
+        if family in MTP_FAMILIES:
             return Target(checkpoint(family, published_layout=True))
         folder = tmp_path_factory.mktemp("deep") / family
         return Target(deepen(shutil.copytree(checkpoint(family), folder), layers=8))
@@ -234,7 +234,7 @@ def test_aux_hidden_states_follow_deepstack_and_mrope_may_be_interleaved(check_h
     check_head("specforge", {"rope_scaling": rope, AUX_LAYERS_KEY: [1, 2, 5]}, family="qwen3_vl")
 
 
-@pytest.mark.parametrize("family", HYBRID_FAMILIES)
+@pytest.mark.parametrize("family", MTP_FAMILIES)
 def test_a_checkpoints_own_mtp_head(check_head, family):
     check_head("mtp", family=family)
 

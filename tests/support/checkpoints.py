@@ -17,9 +17,8 @@ from support.families import HIDDEN_SIZE, ROWS
 FAMILIES = tuple(ROWS)
 VISION_FAMILIES = tuple(family for family, row in ROWS.items() if row.vision)
 TEXT_FAMILIES = tuple(family for family, row in ROWS.items() if not row.vision)
-MROPE_FAMILIES = tuple(family for family, row in ROWS.items() if "mrope_section" in row.rope)
-HYBRID_FAMILIES = tuple(family for family, row in ROWS.items() if "layer_types" in row.text)
-MOE_FAMILIES = tuple(family for family, row in ROWS.items() if "num_experts" in row.text)
+MROPE_FAMILIES = tuple(family for family in VISION_FAMILIES if "mrope_section" in ROWS[family].rope)
+MTP_FAMILIES = tuple(family for family, row in ROWS.items() if row.mtp_experts)
 
 CONTEXT = 4096
 
@@ -43,7 +42,7 @@ def make_checkpoint(family: str, folder: Path, *, published_layout: bool = False
     config.get_text_config().update(sizes)
     auto = "AutoModelForImageTextToText" if row.vision else "AutoModelForCausalLM"
     model = getattr(transformers, auto).from_config(config)
-    _randomise(model.named_parameters(), zero_centred_norms=family in HYBRID_FAMILIES)
+    _randomise(model.named_parameters(), zero_centred_norms="layer_types" in row.text)
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=False)
     eos_token_ids = [tokenizer.eos_token_id, tokenizer.pad_token_id]
     _write_json(folder / "generation_config.json", {"eos_token_id": eos_token_ids})

@@ -126,6 +126,12 @@ def _paddle_processor(tokenizer, **shared):
     return transformers.PaddleOCRVLProcessor(image_processor=images, tokenizer=tokenizer, **shared)
 
 
+def _without_tower(row):
+    """As transformers saves a fine-tune on text, which has lost the MTP head too."""
+    text = row.text | {"num_hidden_layers": 2, "layer_types": _layer_types("LF")}
+    return Row(row.vocabulary, text, row.rope, older_config=False)
+
+
 def _layer_types(letters):
     return [{"L": "linear_attention", "F": "full_attention"}[letter] for letter in letters]
 
@@ -188,6 +194,12 @@ _QWEN3_5 = replace(
     older_config=False,
     mtp_experts="separate",
 )
+_QWEN3_5_MOE = replace(
+    _QWEN3_5,
+    text=_QWEN3_5.text
+    | _EXPERTS
+    | {"shared_expert_intermediate_size": 56, "layer_types": _layer_types("LLFL")},
+)
 _IDEFICS3 = Row(
     Vocabulary(
         _IDEFICS_TEMPLATE,
@@ -219,12 +231,7 @@ ROWS = {
         _QWEN3_VL, text=_QWEN3_VL.text | _EXPERTS, published_experts="transposed"
     ),
     "qwen3_5": replace(_QWEN3_5, tied=True),
-    "qwen3_5_moe": replace(
-        _QWEN3_5,
-        text=_QWEN3_5.text
-        | _EXPERTS
-        | {"shared_expert_intermediate_size": 56, "layer_types": _layer_types("LLFL")},
-    ),
+    "qwen3_5_moe": _QWEN3_5_MOE,
     "idefics3": _IDEFICS3,
     "smolvlm": replace(_IDEFICS3, processor=partial(_tile_processor, "SmolVLM")),
     "paddleocr_vl": Row(
@@ -268,4 +275,6 @@ ROWS = {
         | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False},
         published_experts="separate",
     ),
+    "qwen3_5_text": _without_tower(_QWEN3_5),
+    "qwen3_5_moe_text": _without_tower(_QWEN3_5_MOE),
 }

@@ -16,7 +16,6 @@ from mmserve.training.data_file import read_examples
 from mmserve.training.export import write_head
 from mmserve.training.pipeline import train_head
 from mmserve.training.setup import new_head
-from support.checkpoints import HYBRID_FAMILIES, MOE_FAMILIES
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
@@ -37,7 +36,7 @@ def test_a_trained_head_beats_a_random_one(checkpoint, trained_head, tmp_path):
     assert json.loads((trained_head / "report.json").read_text())["tokens_per_step"] > 1.1
 
 
-@pytest.mark.parametrize("family", dict.fromkeys(HYBRID_FAMILIES + MOE_FAMILIES))
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_vl_moe"])
 def test_hybrids_and_mixtures_of_experts_train_a_head(checkpoint, tmp_path, family):
     folder, data = checkpoint(family, published_layout=True), tmp_path / "requests.jsonl"
     bodies = [{"messages": [{"role": "user", "content": "a cat " * (10 + i)}]} for i in range(8)]
