@@ -50,24 +50,38 @@ class Reference:
     @torch.no_grad()
     def logprobs(self, messages, continuation_ids, **processor_kwargs):
         """[len(continuation_ids), vocab]: row i is the distribution that token i was drawn from."""
-        continuation_ids = list(continuation_ids)
+        ids, inputs = list(continuation_ids), self.inputs(messages, **processor_kwargs)
+        # Tests often hold several engines to the same answer.
+        question = ids, {name: x.numpy().tobytes() for name, x in inputs.items()}
+        if question != self._latest[0]:
+            # In one pass, an image token in the answer would need an image.
+            marks = ("image_token_id", "video_token_id", "vision_start_token_id")
+            has_media = any(getattr(self.model.config, mark, None) in ids for mark in marks)
+            logits = (self._token_by_token if has_media else self._in_one_pass)(inputs, ids)
+            self._latest = question, logits.log_softmax(-1)
+        return self._latest[1]
+
+    def _in_one_pass(self, inputs, ids):
+        fed = torch.tensor([ids[:-1]], dtype=torch.int64)
+        tails = {"input_ids": fed, "attention_mask": torch.ones_like(fed)}
+        tails["mm_token_type_ids"] = torch.zeros_like(fed)
+        inputs = {
+            name: torch.cat([x, tails[name]], dim=1) if name in tails else x
+            for name, x in inputs.items()
+        }
+        return self.model(**inputs, logits_to_keep=len(ids), use_cache=False).logits[0]
+
+    def _token_by_token(self, inputs, ids):
         logits = []
 
-        # Forced through `generate`: in one pass, an image token in the answer would need an image.
         def force(_, scores):
             logits.append(scores[0].clone())
             forced = torch.full_like(scores, -torch.inf)
-            forced[0, continuation_ids[len(logits) - 1]] = 0
+            forced[0, ids[len(logits) - 1]] = 0
             return forced
 
-        inputs = self.inputs(messages, **processor_kwargs)
-        # Tests often hold several engines to the same answer.
-        question = continuation_ids, {name: x.numpy().tobytes() for name, x in inputs.items()}
-        if question != self._latest[0]:
-            options = {"eos_token_id": None, "logits_processor": [force]}
-            self._generate(inputs, len(continuation_ids), **options)
-            self._latest = question, torch.stack(logits).log_softmax(-1)
-        return self._latest[1]
+        self._generate(inputs, len(ids), eos_token_id=None, logits_processor=[force])
+        return torch.stack(logits)
 
     def greedy(self, messages, max_tokens, **processor_kwargs):
         """The answer's ids, with its end-of-sequence token if it reached one."""
