@@ -1,6 +1,10 @@
 import functools
+import gc
 
 import pytest
+
+# By default, Python would walk torch's and transformers' objects again and again.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from mmserve.vision.tower import Tower
 from support.crowd import crowded_settings, each_alone, in_a_crowd, random_requests, steps
 from support.harness import CHAIN, ONE_TILE, SMOLVLM, TREE, Harness
 from support.heads import write_random_head
@@ -98,7 +99,7 @@ def test_the_thread_count_changes_nothing(qwen):
 
 
 @pytest.mark.real_weights
-def test_smolvlm(tmp_path):
+def test_smolvlm(tmp_path, monkeypatch):
     plain = Harness(SMOLVLM)
     picture = user_turn(photo("coffee"), "Describe this image in detail.")
     text = user_turn("Repeat this three times: the quick brown fox jumps over the lazy dog.")
@@ -112,6 +113,9 @@ def test_smolvlm(tmp_path):
     assert tight.run(*requests) == expected
     assert tight.engine.stats.num_preemptions
 
+    # The tower knows nothing of drafts, so the engines below share the picture's features.
+    features = plain.model.tower.encode(*requests[0].prompt.images)
+    monkeypatch.setattr(Tower, "encode", lambda tower, span: features.clone())
     useless = write_random_head(plain.model.config.path, tmp_path)
     for draft, shape in [("auto", CHAIN), ("auto", TREE), ("ngram", CHAIN), (useless, CHAIN)]:
         drafting = Harness(SMOLVLM, draft, **shape)

@@ -1,6 +1,7 @@
 """Images for tests, and the content parts that carry them."""
 
 import base64
+import functools
 import io
 import struct
 import zlib
@@ -13,8 +14,14 @@ PHOTOS = Path(__file__).parents[2] / "datasets" / "photos"
 
 def photo(name, size=None):
     """`name` is a file of datasets/photos without its suffix; `size` is (width, height)."""
+    image = _decoded(name)
+    return image.resize(size or image.size)  # a copy, even at the same size
+
+
+@functools.cache
+def _decoded(name):
     with Image.open(next(PHOTOS.glob(f"{name}.*"))) as image:
-        return image.convert("RGB").resize(size or image.size)
+        return image.convert("RGB")
 
 
 def encoded(image, format="PNG", **options):

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
+
 
 @functools.cache
 def speed_up_interpreter():
@@ -34,6 +36,32 @@ def speed_up_interpreter():
         tensor.handle = handle
 
     language.tensor.__init__ = with_own_handle
+    _remember_broadcasts(language, interpreter)
+
+
+def _remember_broadcasts(language, interpreter):
+    """Triton checks each pair of operand types once, and its verdict is reused."""
+    semantic = type(interpreter.interpreter_semantic)
+    broadcast, results = semantic.broadcast_impl_value, {}
+
+    def spread(x, kind, shape):
+        if x.type.name == kind.name:
+            return x
+        data, dtype = x.handle.data, x.handle.dtype.scalar
+        if x.type.is_block():
+            data = np.broadcast_to(data, shape)
+        else:
+            data = np.full(shape, data, interpreter._get_np_dtype(dtype))
+        return language.tensor(interpreter.TensorHandle(data, dtype), kind)
+
+    def remembered(self, left, right):
+        if known := results.get(key := (left.type.name, right.type.name)):
+            return spread(left, *known[0]), spread(right, *known[1])
+        pair = broadcast(self, left, right)
+        results[key] = [(x.type, tuple(map(int, x.shape))) for x in pair]
+        return pair
+
+    semantic.broadcast_impl_value = remembered
 
 
 def _by_name(function):
