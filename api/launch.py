@@ -1,6 +1,7 @@
 """Runs `mmserve serve`: binds the port, starts the engine, serves, and cleans up."""
 
 import contextlib
+import gc
 import resource
 import signal
 import socket
@@ -28,6 +29,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     _allow_many_connections()
+    gc.disable()  # until the server is ready: imports make many objects, and little garbage
     host, port = options.host, options.port
 
     with (

@@ -63,6 +63,7 @@ class HttpServer(uvicorn.Server):
         self._frontend.engine.on_death(self._on_engine_death)
         # A full garbage collection over torch's and transformers' objects would stall all clients.
         gc.freeze()
+        gc.enable()
         self.run([listener])
         if self._engine_died:
             raise EngineError("the engine's process died")

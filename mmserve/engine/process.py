@@ -10,6 +10,9 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
 
+if __name__ == "__main__":
+    gc.disable()  # The imports below make many objects, and little garbage.
+
 import torch
 
 from mmserve.config import ConfigError
@@ -106,6 +109,8 @@ def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
     try:
         main()
     except ConnectionError:  # The front end is gone.

@@ -13,6 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+if __name__ == "__main__":
+    gc.disable()  # The imports below make many objects, and little garbage.
+
 from mmserve.config import ConfigError
 from mmserve.distributed.ranks import Ranks
 from mmserve.engine.budgets import budget_for
@@ -53,5 +56,7 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     run_worker(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
