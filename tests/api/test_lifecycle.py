@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
@@ -35,36 +36,44 @@ def failed_start(model, *flags):
     return log.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("how", "timeout"), [("SIGKILL", 3600), ("SIGSTOP", 4)])
-def test_a_dead_or_frozen_engine_fails_every_request_and_the_server(
-    checkpoint, tmp_path, how, timeout
-):
+def lose_the_engine(server, how):
+    whole = server.send_without_waiting(CHAT, ENDLESS)
+    stream = server.openai.chat.completions.create(
+        model=server.model, stream=True, n=4, messages=HELLO, extra_body={"ignore_eos": True}
+    )
+    server.wait_for_metric("num_requests_running", 8)
+    os.kill(server.engine_pid, getattr(signal, how))
+
+    with pytest.raises(openai.APIError) as failure:
+        list(stream)
+    assert failure.value.code == "engine_error"
+    response = whole.getresponse()
+    assert response.status == 500
+    assert json.load(response)["error"]["code"] == "engine_error"
+    assert server.process.wait() == 1
+    assert server.log.splitlines()[-1] == "mmserve: error: the engine's process died"
+    assert ("silent for 4 s" in server.log) == (how == "SIGSTOP")
+
+
+def test_a_dead_or_frozen_engine_fails_every_request_and_the_server(checkpoint, tmp_path):
     # Python imports this file as it starts. The first step takes longer than a freeze may.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, time\n"
-        f"if 'mmserve.engine.process' in sys.orig_argv and {how == 'SIGSTOP'}:\n"
+        "if 'mmserve.engine.process' in sys.orig_argv:\n"
         "    from mmserve.engine.core import Engine\n"
         "    step, delays = Engine.step, [6]\n"
         "    Engine.step = lambda self: time.sleep(delays.pop() if delays else 0) or step(self)\n"
     )
-    flags, env = (*SMALL_POOL, "--rank-timeout", timeout), {"PYTHONPATH": str(tmp_path)}
-    with running_server(checkpoint("llama"), *flags, env=env) as server:
-        whole = server.send_without_waiting(CHAT, ENDLESS)
-        stream = server.openai.chat.completions.create(
-            model=server.model, stream=True, n=4, messages=HELLO, extra_body={"ignore_eos": True}
-        )
-        server.wait_for_metric("num_requests_running", 8)
-        os.kill(server.engine_pid, getattr(signal, how))
-
-        with pytest.raises(openai.APIError) as failure:
-            list(stream)
-        assert failure.value.code == "engine_error"
-        response = whole.getresponse()
-        assert response.status == 500
-        assert json.load(response)["error"]["code"] == "engine_error"
-        assert server.process.wait() == 1
-        assert server.log.splitlines()[-1] == "mmserve: error: the engine's process died"
-        assert ("silent for 4 s" in server.log) == (how == "SIGSTOP")
+    arguments = checkpoint("llama"), *SMALL_POOL, "--rank-timeout"
+    with (
+        ThreadPoolExecutor() as pool,
+        running_server(*arguments, 4, env={"PYTHONPATH": str(tmp_path)}) as frozen,
+    ):
+        # The second server runs while the first waits for its step and its time-out.
+        freeze = pool.submit(lose_the_engine, frozen, "SIGSTOP")
+        with running_server(*arguments, 3600) as killed:
+            lose_the_engine(killed, "SIGKILL")
+        freeze.result()
 
 
 def test_sigterm_to_every_process_lets_open_requests_finish(checkpoint, image_host):

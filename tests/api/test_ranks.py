@@ -112,21 +112,30 @@ def test_unseeded_requests_with_hang_ups_all_end(checkpoint, trained_head, tmp_p
             assert addresses == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize(("rank", "how"), [(1, "SIGKILL"), (1, "SIGSTOP"), (0, "SIGSTOP")])
-def test_a_lost_rank_ends_everything(checkpoint, rank, how):
-    timeout = 3600 if how == "SIGKILL" else 8
-    flags = "--tensor-parallel-size", 2, "--rank-timeout", timeout, *SMALL_POOL
-    with running_server(checkpoint("llama"), *flags) as server:
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        waiting = server.send_without_waiting(CHAT, ENDLESS)
-        server.wait_for_metric("num_requests_running", 4)
-        os.kill(rank_pids(server.log)[rank], getattr(signal, how))
-        response = waiting.getresponse()
-        assert (response.status, json.load(response)["error"]["code"]) == (500, "engine_error")
-        with contextlib.suppress(httpx.TransportError):  # it may have stopped listening by now
-            assert server.http.get("/health").status_code == 503
-        assert server.process.wait(DEADLINE_SECONDS) == 1
-        wait_until_gone(children)
+def lose_a_rank(server, rank, how):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    waiting = server.send_without_waiting(CHAT, ENDLESS)
+    server.wait_for_metric("num_requests_running", 4)
+    os.kill(rank_pids(server.log)[rank], getattr(signal, how))
+    response = waiting.getresponse()
+    assert (response.status, json.load(response)["error"]["code"]) == (500, "engine_error")
+    with contextlib.suppress(httpx.TransportError):  # it may have stopped listening by now
+        assert server.http.get("/health").status_code == 503
+    assert server.process.wait(DEADLINE_SECONDS) == 1
+    wait_until_gone(children)
+
+
+def test_a_lost_rank_ends_everything(checkpoint):
+    cases = [(1, "SIGSTOP", 8), (0, "SIGSTOP", 8), (1, "SIGKILL", 3600)]
+    # Each server starts while the one before waits for its time-out.
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as servers:
+        losses = []
+        for rank, how, timeout in cases:
+            flags = "--tensor-parallel-size", 2, "--rank-timeout", timeout, *SMALL_POOL
+            server = servers.enter_context(running_server(checkpoint("llama"), *flags))
+            losses.append(pool.submit(lose_a_rank, server, rank, how))
+        for loss in losses:
+            loss.result()
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -26,12 +26,18 @@ OLDEST_PROCESSOR = {
     "JSIMD_FORCENONE": "1",  # libjpeg-turbo's
 }
 CHILD = """
-import json, sys, torch
+import json, os, sys, torch
 from pathlib import Path
+from mmserve.kernels.native import instruction_sets
+from support import harness
 from support.pins import answer_bits
 assert torch.backends.cpu.get_cpu_capability() == "DEFAULT"
-cases = json.load(sys.stdin)
-print(json.dumps([answer_bits(Path(folder), *options) for folder, *options in cases]))
+cases, bits = json.load(sys.stdin), {}
+for build in instruction_sets():
+    os.environ["MMSERVE_CPU_KERNELS"] = build
+    harness._model.cache_clear()  # A loaded model keeps its build.
+    bits[build] = [answer_bits(Path(folder), *options) for folder, *options in cases]
+print(json.dumps(bits))
 """
 
 
@@ -58,17 +64,23 @@ def cases(checkpoint, tmp_path_factory):
     return cases, [answer_bits(*case) for case in cases]
 
 
-@pytest.mark.parametrize("build", instruction_sets())
-def test_each_build_gives_the_same_bits_as_on_the_oldest_processor(cases, build):
-    arguments, expected = cases
+@pytest.fixture(scope="module")
+def oldest_bits(cases):
+    """By build. The builds share a process, whose imports take longer than a build's answers."""
     child = subprocess.run(
         [sys.executable, "-c", CHILD],
-        input=json.dumps(arguments, default=str),
+        input=json.dumps(cases[0], default=str),
         cwd=Path(__file__).parents[1],
-        env=os.environ | OLDEST_PROCESSOR | {"MMSERVE_CPU_KERNELS": build},
+        env=os.environ | OLDEST_PROCESSOR,
         capture_output=True,
         text=True,
     )
     assert child.returncode == 0, child.stderr
-    results = zip(arguments, json.loads(child.stdout), expected, strict=True)
+    return json.loads(child.stdout)
+
+
+@pytest.mark.parametrize("build", instruction_sets())
+def test_each_build_gives_the_same_bits_as_on_the_oldest_processor(cases, oldest_bits, build):
+    arguments, expected = cases
+    results = zip(arguments, oldest_bits[build], expected, strict=True)
     assert [case for case, actual, wanted in results if actual != wanted] == []
