@@ -1,5 +1,6 @@
 """The scheduler under a fake runner, whose KV slots and states hold a hash of their inputs."""
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -38,6 +39,11 @@ def contents(sequence, token_ids):
     for image in sequence.request.prompt.images:
         inputs[image.offset : image.end] = [(image.digest, i) for i in range(image.num_tokens)]
     salt = sequence.request.cache_salt
+    return _running_hashes(salt, tuple(inputs))
+
+
+@functools.lru_cache(maxsize=256)
+def _running_hashes(salt, inputs):
     return list(itertools.accumulate(inputs, lambda *pair: hash(pair), initial=salt))[1:]
 
 
@@ -190,7 +196,8 @@ class FakeEngine:
         sequence, token_ids = chunk.sequence, self.tokens[chunk.sequence.req_index]
         assert chunk.start < chunk.end <= len(token_ids)
         known = max(chunk.start, sequence.num_shared_tokens)
-        found = [self.slots.get(self._slot(sequence, index)) for index in range(known)]
+        pages = [self._slot(sequence, index)[0] for index in range(0, known, PAGE_SIZE)]
+        found = list(map(self.slots.get, itertools.product(pages, range(PAGE_SIZE))))[:known]
         assert found == contents(sequence, token_ids)[:known]
         for image in sequence.request.prompt.images:
             if image.offset < chunk.end and chunk.start < image.end:

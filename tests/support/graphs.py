@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from mmserve.engine.budgets import BUDGETS
 from mmserve.kernels.interface import Kernels, RecordsLayers, Routing, SumsInParts
@@ -21,6 +20,12 @@ KERNELS = [
     if name[0] != "_"
 ]
 _HOST_TRAFFIC = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh")
+
+
+def _outputs(result):
+    if isinstance(result, Routing):
+        return vars(result).values()
+    return result if isinstance(result, tuple | list) else (result,)
 
 
 class Tape(TorchDispatchMode):
@@ -46,11 +51,7 @@ class Tape(TorchDispatchMode):
     def replay(self):
         for operation, arguments, keywords, recorded in self.calls:
             result = operation(*arguments, **keywords)
-            if isinstance(result, torch.Tensor):
-                recorded, result = [recorded], [result]
-            elif isinstance(result, Routing):
-                recorded, result = vars(recorded), vars(result)
-            for old, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
+            for old, new in zip(_outputs(recorded), _outputs(result), strict=True):
                 if isinstance(new, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
