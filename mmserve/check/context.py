@@ -51,7 +51,9 @@ class Context:
             has_weights = options.load_format != "dummy"
             config = load_model_config(options.model, with_weights=has_weights)
             if has_weights:  # They may lack the MTP head that the config names.
-                config, _ = open_weights(config)
+                # Only that is corrected here: loading must still see that the config says tied.
+                has_mtp_head = open_weights(config)[0].decoder.has_mtp_head
+                config = replace(config, decoder=replace(config.decoder, has_mtp_head=has_mtp_head))
             return [ModelCase(options.model, "", config, options)]
         cases = []
         for family, label in _RANDOM_MODELS.items():

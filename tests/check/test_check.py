@@ -2,16 +2,19 @@
 
 import json
 import math
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from mmserve.api.cli import main
 from mmserve.check import command, sections
 from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.attention_speed import time_prefill, time_tower
+from mmserve.check.context import Context
 from mmserve.check.matmul_speed import time_matmul
 from mmserve.check.random_model import write_head, write_model
 from mmserve.check.report import Report
@@ -264,3 +267,13 @@ def test_a_gpu_gets_the_largest_shapes_that_fit(
     config = load_model_config(str(tmp_path / "m")).decoder
     assert (config.num_layers, matrix_shapes(config)["qkv"]) == (layers, qkv)
     assert config.qk_norm == (family != "qwen2_vl")
+
+
+def test_a_tied_checkpoint_that_kept_only_its_lm_head_loads(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
+    context = Context(EngineOptions(str(folder)), CpuKernels(torch.float32), tmp_path)
+    embedding = context.load(context.models[0]).model.decoder.embed(torch.tensor([5]))
+    assert torch.equal(embedding[0], tensors["lm_head.weight"][5].float())
