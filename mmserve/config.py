@@ -190,6 +190,11 @@ class DeltaNetConfig:
         """q, k, v, z, b and a."""
         return self.conv_width + self.output_width + 2 * self.num_value_heads
 
+    @property
+    def state_bytes(self) -> int:
+        """One layer's for one sequence, in float32, with the convolution's last inputs."""
+        return 4 * (self.key_dim * self.output_width + (self.conv_size - 1) * self.conv_width)
+
 
 @dataclass(frozen=True)
 class MoeConfig:

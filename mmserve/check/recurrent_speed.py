@@ -34,7 +34,7 @@ def time_recurrence(
 
 
 def _decoding(kernels: Kernels, config: DeltaNetConfig, load: int) -> float:
-    layers = num_copies(kernels.device, load * state_traffic(config) // 2)
+    layers = num_copies(kernels.device, load * config.state_bytes)
     pool = StatePool(kernels, config, slots=load, layers=layers)
     pool.states.recurrent.zero_()
     pool.states.conv.zero_()

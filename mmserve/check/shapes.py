@@ -53,8 +53,7 @@ def experts_in_use(moe: MoeConfig, rows: float) -> float:
 
 def state_traffic(config: DeltaNetConfig) -> int:
     """The bytes that one layer moves to decode one token: it reads and writes a float32 state."""
-    values = config.key_dim * config.output_width + (config.conv_size - 1) * config.conv_width
-    return 2 * 4 * values
+    return 2 * config.state_bytes
 
 
 def cache_traffic(config: DecoderConfig, length: float, kv_itemsize: int) -> float:

@@ -92,9 +92,8 @@ def plan_memory(
     parts["kv_pool"] = pages * dry_run.page_bytes
     num_states = 0
     if dry_run.state_bytes:
-        num_states = what_fits(
-            min(context, pages * PAGE_SIZE) if options.max_total_tokens else context
-        )[1]
+        longest = min(context, pages * PAGE_SIZE) if options.max_total_tokens else context
+        _, num_states = what_fits(longest)
         parts["recurrent_states"] = num_states * dry_run.state_bytes
         if problem and options.max_recurrent_states:
             size = parts["recurrent_states"] / GIB

@@ -23,10 +23,8 @@ def page_bytes(model: Model) -> int:
 
 def state_bytes(model: Model) -> int:
     """One slot's, on this rank. It is 0 for a model without recurrent layers."""
-    if not (sizes := model.decoder.delta_net):
-        return 0
-    values = sizes.key_dim * sizes.output_width + (sizes.conv_size - 1) * sizes.conv_width
-    return len(model.config.decoder.recurrent_layers) * values * 4
+    sizes = model.decoder.delta_net
+    return len(model.config.decoder.recurrent_layers) * sizes.state_bytes if sizes else 0
 
 
 def num_states_for(options: EngineOptions, size: int, memory: int) -> int:

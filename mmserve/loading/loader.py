@@ -48,7 +48,7 @@ class Loader:
                 [get(f"{name}.{kind}", out, *shape)[shard] for name, (out, shard) in items]
             )
 
-        return self._pack(stack("weight", width), stack("bias") if bias else None)
+        return self._pack(stack("weight", width), stack("bias") if bias else None, self.quantize)
 
     def replicated_matrix(
         self,
@@ -67,20 +67,19 @@ class Loader:
         weights = [get(f"{name}.weight", out_features, *in_shape).flatten(1) for name in names]
         weight = torch.cat([F.pad(part, (0, more_inputs, 0, more_outputs)) for part in weights])
         biases = [F.pad(get(f"{n}.bias", out_features), (0, more_outputs)) for n in names if bias]
-        return self._pack(weight, torch.cat(biases) if bias else None)
+        return self._pack(weight, torch.cat(biases) if bias else None, self.quantize)
 
     def router(self, name: str, out_features: int, width: int) -> Matrix:
         """Whole on every rank, and never quantised: a small error would choose other experts."""
-        matrix = self.kernels.pack(self.weights.get(f"{name}.weight", out_features, width))
-        self.num_bytes += matrix.data.nbytes
-        return matrix
+        weight = self.weights.get(f"{name}.weight", out_features, width)
+        return self._pack(weight, None, quantize=False)
 
     def experts(self, weight: Tensor) -> Experts:
         experts = self.kernels.pack_experts(weight, self.quantize)
         self.num_bytes += experts.matrix.data.nbytes
         return experts
 
-    def _pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        matrix = self.kernels.pack(weight, bias, self.quantize)
+    def _pack(self, weight: Tensor, bias: Tensor | None, quantize: bool) -> Matrix:
+        matrix = self.kernels.pack(weight, bias, quantize)
         self.num_bytes += matrix.data.nbytes
         return matrix

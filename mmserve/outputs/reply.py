@@ -8,11 +8,10 @@ from functools import cached_property
 
 from mmserve.finish import reply_finish_reason
 from mmserve.outputs import unclosed_reasoning, xml_call
-from mmserve.outputs.scanner import SPACES, Reading, Scanner
+from mmserve.outputs.scanner import NOT_A_TAG, SPACES, Reading, Scanner
 from mmserve.request import XML, CallFormat, Delta, ReplyPiece, Request, ToolCallPiece
 
 _PROSE = re.compile(r"([^<]*[^<\s])?")  # Stops where a tag, or the space before one, may begin.
-_NOT_A_TAG = re.compile(r"[^<]*")
 _IN_STRING, _IN_OBJECT = re.compile(r'[^"\\]*'), re.compile(r'[^"{}<]*')
 
 
@@ -68,7 +67,7 @@ class ReplyParser:
                 self._scanner.put_back("".join(spaces))
                 return
         held: list[str] = []  # From the first call on, as only the end tells if that was meant.
-        while (yield from self._scanner.read_while(_NOT_A_TAG, held or self._reasoning)):
+        while (yield from self._scanner.read_while(NOT_A_TAG, held or self._reasoning)):
             if (yield from self._scanner.skip("</think>")):
                 self._reasoning += held
                 # A blank line separates the reasoning from the content.

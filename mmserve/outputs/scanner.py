@@ -7,7 +7,7 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]  # It yields whenever it needs more text.
 
-SPACES = re.compile(r"\s*")
+SPACES, NOT_A_TAG = re.compile(r"\s*"), re.compile(r"[^<]*")
 _LONGEST_NAME = _LONGEST_GAP = 256
 
 

@@ -1,12 +1,8 @@
 """Finds the XML calls in reasoning that the model never closed."""
 
-import re
-
 from mmserve.outputs import xml_call
-from mmserve.outputs.scanner import SPACES, Reading, Scanner
+from mmserve.outputs.scanner import NOT_A_TAG, SPACES, Reading, Scanner
 from mmserve.request import XML, ReplyFormat
-
-_NOT_A_TAG = re.compile(r"[^<]*")
 
 
 def read_head(text: Scanner, form: ReplyFormat, read: list[str]) -> Reading[str | None]:
@@ -31,7 +27,7 @@ def split(
     text.append(held, is_last=True, is_whole=is_whole)
     reasoning: list[str] = []
     calls: list[tuple[str, str]] = []
-    while (yield from text.read_while(_NOT_A_TAG, reasoning)):
+    while (yield from text.read_while(NOT_A_TAG, reasoning)):
         first = start = text.position
         name = yield from read_head(text, form, [])
         while name is not None:

@@ -57,9 +57,9 @@ class DraftHead(ABC):
         x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
         return self._read_out(residual.add_(x))
 
-    @abstractmethod
     def project(self, features: Tensor) -> Tensor:
-        """Projects the target's hidden states, side by side, to the head's hidden size."""
+        """Brings the target's hidden states to the head's size, which its final state has."""
+        return features
 
     @abstractmethod
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,9 +87,6 @@ class MtpHead(DraftHead):
         self._fc = Linear(loader, "mtp.fc", hidden, 2 * hidden)
         self._input_norm, self._norm = norm("layers.0.input_layernorm"), norm("norm")
         self._lm_head = target.lm_head
-
-    def project(self, features: Tensor) -> Tensor:
-        return features
 
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.kernels.rms_norm(embeddings, self._embedding_norm, self._eps)
@@ -127,9 +124,6 @@ class Eagle1Head(EagleHead):
         hidden = config.layer.hidden_size
         self._fc = Linear(loader, "fc", hidden, 2 * hidden, "fc.bias" in weights)
         self._lm_head = target.lm_head
-
-    def project(self, features: Tensor) -> Tensor:
-        return features
 
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(torch.cat([embeddings, states], dim=1))
