@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE_SIZE = 16
+MAX_LORA_RANK = 512
 MIB, GIB = 2**20, 2**30
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DRAFT_LIMITS = {"draft_steps": 16, "draft_topk": 16, "draft_tokens": 257}
@@ -54,7 +55,11 @@ class EngineOptions:
     )
     tensor_parallel_size: int = option(1, "processes, each with a share of the model", short="tp")
     rank_timeout: float = option(60.0, "seconds after which a silent engine or rank is frozen")
-    quantization: str = option("none", "int8 rounds the weights at load", ("none", "int8"))
+    quantization: str = option(
+        "none",
+        "round 16-bit weights at load; a quantised checkpoint needs no flag",
+        ("none", "int8", "int4"),
+    )
     enforce_eager: bool = option(False, "launch each kernel by itself, without CUDA graphs")
     max_model_len: int | None = option(
         None, "tokens of prompt plus answer (default: the model's, cut to what fits on a GPU)"
@@ -107,6 +112,10 @@ class EngineOptions:
     max_schema_bytes: int = option(262_144, "the size of one schema, regex, choice list or grammar")
     max_schema_depth: int = option(32, "schemas nested in one another")
     grammar_timeout: float = option(20.0, "processor seconds to compile one request's grammar")
+    enable_lora: bool = option(False, "serve PEFT adapters beside the base model")
+    lora_modules: dict[str, str] | None = option(None, "adapters to load at start")
+    max_loras: int = option(8, "different adapters in one batch; others wait their turn")
+    max_lora_rank: int = option(16, "the highest rank that an adapter may have")
 
     def __post_init__(self) -> None:
         for item in fields(self):  # options travel to the other ranks as JSON
@@ -133,6 +142,19 @@ class EngineOptions:
             raise ConfigError("rank_timeout must be from 2 to 3600")
         if not isinstance(self.mm_processor_kwargs, dict | None):
             raise ConfigError("mm_processor_kwargs must be a JSON object")
+        self._check_adapters()
+
+    def _check_adapters(self) -> None:
+        if self.max_lora_rank > MAX_LORA_RANK:
+            raise ConfigError(f"max_lora_rank must be at most {MAX_LORA_RANK}")
+        if self.lora_modules is None:
+            return
+        if not isinstance(self.lora_modules, dict):
+            raise ConfigError("lora_modules must map each adapter's name to its folder")
+        if self.lora_modules and not self.enable_lora:
+            raise ConfigError("lora_modules needs enable_lora")
+        paths = {name: str(path) for name, path in self.lora_modules.items()}
+        object.__setattr__(self, "lora_modules", paths)
 
 
 @dataclass(frozen=True)

@@ -309,6 +309,7 @@ class Request:
     reply_format: ReplyFormat = ReplyFormat()
     # The unit of fair scheduling. The prompts of one HTTP request or `LLM` call share it.
     client_id: str = ""
+    adapter: str = ""  # a LoRA adapter's name, which the engine looks up when the request arrives
 
     # The engine reads these for every choice, most of them in every step.
     @cached_property

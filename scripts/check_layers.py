@@ -16,9 +16,9 @@ ROWS = [
     ["layers", "sampling", "grammar", "scheduler"],
     ["loading"],
     ["kernels", "distributed", "finish"],
-    ["config", "request", "bounded_cache"],
+    ["config", "request", "adapter", "bounded_cache"],
 ]
-WITHOUT_TORCH = {"scheduler", "finish", "config", "request"}
+WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter"}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import DeltaNetConfig
+from mmserve.kernels.quantized import Scheme, Weight
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 # An entry of `Penalties.token_states` is the sum of these two flags, where they apply, and of
@@ -35,7 +36,15 @@ class Matrix:
     bias: Tensor | None  # float32
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # float32, one for each output, if the weights are integers
+    scales: Tensor | None = None  # if the weights are integers or fp8
+    zero_points: Tensor | None = None
+    scheme: Scheme | None = None  # if it was packed from a QuantizedWeight
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that it holds. Copying another matrix's into these replaces its weights."""
+        held = self.data, self.bias, self.scales, self.zero_points
+        return [tensor for tensor in held if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,28 @@ class Experts:
     matrix: Matrix  # all of their weights
     num_experts: int
     out_features: int  # of one expert
+
+
+@dataclass(frozen=True)
+class LoraSlots:
+    """Room for several adapters' factors of one matrix, in the layout of the back end.
+
+    The matrix may fuse several layers, its parts, which each have factors of their own.
+    """
+
+    a: Tensor
+    b: Tensor
+    ranks: Tensor  # int32 [slots, parts]; 0 where an adapter leaves a part alone
+    scales: Tensor  # float32 [slots, parts]
+    max_rank: int
+    in_features: int
+    part_sizes: tuple[int, ...]  # each part's output features, in order
+
+
+class LoraFactors(NamedTuple):
+    a: Tensor  # float32 [rank, in], on the host
+    b: Tensor  # float32 [out, rank]
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -126,6 +157,7 @@ class AttentionMetadata:
     slots: Tensor  # int32 [rows]: where each row's key and value are stored (vLLM's slot_mapping)
     attention: AttentionBatch
     state_slots: Tensor | None = None  # int32 [rows, STATE_COLUMNS], if there are recurrent layers
+    adapter_slots: Tensor | None = None  # int32 [rows], if adapters are enabled; -1 is none
 
 
 # A decoder layer takes (residual, x, caches, metadata), and returns the next layer's x.
@@ -192,12 +224,15 @@ class Kernels(Protocol):
     cache_dtype: torch.dtype  # of the KV cache
     matmul_dtype: torch.dtype  # of the operands in a linear layer that is not quantised
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
         """Lay out an [out, in] weight of any size, given in float32, bfloat16 or float16.
 
         With a 16-bit `--dtype`, weights are held in 16 bits. With `quantize` they are int8, and
         each input row is quantised with its own scales. An output column's bits depend only on its
         own weights, so sharding by columns changes nothing.
+
+        A QuantizedWeight stays packed, and is unpacked in registers. `quantize` does not apply to
+        it, and its inputs are rounded no further than `matmul_dtype`.
         """
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -211,6 +246,28 @@ class Kernels(Protocol):
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         """Add linear(x, matrix) to `residual` in place, and return that."""
+
+    def add(self, x: Tensor, addend: Tensor) -> Tensor:
+        """Add in place, and return x. With `linear`, this gives the bits of `add_linear`."""
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """The parts' columns, side by side."""
+
+    def new_lora(
+        self, slots: int, max_rank: int, in_features: int, part_sizes: Sequence[int]
+    ) -> LoraSlots:
+        """Allocate empty slots. They hold 16 bits, unless `--dtype` is float32."""
+
+    def set_lora(self, lora: LoraSlots, slot: int, parts: Sequence[LoraFactors | None]) -> None:
+        """Fill a slot in place, after the work that is queued, so that tapes and graphs see it."""
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraSlots, slots: Tensor) -> Tensor:
+        """Add scale * (b @ (a @ x)) to each part of `out` in place, and return `out`.
+
+        `slots` is int32 [rows]. A row whose slot is -1, or a part of rank 0, keeps its bits. The
+        sum is over the adapter's own rank, so an output's bits depend only on its row of x, on a,
+        and on its row of b: not on the slot, `max_rank`, the other parts or the other outputs.
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The weights of every norm are float32."""
@@ -311,7 +368,7 @@ class Kernels(Protocol):
         inputs to read, and a sequence's path ends before the first -1 in that column.
         """
 
-    def pack_experts(self, weight: Tensor, quantize: bool = False) -> Experts:
+    def pack_experts(self, weight: Weight, quantize: bool = False) -> Experts:
         """As `pack`, for [experts, out, in] weights, which need not be contiguous."""
 
     def route(self, logits: Tensor, k: int, normalize: bool) -> Routing:
