@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from mmserve.config import EngineOptions
+from mmserve.adapter import Adapter
+from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine.budgets import budget_for
 from mmserve.engine.draft_timer import DraftSelection, DraftTimer
 from mmserve.engine.grammar_queue import GrammarQueue
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.largest_step import effective_tree_config
+from mmserve.engine.messages import adapter_unloaded, unstarted_end
 from mmserve.engine.runner_inputs import make_scheduler_output
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
@@ -94,6 +96,7 @@ class Engine:
         )
         self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))
         self._groups: dict[str, SequenceGroup] = {}  # the unfinished requests, by id
+        self._adapters: dict[str, Adapter] = {}  # by name
         self._grammar_queue = GrammarQueue(
             MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
         )
@@ -116,12 +119,28 @@ class Engine:
             num_preemptions=scheduler.num_preemptions,
         )
 
-    def add(self, *requests: Request) -> None:
-        """Several requests must have the same grammar and params, apart from their seeds."""
-        params, grammar = requests[0].params, requests[0].grammar
+    def load_adapter(self, name: str, adapter: Adapter) -> None:
+        """Requests that are already here keep the adapter that the name had when they came."""
+        if self._model.adapters is None:
+            raise ConfigError("adapters need enable_lora")
+        self._model.adapters.check(adapter)
+        self._adapters[name] = adapter
+
+    def unload_adapter(self, name: str) -> None:
+        self._adapters.pop(name, None)
+
+    def add(self, *requests: Request) -> list[Delta]:
+        """Several requests must have the same adapter, grammar and params, apart from their seeds.
+
+        Returns nothing, unless their adapter is gone. Then the deltas end them.
+        """
+        params, grammar, name = requests[0].params, requests[0].grammar, requests[0].adapter
+        adapter = self._adapters.get(name)
+        if name and not adapter:
+            return [unstarted_end(request, 0, adapter_unloaded(name)) for request in requests]
         stops = StopCriteria(params, self._eos_token_ids, self._token_bytes, self._special_tokens)
         shared = SharedParams(params, stops)
-        groups = [SequenceGroup(request, shared) for request in requests]
+        groups = [SequenceGroup(request, shared, *filter(None, [adapter])) for request in requests]
         self._groups |= {group.request.id: group for group in groups}
         self._num_unfinished_seqs += len(requests) * params.n
         if grammar:
@@ -129,6 +148,7 @@ class Engine:
         else:
             for group in groups:
                 self.scheduler.add(group)
+        return []
 
     def abort(self, request_id: str, problem: str = "") -> list[Delta]:
         if not (group := self._groups.get(request_id)):
@@ -140,8 +160,7 @@ class Engine:
         if count := group.num_uncreated:  # One delta ends all the choices that never started.
             self._num_unfinished_seqs -= count
             del self._groups[request_id]
-            first, usage = group.num_created, Usage(0, 0, 0, 0, 0)
-            deltas.append(Delta(request_id, first, "", [], "abort", usage, problem, count))
+            deltas.append(unstarted_end(group.request, group.num_created, problem))
         if digests := self.scheduler.abandon_images():
             self._forward(SchedulerOutput(digests_to_drop=digests))
             trim_heap()

@@ -10,7 +10,7 @@ from itertools import islice, starmap
 from operator import attrgetter
 from typing import Any
 
-from mmserve.request import Delta, EngineStats, Request, Token
+from mmserve.request import Delta, EngineStats, Request, Token, Usage
 
 _TOKEN_FIELDS = attrgetter("id", "logprob", "top_logprobs", "data", "drafted")
 _DELTA_FIELDS = attrgetter(
@@ -60,3 +60,13 @@ def _rebuild_update(stats: EngineStats, deltas: Any, tokens: Any, num_flushes: i
         for request_id, index, text, *ending, count in deltas
     ]
     return Update(stats, rebuilt, num_flushes)
+
+
+def unstarted_end(request: Request, first: int, problem: str) -> Delta:
+    """Aborts the request's choices from `first` on, none of which has started."""
+    count = request.params.n - first
+    return Delta(request.id, first, "", [], "abort", Usage(0, 0, 0, 0, 0), problem, count)
+
+
+def adapter_unloaded(name: str) -> str:
+    return f"the adapter {name!r} was unloaded before this request reached the engine"

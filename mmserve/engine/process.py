@@ -104,7 +104,7 @@ def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
             engine.flush_cache()
             num_flushes += 1
         else:
-            engine.add(*message.requests)
+            deltas += engine.add(*message.requests)
     return Update(engine.stats, deltas, num_flushes)
 
 
