@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import PAGE_SIZE, ConfigError, DeltaNetConfig
+from mmserve.kernels.cpu_lora import LoraPacker, PackedLora, fill_slot
 from mmserve.kernels.cpu_weights import PANEL_WIDTH, PackedMatrix, WeightPacker
 from mmserve.kernels.huge_pages import HugePages
 from mmserve.kernels.interface import (
@@ -26,6 +27,8 @@ from mmserve.kernels.interface import (
     KVCache,
     Layer,
     LayerShape,
+    LoraFactors,
+    LoraSlots,
     Matrix,
     Noise,
     Penalties,
@@ -43,6 +46,7 @@ from mmserve.kernels.native import (
     pack_struct,
 )
 from mmserve.kernels.native import instruction_sets as instruction_sets
+from mmserve.kernels.quantized import QuantizedWeight, Weight
 from mmserve.kernels.tape import Recorder
 
 _ACTIVATION_CODES = {"gelu": 0, "gelu_tanh": 1, "quick_gelu": 2}
@@ -91,6 +95,12 @@ def _check_width(x: Tensor, in_features: int) -> None:
         raise ValueError(f"{x.shape[1]} input features for a layer of {in_features}")
 
 
+def _check_rows(*tensors: Tensor) -> None:
+    # Tuples compare by identity first, which a tape's variable number of rows allows.
+    if any(tensor.shape[:1] != tensors[0].shape[:1] for tensor in tensors):
+        raise ValueError(f"unequal numbers of rows: {[tensor.shape[0] for tensor in tensors]}")
+
+
 @dataclass(frozen=True)
 class _Cache(KVCache):
     struct: bytes  # the AnyCache of csrc/dispatch.h, so that no call has to build one
@@ -125,15 +135,19 @@ class CpuKernels:
         self.instruction_set = choose_instruction_set(instruction_set)
         self._native: Any = load_extension(self.instruction_set)
         self._packer = WeightPacker(self._native)
+        in_16_bits = in_int16 or dtype is not _FLOAT
+        self._lora_packer = LoraPacker(torch.float16 if in_16_bits else _FLOAT)
         # Only x86 has an instruction that makes 16-bit integers faster than floats. All of its
         # builds use them, so that they give the same bits.
-        in_int16 = (in_int16 or dtype is not _FLOAT) and platform.machine() == "x86_64"
+        in_int16 = in_16_bits and platform.machine() == "x86_64"
         self.matmul_dtype = torch.int16 if in_int16 else _FLOAT
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
         return self._packer.pack(weight, bias, self._storage_dtype(weight, quantize))
 
-    def _storage_dtype(self, weight: Tensor, quantize: bool) -> torch.dtype:
+    def _storage_dtype(self, weight: Weight, quantize: bool) -> torch.dtype:
+        if isinstance(weight, QuantizedWeight):
+            return _FLOAT if weight.scheme.code_type == "fp8" else self.matmul_dtype
         if quantize or self.matmul_dtype is torch.int16:
             return torch.int8 if quantize else torch.int16
         return self._weight_dtype if weight.dtype is _FLOAT else weight.dtype
@@ -158,11 +172,38 @@ class CpuKernels:
         return self._linear(x, matrix, gated=True)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        addend = self.linear(x, matrix)
-        if residual.shape != addend.shape:
-            raise ValueError(f"cannot add {addend.shape} to a residual of {residual.shape}")
-        self._native.add(address(residual), addend.data_ptr(), *addend.shape)
-        return residual
+        return self.add(residual, self.linear(x, matrix))
+
+    def add(self, x: Tensor, addend: Tensor) -> Tensor:
+        if x.shape != addend.shape:
+            raise ValueError(f"cannot add {addend.shape} to a residual of {x.shape}")
+        self._native.add(address(x), address(addend), *x.shape)
+        return x
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        _check_rows(*parts)
+        out = new_output(parts[0].shape[0], sum(part.shape[1] for part in parts))
+        fields = [field for part in parts for field in (address(part), part.shape[1])]
+        self._native.concat(pack_struct(*fields), len(parts), out.data_ptr(), *out.shape)
+        return out
+
+    def new_lora(
+        self, slots: int, max_rank: int, in_features: int, part_sizes: Sequence[int]
+    ) -> LoraSlots:
+        return self._lora_packer.allocate(slots, max_rank, in_features, part_sizes)
+
+    def set_lora(self, lora: LoraSlots, slot: int, parts: Sequence[LoraFactors | None]) -> None:
+        fill_slot(lora, slot, parts)
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraSlots, slots: Tensor) -> Tensor:
+        _check_rows(out, x, slots)
+        _check_width(x, lora.in_features)
+        if out.shape[1] != sum(lora.part_sizes):
+            raise ValueError(f"{out.shape[1]} output features for parts of {lora.part_sizes}")
+        assert isinstance(lora, PackedLora)
+        rows = address(out), address(x), address(slots, torch.int32), x.shape[0]
+        self._native.add_lora(lora.struct, pack_struct(*lora.part_sizes), *rows)
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = new_output_like(x)
@@ -353,7 +394,7 @@ class CpuKernels:
             _delta_net_struct(weights), _states_struct(states), layer, *paths
         )
 
-    def pack_experts(self, weight: Tensor, quantize: bool = False) -> Experts:
+    def pack_experts(self, weight: Weight, quantize: bool = False) -> Experts:
         matrix = self._packer.pack_stack(weight, self._storage_dtype(weight, quantize))
         return Experts(matrix, *weight.shape[:2])
 

@@ -66,7 +66,8 @@ def _input_metadata(num_tokens: TokenCount, rotary_dim: int) -> AttentionMetadat
     cos_sin = _input_tensor("metadata.cos_sin", torch.float32, num_tokens, rotary_dim)
     slots = _input_tensor("metadata.slots", torch.int32, num_tokens)
     state_slots = _input_tensor("metadata.state_slots", torch.int32, num_tokens, STATE_COLUMNS)
-    return AttentionMetadata(cos_sin, slots, batch, state_slots)
+    adapter_slots = _input_tensor("metadata.adapter_slots", torch.int32, num_tokens)
+    return AttentionMetadata(cos_sin, slots, batch, state_slots, adapter_slots)
 
 
 def _input_states(config: DeltaNetConfig) -> StateCache:

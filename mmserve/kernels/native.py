@@ -15,7 +15,7 @@ from torch import Tensor
 from mmserve.config import ConfigError
 from mmserve.kernels.placeholders import Buffer, NotRecordable, Placeholder, Struct, TokenCount
 
-# The types that weights and the KV cache are stored in, numbered as in csrc/dispatch.h.
+# The types that weights and the KV cache are stored in, numbered as in csrc/storage.h.
 _STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8)
 STORAGE_CODES = {dtype: code for code, dtype in enumerate(_STORAGE_TYPES)}
 

@@ -30,7 +30,7 @@ static AnyMatrix matrix(int storage, int64_t columns, int64_t depth) {
   float* bias = (new Floats(noise(columns)))->data();
   AnyMatrix any = {storage, new float[columns * (depth + 64)], new float[columns], bias, columns, depth};
   Floats weight = noise(columns * depth, 0.2f);
-  any.visit([&](auto typed) {
+  any.visit_plain([&](auto typed) {
     using Storage = std::remove_pointer_t<decltype(typed.lines)>;
     if constexpr (kIsInteger<Storage>) pack_integers(weight.data(), columns, depth, 1, typed);
     else for (size_t i = 0; i < weight.size(); i += 16) Storage::write(typed.lines + i, &weight[i]);

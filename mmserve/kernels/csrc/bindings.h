@@ -5,6 +5,7 @@
 // Python's header has to come first.
 #include "delta_net.h"
 #include "dispatch.h"
+#include "lora.h"
 #include "penalties.h"
 #include "sampling.h"
 #include "window_attention.h"
@@ -19,15 +20,21 @@ Module bind_kernels(const char* name) {
   Module module(name);
   module.def("pack_integers", +[](const AnyMatrix* matrix, In weight, Size column_stride,
                                   Size depth_stride) {
-    matrix->visit([&](auto typed) {
+    matrix->visit_plain([&](auto typed) {
       if constexpr (kIsInteger<std::remove_pointer_t<decltype(typed.lines)>>)
         pack_integers(weight, matrix->columns, column_stride, depth_stride, typed);
     });
   });
+  module.def("pack_codes", +[](const AnyMatrix* matrix, const uint8_t* codes, Size column_stride,
+                               Size depth_stride) {
+    pack_codes(codes, matrix->columns, column_stride, depth_stride, matrix->quantized());
+  });
   module.def("linear", any_linear);
+  module.def("add_lora", add_lora);
   module.def("varlen_attention_in_float32", varlen_attention<Float32>);
   module.def("varlen_attention_in_int16", varlen_attention<Int16>);
   module.def("add", add);
+  module.def("concat", concat);
   module.def("rms_norm", rms_norm);
   module.def("layer_norm", layer_norm);
   module.def("silu_mul", silu_mul);

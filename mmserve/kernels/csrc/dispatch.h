@@ -4,11 +4,9 @@
 #include "attention.h"
 #include "experts.h"
 #include "matmul.h"
+#include "quantized_matmul.h"
 
 namespace {
-
-// The codes of native.py's storage types.
-enum { kFloat32, kBFloat16, kFloat16, kInt16, kInt8 };
 
 template <typename Body>
 void with_float_type(int storage, Body body) {
@@ -17,14 +15,29 @@ void with_float_type(int storage, Body body) {
 
 // Python packs this struct and AnyCache, with a 64-bit word for each field.
 struct AnyMatrix {
-  int64_t storage;
+  int64_t storage;  // or, if the lines hold codes, the type that they are multiplied in
   void* lines;
   float* scales;
   const float* bias;
   int64_t columns, depth;
+  // The rest is zero, unless the matrix was packed from a QuantizedWeight.
+  CodeType code_type;
+  int64_t group_size;
+  StorageType scale_type;
+  const uint8_t* zero_points;
+
+  QuantizedMatrix quantized() const {
+    return {code_type, storage == kInt16, lines, scale_type, scales, zero_points, bias,
+            ceil_div(columns, kPanelWidth), depth, group_size};
+  }
 
   template <typename Body>
   void visit(Body body) const {
+    code_type == kNoCodes ? visit_plain(body) : body(quantized());
+  }
+
+  template <typename Body>
+  void visit_plain(Body body) const {
     auto as = [&](auto type) {
       using Storage = decltype(type);
       body(Matrix<Storage>{static_cast<Storage*>(lines), scales, bias,

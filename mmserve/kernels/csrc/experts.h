@@ -26,7 +26,8 @@ void route(const float* logits, int32_t* experts, float* weights, int64_t rows, 
   });
 }
 
-// The pairs in the order of their experts, cut into blocks as `linear` cuts its rows.
+// The pairs in the order of their experts, cut into blocks as `linear` cuts its rows. A pair
+// whose expert is negative is left out.
 struct ExpertGroups {
   struct Block {
     int64_t expert, first, height;  // `first` is an index into `pairs`
@@ -36,7 +37,8 @@ struct ExpertGroups {
 
   ExpertGroups(const int32_t* experts, int64_t num_pairs, int64_t num_experts) : pairs(num_pairs) {
     std::vector<int64_t> places(num_experts);
-    for (int64_t pair = 0; pair < num_pairs; ++pair) ++places[experts[pair]];
+    for (int64_t pair = 0; pair < num_pairs; ++pair)
+      if (experts[pair] >= 0) ++places[experts[pair]];
     for (int64_t expert = 0, start = 0; expert < num_experts; ++expert) {
       int64_t count = std::exchange(places[expert], start);
       if (count == 0) continue;
@@ -46,14 +48,15 @@ struct ExpertGroups {
       }
       start += count;
     }
-    for (int64_t pair = 0; pair < num_pairs; ++pair) pairs[places[experts[pair]]++] = pair;
+    for (int64_t pair = 0; pair < num_pairs; ++pair)
+      if (experts[pair] >= 0) pairs[places[experts[pair]]++] = pair;
   }
 };
 
 // Multiplies each pair's input with its expert's `columns` columns. If `gated`, the input is the
 // pair's row of x, and the result is its silu_mul. Otherwise x has a row for each pair.
-template <typename Storage>
-void grouped_linear(const float* x, const ExpertGroups& groups, int64_t k, Matrix<Storage> matrix,
+template <typename Weights>
+void grouped_linear(const float* x, const ExpertGroups& groups, int64_t k, Weights matrix,
                     int64_t columns, float* out, bool gated) {
   constexpr int kColumns = kMaxTilePanels * kPanelWidth;
   int64_t out_width = gated ? columns / 2 : columns, panels = ceil_div(out_width, kPanelWidth);

@@ -99,8 +99,8 @@ void pack_integers(const float* weight, int64_t columns, int64_t column_stride,
 
 // `out` is [rows][out_width], with no padding. If `gated`, it is the silu_mul of the matmul.
 // Each thread prepares the rows for itself: that is faster than passing them between cores.
-template <typename Storage>
-void linear(const float* x, int64_t rows, Matrix<Storage> matrix, float* out, int64_t out_width,
+template <typename Weights>  // a Matrix or a QuantizedMatrix
+void linear(const float* x, int64_t rows, Weights matrix, float* out, int64_t out_width,
             bool gated) {
   constexpr int kColumns = kMaxTilePanels * kPanelWidth;
   int64_t blocks = std::max<int64_t>(1, rows / kBlockRows), prepared = -1;

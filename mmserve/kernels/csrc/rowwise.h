@@ -16,6 +16,20 @@ void add(float* x, const float* addend, int64_t rows, int64_t width) {
                [=](int64_t row) { add_row(x + row * width, addend + row * width, width); });
 }
 
+// Python packs an array of these.
+struct ConcatPart {
+  const float* values;
+  int64_t width;
+};
+
+void concat(const ConcatPart* parts, int64_t count, float* out, int64_t rows, int64_t width) {
+  for_each_row(rows, width, [=](int64_t row) {
+    float* target = out + row * width;
+    for (const ConcatPart* part = parts; part < parts + count; target += part++->width)
+      stream_copy(part->values + row * part->width, target, part->width);
+  });
+}
+
 void rms_norm_row(const float* x, const float* weight, float* out, int64_t width, float eps) {
   RowSum squares;
   for (int64_t i = 0; i < width; i += kLanes) squares.add_square(load_up_to(x + i, width - i));

@@ -9,6 +9,9 @@ namespace {
 constexpr int kPanelWidth = 16;
 constexpr int kLineVectors = kPanelWidth / kLanes;
 
+// Numbered as in native.py. The last two are in integers.h.
+enum StorageType : int64_t { kFloat32, kBFloat16, kFloat16, kInt16, kInt8 };
+
 struct Floating {
   using Sum = Vec;
   static INLINE Vec multiply_add(Vec x, Vec line, Vec sum) { return fma(x, line, sum); }
