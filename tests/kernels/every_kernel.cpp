@@ -3,6 +3,7 @@
 
 #include "delta_net.h"
 #include "dispatch.h"
+#include "lora.h"
 #include "penalties.h"
 #include "sampling.h"
 #include "window_attention.h"
@@ -118,6 +119,49 @@ static void mix_experts(int storage) {
   report("experts", storage, out), report("sigmoid_mul", storage, x);
 }
 
+template <typename Storage>
+static Floats float_lines(size_t count, float scale) {
+  Floats values = noise(count, scale), lines(count);
+  for (size_t i = 0; i < count; i += 16) Storage::write(reinterpret_cast<Storage*>(lines.data()) + i, &values[i]);
+  return lines;
+}
+
+static std::vector<uint8_t> random_bytes(size_t count, int limit) {
+  std::vector<uint8_t> bytes;
+  for (float value : noise(count)) bytes.push_back(int(std::fabs(value) * 65536) % limit);
+  return bytes;
+}
+
+static void multiply_codes(CodeType code_type, int storage, int64_t group_size, StorageType scale_type) {
+  const int columns = 112, depth = 203, groups = ceil_div(depth, group_size);
+  auto codes = random_bytes(columns * depth, code_type == kInt4Codes ? 16 : 256);
+  auto zero_points = random_bytes(columns * groups, 256);
+  auto lines_of = scale_type == kFloat32 ? float_lines<Float32> : scale_type == kFloat16 ? float_lines<Float16> : float_lines<BFloat16>;
+  Floats lines(columns * 64), bias = noise(columns), scales = lines_of(columns * groups, 0.01f);
+  AnyMatrix weights = {storage, lines.data(), scales.data(), bias.data(), columns, depth, code_type,
+                       group_size, scale_type, group_size == 64 ? nullptr : zero_points.data()};
+  pack_codes(codes.data(), columns, depth, 1, weights.quantized());
+  for (int rows : {1, 2, 3, 23}) {
+    Floats out(rows * columns);
+    any_linear(&weights, noise(rows * depth).data(), rows, out.data(), false);
+    report("codes", code_type, out);
+  }
+}
+
+template <typename Storage>
+static void adapt(StorageType storage) {
+  const int rows = 12, depth = 75, a_size = 64 * depth, b_size = 160 * 20;
+  int64_t part_sizes[] = {108, 37};
+  int32_t ranks[] = {20, 3, 0, 16}, slots[rows] = {1, -1, 0, 1};
+  Floats a = float_lines<Storage>(2 * a_size, 0.1f), b = float_lines<Storage>(2 * b_size, 0.2f);
+  Floats scales = noise(4), x = noise(rows * depth), out = noise(rows * 145), joined(rows * (145 + depth));
+  LoraSlots lora = {storage, a.data(), b.data(), a_size, b_size, ranks, scales.data(), 2, 2, depth};
+  add_lora(&lora, part_sizes, out.data(), x.data(), slots, rows);
+  ConcatPart parts[] = {{out.data(), 145}, {x.data(), depth}};
+  concat(parts, 2, joined.data(), rows, 145 + depth);
+  report("lora", storage, joined);
+}
+
 int main() {
   for (int storage : {kFloat32, kBFloat16, kFloat16, kInt16, kInt8}) {
     AnyMatrix weights = matrix(storage, 112, 203);
@@ -173,4 +217,12 @@ int main() {
   decode(kFloat32, 12);
   recur();
   for (int storage : {kFloat32, kBFloat16, kFloat16, kInt16, kInt8}) mix_experts(storage);
+  for (CodeType code_type : {kInt4Codes, kInt8Codes, kFp8Codes})
+    for (int storage : {kFloat32, kInt16}) {
+      if (code_type == kFp8Codes && storage == kInt16) continue;
+      multiply_codes(code_type, storage, 32, kBFloat16);
+      multiply_codes(code_type, storage, 64, kFloat32);
+      multiply_codes(code_type, storage, 128, kFloat16);
+    }
+  adapt<Float32>(kFloat32), adapt<Float16>(kFloat16);
 }

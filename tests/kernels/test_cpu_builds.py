@@ -13,8 +13,9 @@ from mmserve.check.state_pool import AcceptedPath, Chunk, StatePool
 from mmserve.config import ConfigError, DeltaNetConfig
 from mmserve.kernels import load_kernels
 from mmserve.kernels.cpu import CpuKernels, instruction_sets
-from mmserve.kernels.huge_pages import HugePages
+from mmserve.kernels.huge_pages import HugePages, SlotPages
 from mmserve.kernels.interface import Filters, Noise
+from mmserve.kernels.quantized import QuantizedWeight, Scheme
 from support.kernel_checks import (
     assert_close,
     assert_rows_are_independent,
@@ -22,6 +23,13 @@ from support.kernel_checks import (
     assert_threads_do_not_matter,
     float64,
     int32,
+)
+from support.random_quantized import (
+    SCHEMES,
+    dequantize,
+    random_factors,
+    random_quantized,
+    scheme_name,
 )
 
 # Rounding 64 normal values to 127 levels costs 0.6% and a column of them 0.8%: 1% together.
@@ -222,6 +230,60 @@ def test_every_build_gives_the_bits_of_the_portable_one(other, precision, quanti
     assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
 
 
+def quantized_and_lora_kernels(kernels):
+    torch.manual_seed(0)
+    x, results = torch.randn(23, 203) * torch.logspace(-3, 1, 23)[:, None], {}
+    routing = kernels.route(torch.randn(23, 3), 2, normalize=True)
+    for scheme in SCHEMES:
+        matrix = kernels.pack(random_quantized(scheme, 108, 203), torch.randn(108))
+        for rows in (1, 2, 3, 4, 23):  # every height of tile
+            results[scheme, rows] = kernels.linear(x[-rows:], matrix)
+        experts = kernels.pack_experts(random_quantized(scheme, 3, 2 * 37, 203))
+        results[scheme, "experts"] = kernels.experts_silu_mul(x, routing, experts)
+    lora = kernels.new_lora(3, 72, 203, (108, 37))
+    for slot, rank in enumerate((3, 16, 72)):
+        kernels.set_lora(lora, slot, [random_factors(rank, 203, size) for size in (108, 37)])
+    slots = int32(kernels, [0, -1, 1, 2, 1] + [2] * 18)
+    results["add_lora"] = kernels.add_lora(torch.randn(23, 145), x, lora, slots)
+    return results
+
+
+@pytest.mark.parametrize("in_int16", [False, True])
+@pytest.mark.parametrize("other", instruction_sets()[1:])
+def test_every_build_gives_the_same_bits_on_quantised_weights_and_adapters(other, in_int16):
+    expected, actual = (
+        quantized_and_lora_kernels(CpuKernels(torch.float32, build, in_int16))
+        for build in ("portable", other)
+    )
+    assert [
+        key for key in expected if not torch.equal(bits(actual[key]), bits(expected[key]))
+    ] == []
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=scheme_name)
+def test_in_float32_a_quantised_weight_gives_the_bits_of_its_dequantised_twin(build, scheme):
+    kernels, weight = CpuKernels(torch.float32, build), random_quantized(scheme, 40, 203)
+    x, bias = torch.randn(7, 203), torch.randn(40)
+    packed, twin = (kernels.pack(each, bias) for each in (weight, dequantize(weight).float()))
+    assert_same_bits(kernels.linear(x, packed), kernels.linear(x, twin))
+
+
+@pytest.mark.parametrize(("code_type", "top"), [("int4", 15), ("int8", 255)])
+def test_the_largest_sums_of_codes_do_not_overflow(build, code_type, top):
+    # Rows as flat and as peaked as can be, against each extreme code at each extreme zero point.
+    x = torch.cat([torch.ones(1, 128), torch.eye(128)[[0, 2, 5, 7]], torch.randn(1, 128).sign()])
+    x = torch.cat([x, x * -1e6])
+    codes = torch.tensor([[top], [0], [top]]).byte().expand(3, 128)
+    scheme = Scheme(code_type, 0, torch.float32, has_zero_points=True)
+    weight = QuantizedWeight(scheme, codes, torch.ones(3, 1), codes[[1, 0, 0], :1])
+    kernels = CpuKernels(torch.float16, build)
+    matrix = kernels.pack(weight)
+    for rows in (x, x[:1], x[6:7]):
+        expected = float64(rows) @ dequantize(weight).T
+        actual = float64(kernels.linear(rows, matrix))
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
+
+
 def bits(tensor):
     assert not tensor.isnan().any()
     return tensor.view(torch.uint8)
@@ -293,5 +355,24 @@ def test_weights_in_huge_pages_are_aligned_and_apart():
     assert [(len(t), t.data_ptr() % 64) for t in tensors] == [(size, 0) for size in sizes]
 
 
+def test_slots_share_no_huge_page():
+    memory = SlotPages()
+    tensors = [memory.empty(3, size, torch.float16) for size in (5, 2**20, 7, 2**23 + 1, 9)]
+    pages = [
+        {
+            page
+            for tensor in tensors
+            for page in range(
+                tensor[slot].data_ptr() >> 21, (tensor[slot, -1].data_ptr() >> 21) + 1
+            )
+        }
+        for slot in range(3)
+    ]
+    assert len(set.union(*pages)) == sum(map(len, pages))
+
+
 def test_a_shard_may_have_no_columns(build):
     assert in_int8(build, torch.randn(3, 70), torch.randn(0, 70)).shape == (3, 0)
+    kernels = CpuKernels(torch.float16, build)
+    matrix = kernels.pack(random_quantized(SCHEMES[1], 0, 70))
+    assert kernels.linear(torch.randn(3, 70), matrix).shape == (3, 0)
