@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -17,7 +18,11 @@ from .spool import Spool
 class AdmissionMiddleware:
     """Plain ASGI that does not wrap `receive` or `send`, so it adds no cost to each token."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    def __init__(
+        self, app: ASGIApp, options: ServerOptions, admin_paths: Collection[str] = ()
+    ) -> None:
+        """Requests to `admin_paths` are not counted: held ones must not keep a resume out."""
+        self._admin_paths = admin_paths
         self._app = app
         self._options = options
         self.num_open_requests = 0
@@ -25,7 +30,7 @@ class AdmissionMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Only POSTs count, so that health checks and scrapes get through when the server is full.
-        is_counted = scope["method"] == "POST"
+        is_counted = scope["method"] == "POST" and scope["path"] not in self._admin_paths
         if refusal := self._refusal(scope, is_counted):
             await error_response(refusal)(scope, receive, send)
             return
@@ -56,10 +61,12 @@ class AdmissionMiddleware:
         return matches and scheme.lower() == "bearer"
 
 
-async def read_body(http: Request, body: Spool, options: ServerOptions) -> int:
+async def read_body(
+    http: Request, body: Spool, options: ServerOptions, limit_name: str = "--max-body-bytes"
+) -> int:
     """Spools the body, and returns its number of JSON values. Content-Length is not trusted."""
     max_bytes, max_values = options.max_body_bytes, options.max_body_values
-    too_long = f"the request body has over {max_bytes:,} bytes (--max-body-bytes)"
+    too_long = f"the request body has over {max_bytes:,} bytes ({limit_name})"
     too_many = f"the request body has over {max_values:,} values (--max-body-values)"
     if int(http.headers.get("content-length", 0)) > max_bytes:
         raise ApiError(413, too_long)

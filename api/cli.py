@@ -15,6 +15,7 @@ from mmserve.config import ConfigError, EngineOptions, TrainingOptions
 from mmserve.request import EngineError
 
 from .bench.options import DEFAULT_URL, BenchOptions
+from .lora_modules_flag import LoraModulesAction
 from .options import API_KEY_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Options = TypeVar("Options", bound="DataclassInstance")
 
+_LORA_FLAGS = ("enable_lora", "lora_modules", "max_loras", "max_lora_rank")
 _CHECK_FLAGS = (
     "device",
     "kernels",
@@ -84,7 +86,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--out", type=Path, required=True, metavar="DIR", help="run again with it to resume"
     )
     _add_flags(train, "training options", TrainingOptions)
-    _add_engine_flags(train, without=("draft", "served_model_name", "tensor_parallel", "rank"))
+    unused = ("draft", "served_model_name", "tensor_parallel", "rank", *_LORA_FLAGS)
+    _add_engine_flags(train, without=unused)
     train.set_defaults(run=_train)
 
     check = commands.add_parser("check", help="test and time this machine", allow_abbrev=False)
@@ -179,6 +182,8 @@ def _flag_settings(option: Field[Any]) -> dict[str, Any]:
         description += " (default: %(default)s)"
     settings = {"default": option.default, "help": description}
 
+    if option.name == "lora_modules":
+        return settings | {"action": LoraModulesAction, "nargs": "+", "metavar": "NAME=PATH"}
     kind = option.type
     if isinstance(kind, UnionType):
         (kind,) = (member for member in get_args(kind) if member is not NoneType)

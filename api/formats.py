@@ -35,7 +35,7 @@ class AnswerFormat(ABC):
             "id": self.id_prefix + requests[0].id,
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": frontend.model_name,
+            "model": requests[0].adapter or frontend.model_name,
         }
         self._token_bytes = frontend.token_bytes
         self._wants_logprobs = requests[0].params.wants_logprobs

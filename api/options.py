@@ -20,6 +20,10 @@ class ServerOptions:
     host: str = option("127.0.0.1", "the address")
     port: int = option(8000, "0 takes any free port")
     api_key: str | None = option(None, f"what clients must send (default: ${API_KEY_VARIABLE})")
+    enable_admin_routes: bool = option(
+        False, "add the routes that load adapters, pause and reload weights; needs an API key"
+    )
+    max_loaded_adapters: int = option(256, "adapters beyond which the admin routes load no more")
     max_open_requests: int = option(4096, "requests being prepared, queued or answered")
     max_body_bytes: int = option(128 * MIB, "a request's body, and again all that it has fetched")
     max_body_values: int = option(2**22, "a body's commas and opening brackets, outside strings")
@@ -58,6 +62,8 @@ class ServerOptions:
         key = self.api_key
         if key is not None and not re.fullmatch("[!-~]+", key):
             raise ConfigError("api_key must be one or more ASCII characters, with no spaces")
+        if self.enable_admin_routes and key is None:
+            raise ConfigError(f"enable_admin_routes needs an API key: set ${API_KEY_VARIABLE}")
         if self.allowed_local_media_path and not self.allowed_local_media_path.is_dir():
             raise ConfigError(
                 f"allowed_local_media_path {self.allowed_local_media_path} is no folder"

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from mmserve.inputs.context import PreprocessContext
 from mmserve.request import RequestError
 
 from .errors import ApiError
-from .schemas import IGNORED, UNSUPPORTED, Body
+from .schemas import IGNORED, UNSUPPORTED
 
 logger = logging.getLogger("mmserve")
 
@@ -24,7 +24,7 @@ MAX_KEYS = 2**20  # Consecutive keys are limited, as json.loads holds the GIL un
 MAX_LOGGED_NAMES = 100
 MAX_NAME_LENGTH = 64  # For a client's JSON key, in the log or in an error.
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+Schema = TypeVar("Schema", bound=BaseModel)
 FieldPath = tuple[str | int, ...]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -68,11 +68,15 @@ class ValueCounter:
         return outside
 
 
-def parse_body(read: Callable[[], bytes], schema: type[AnyBody], ctx: PreprocessContext) -> AnyBody:
+def parse_body(read: Callable[[], bytes], schema: type[Schema], ctx: PreprocessContext) -> Schema:
     fields = _load_object(read, ctx)
     _refuse_unsupported(fields, schema)
     _check_values(fields, (), ctx)
     known = schema.model_fields
+    if schema.model_config.get("extra") == "forbid":
+        for name in fields:
+            if name not in known and fields[name] is not None:
+                raise _field_error((name,), f"is not one of {', '.join(known)}")
     expected = known.keys() | UNSUPPORTED.keys() | IGNORED
     _log_unknown(name for name in fields if name not in expected and fields[name] is not None)
     try:
@@ -137,7 +141,7 @@ def _field_error(path: FieldPath, problem: str) -> RequestError:
     return RequestError(f"{name or 'the request body'}: {problem}", name or None)
 
 
-def _refuse_unsupported(fields: dict[str, Any], schema: type[Body]) -> None:
+def _refuse_unsupported(fields: dict[str, Any], schema: type[BaseModel]) -> None:
     for name, neutral in UNSUPPORTED.items():
         value = fields.get(name)
         if value is not None and value not in neutral and name not in schema.model_fields:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -20,17 +20,20 @@ from mmserve.inputs.conversation import Conversation
 from mmserve.inputs.length import SAMPLE_CHARACTERS
 from mmserve.request import Cancelled, EngineError, RequestError
 
+from .admin_routes import AdminRoutes
 from .admission import read_body
 from .async_engine import AsyncEngine
 from .errors import ApiError, as_api_error, drop_frames
-from .formats import AnswerFormat, ChatFormat, CompletionFormat, Json
+from .formats import AnswerFormat, ChatFormat, CompletionFormat
 from .media.fetch import MediaSurvey, fetch_media, survey_media
 from .metrics import Metrics
+from .model_list import ModelList
 from .options import ServerOptions
-from .parsing import AnyBody, parse_body
+from .parsing import parse_body
 from .preprocess_pool import JobRunner, PreprocessPool, Result
 from .responses import AnswerResponse, JsonResponse, error_response, until_disconnect
 from .schemas import (
+    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -40,6 +43,7 @@ from .schemas import (
 from .spool import Spool
 from .static import playground_file
 
+AnyBody = TypeVar("AnyBody", bound=Body)
 AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
 
 # An estimate of a parsed body's memory, in bytes.
@@ -47,7 +51,6 @@ _MEMORY_PER_BYTE, _MEMORY_PER_VALUE = 2, 128
 # Parsing or hashing this many bytes is about as much work as tokenising one.
 _CHEAP_BYTES = 16
 _TINY_JOB = 256  # Parsing such a body costs the event loop less than handing it to a thread.
-_MAX_NAME_SHOWN = 128
 
 _EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
 
@@ -57,11 +60,12 @@ class _Input(Generic[AnyBody]):
     """A request whose body is parsed and whose URLs are fetched."""
 
     body: AnyBody
+    adapter: str  # The one that the body's `model` names. It is empty for the base model.
     conversation: Conversation  # The body's messages. It is empty for a plain prompt.
     job_size: int  # The cost of building its prompt, in bytes of text.
 
 
-def create_app(routes: "Routes") -> FastAPI:
+def create_app(routes: "Routes", admin_routes: AdminRoutes | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", routes.chat, ["POST"])
     app.add_route("/v1/completions", routes.completions, ["POST"])
@@ -74,6 +78,8 @@ def create_app(routes: "Routes") -> FastAPI:
     app.add_route("/flush_cache", routes.flush_cache, ["GET", "POST"])
     app.add_route("/", playground_file, ["GET"])
     app.add_route("/playground/{name}", playground_file, ["GET"])
+    if admin_routes:
+        admin_routes.add_to(app)
     # Starlette logs a traceback only for what reaches the handler of Exception itself.
     for kind in (*_EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -95,14 +101,7 @@ class Routes:
         self._async_engine = async_engine
         self._pool = PreprocessPool(options.max_open_requests)
         self._metrics = metrics
-        self._model_card: Json = {
-            "id": frontend.model_name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "mmserve",
-            "root": engine_options.model,
-            "max_model_len": frontend.info.max_model_len,
-        }
+        self._models = ModelList(frontend)
 
     def close(self) -> None:
         """Cancels the requests that are still being preprocessed."""
@@ -162,11 +161,10 @@ class Routes:
         return await self._compute(http, DetokenizeBody, respond)
 
     async def models(self, http: HttpRequest) -> Response:
-        return JsonResponse({"object": "list", "data": [self._model_card]})
+        return JsonResponse({"object": "list", "data": self._models.cards()})
 
     async def model(self, http: HttpRequest) -> Response:
-        self._check_model(http.path_params["name"])
-        return JsonResponse(self._model_card)
+        return JsonResponse(self._models.card(http.path_params["name"]))
 
     async def health(self, http: HttpRequest) -> Response:
         if not self._frontend.engine.alive:
@@ -177,7 +175,7 @@ class Routes:
         return Response(self._metrics.render(), media_type=Metrics.content_type)
 
     async def flush_cache(self, http: HttpRequest) -> Response:
-        await asyncio.to_thread(self._frontend.flush_cache)
+        await asyncio.wrap_future(self._frontend.flush_cache())
         return JsonResponse({"status": "ok"})
 
     async def _generate(
@@ -200,6 +198,8 @@ class Routes:
                 requests = await jobs.run(job, self._pool.grammars, size)
             else:
                 requests = job()
+            if parsed.adapter:
+                requests = [replace(request, adapter=parsed.adapter) for request in requests]
             # Nothing is submitted yet: AnswerResponse enters this context once it is being sent.
             generate = self._async_engine.generate(requests, arrival, ctx.release_pixels)
             return AnswerResponse(generate, answer_format(requests, self._frontend), parsed.body)
@@ -257,11 +257,11 @@ class Routes:
         parse = partial(self._parse, raw, schema, ctx)
         size = raw.size // _CHEAP_BYTES + num_values
         if size <= _TINY_JOB:
-            body, conversation, media = parse()
+            body, adapter, conversation, media = parse()
         else:
             # Parsing messages also tokenises the start of each text, to refuse early.
             size = min(raw.size, size + SAMPLE_CHARACTERS * num_values)
-            body, conversation, media = await jobs.run(parse, pool.text, size)
+            body, adapter, conversation, media = await jobs.run(parse, pool.text, size)
         fetched_bytes = 0
         if media.links:
             ctx.move_to_waiting_budget()
@@ -271,26 +271,19 @@ class Routes:
             )
         text_bytes = raw.size - media.num_characters
         job_size = text_bytes + (media.num_characters + fetched_bytes) // _CHEAP_BYTES
-        return _Input(body, conversation, job_size)
+        return _Input(body, adapter, conversation, job_size)
 
     def _parse(
         self, raw: Spool, schema: type[AnyBody], ctx: PreprocessContext
-    ) -> tuple[AnyBody, Conversation, MediaSurvey]:
+    ) -> tuple[AnyBody, str, Conversation, MediaSurvey]:
         body = parse_body(raw.take, schema, ctx)
-        self._check_model(body.model)
+        adapter = self._models.adapter_for(body.model)
         conversation = Conversation(())
         if isinstance(body, ChatBody):
             conversation = self._frontend.parse_chat(body.messages, ctx=ctx)
         elif isinstance(body, TokenizeBody) and body.messages and body.prompt is None:
             conversation = self._frontend.parse_chat_to_tokenize(body.messages, ctx)
-        return body, conversation, survey_media(conversation)
-
-    def _check_model(self, name: str | None) -> None:
-        served = self._frontend.model_name
-        if name is not None and name.rstrip("/") != served.rstrip("/"):
-            shown = name[:_MAX_NAME_SHOWN] + "..." * (len(name) > _MAX_NAME_SHOWN)
-            message = f"The model `{shown}` does not exist. This server has `{served}`."
-            raise ApiError(404, message, "model", "model_not_found")
+        return body, adapter, conversation, survey_media(conversation)
 
 
 async def _error_response(http: HttpRequest, error: Exception) -> Response:

@@ -15,6 +15,7 @@ from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.request import EngineError
 
+from .admin_routes import AdminRoutes
 from .admission import AdmissionMiddleware
 from .async_engine import AsyncEngine
 from .metrics import Metrics, log_status
@@ -41,7 +42,9 @@ class HttpServer(uvicorn.Server):
         metrics = Metrics(frontend)
         self._async_engine = AsyncEngine(frontend.engine, metrics, options.max_unread_chunks)
         self._routes = Routes(frontend, self._async_engine, metrics, engine_options, options)
-        self._admission = AdmissionMiddleware(create_app(self._routes), options)
+        admin = AdminRoutes(frontend, options) if options.enable_admin_routes else None
+        self._admin_routes, app = admin, create_app(self._routes, admin)
+        self._admission = AdmissionMiddleware(app, options, admin.paths if admin else ())
         metrics.open_requests.set_function(lambda: self._admission.num_open_requests)
         config = uvicorn.Config(
             self._admission,
@@ -105,6 +108,8 @@ class HttpServer(uvicorn.Server):
         self._status_task.cancel()
         self._async_engine.close()
         self._routes.close()
+        if self._admin_routes:
+            self._admin_routes.close()
         await super().shutdown(sockets)
 
     def _on_engine_death(self) -> None:

@@ -14,10 +14,13 @@ SPARE_SHARE = 0.25
 
 
 def affinity_key(request: Request) -> str:
-    """Hashes the first image if there is one, since it costs the most to recompute."""
+    """Hashes the first image if there is one, since it costs the most to recompute.
+
+    Adapters share no cached prefixes, so each may have a replica of its own for the same start.
+    """
     prompt = request.prompt
     start = prompt.images[0].digest if prompt.images else array("i", prompt.token_ids[:KEY_TOKENS])
-    return hashlib.sha256(start).hexdigest()
+    return hashlib.sha256(request.adapter.encode() + bytes(start)).hexdigest()
 
 
 def is_overloaded(load: int, all_loads: Iterable[int]) -> bool:

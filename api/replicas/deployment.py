@@ -2,16 +2,20 @@
 
 import contextlib
 import logging
+import pickle
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
+from functools import partial
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayActorError, RayError, RayTaskError, TaskCancelledError
+from ray.experimental import internal_kv
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
+from mmserve.adapter import Adapter
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.request import Delta, EngineError, Request, RequestError
 
@@ -21,6 +25,7 @@ from .config import ReplicaConfig
 from .replica import Replica
 from .resume import ReplicaLost
 from .router import AffinityRouter
+from .served import ServedWeights, SharedAdapter
 
 # Otherwise Ray logs a line for each request.
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
@@ -33,6 +38,7 @@ class Deployment:
         assert options.replicas
         self._is_private = config.address is None
         self._name = f"mmserve-{uuid.uuid4().hex[:8]}"
+        self._can_reload = options.enable_admin_routes
         resources = _default_resources(engine_options, options.replicas, self._is_private)
         resources |= config.deployment.get("ray_actor_options", {})
         settings: dict[str, Any] = config.deployment | {
@@ -55,19 +61,22 @@ class Deployment:
         """Returns once every replica is ready."""
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         serve.start(proxy_location="Disabled", logging_config=_LOGGING)
+        read_announced = partial(_read_announced, self._name) if self._can_reload else None
         try:
             self._handle = serve.run(
-                self._deployment.bind(setup), name=self._name, route_prefix=None
+                self._deployment.bind(setup, read_announced), name=self._name, route_prefix=None
             )
         except RuntimeError as error:
             raise EngineError(f"the replicas did not start: {error}") from None
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+    async def generate(
+        self, request: Request, weights: ServedWeights, adapter: SharedAdapter | None
+    ) -> AsyncGenerator[list[Delta], None]:
         """Makes one attempt, on the replica that Ray picks. It waits while none is up."""
         handle = self._handle.options(
             method_name="generate", stream=True, session_id=affinity_key(request)
         )
-        response: Any = handle.remote(request)
+        response: Any = handle.remote(request, weights, adapter)
         try:
             async for deltas in response:
                 yield deltas
@@ -78,19 +87,35 @@ class Deployment:
         finally:
             response.cancel()
 
-    async def broadcast(self, method: str, timeout: float | None = None) -> list[Any]:
+    async def broadcast(
+        self, method: str, *arguments: object, timeout: float | None = None
+    ) -> list[Any]:
         """Calls `method` on every replica, and returns the results of those that are up."""
         try:
-            response = self._handle.broadcast(method)
+            response = self._handle.broadcast(method, *arguments)
             results = await response.results_async(timeout_s=timeout, return_exceptions=True)
         except RayServeException:
             return []
         return [result for result in results if not isinstance(result, BaseException)]
 
+    def share(self, adapter: Adapter) -> Awaitable[Adapter]:
+        """Ray keeps the adapter for as long as the result is referenced."""
+        return ray.put(adapter)
+
+    def announce(self, weights: ServedWeights) -> None:
+        """Tells the replicas that Ray starts later, which no call reaches until they are ready."""
+        internal_kv._internal_kv_put(self._name, pickle.dumps(weights))
+
     def close(self) -> None:
         if not self._is_private:  # A private cluster's replicas end with it.
             with contextlib.suppress(RayError, RayServeException):
                 serve.delete(self._name)
+                internal_kv._internal_kv_del(self._name)
+
+
+def _read_announced(name: str) -> ServedWeights | None:
+    data = internal_kv._internal_kv_get(name)
+    return pickle.loads(data) if data else None
 
 
 def _default_resources(options: EngineOptions, count: int, is_private: bool) -> dict[str, Any]:

@@ -6,17 +6,19 @@ import importlib.util
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from mmserve.config import ConfigError, EngineOptions
+from mmserve.engine.commands import Command
 from mmserve.request import EngineInfo, EngineStats, Event, Request
 
 from ..options import ServerOptions
 from .cluster import join_cluster, start_private_cluster
 from .config import read_config
+from .coordinator import Coordinator
 from .replica import Report
-from .resume import ResumableRequest
 
 logger = logging.getLogger("mmserve")
 
@@ -38,7 +40,6 @@ class ReplicaPool:
         self._config = read_config(options.replica_config)
         self._setup: list[object] = []  # The start-up messages, replayed to each new replica.
         self._latest: dict[str, EngineStats] = {}  # By replica, including dead ones.
-        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._cleanup = contextlib.ExitStack()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="mmserve-pool", daemon=True).start()
@@ -62,6 +63,11 @@ class ReplicaPool:
         self._replicas.start(self._setup)
         while not (reports := self._wait_for(self._gather_reports(None))):
             self._wait_for(asyncio.sleep(REPORT_SECONDS))
+        weights = reports[0].weights
+        if any(report.weights != weights for report in reports):
+            raise ConfigError(f"the replicas found different weights in {weights.source.folder}")
+        self._replicas.announce(weights)
+        self._coordinator = Coordinator(self._replicas, weights)
         watcher = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
         self._cleanup.callback(watcher.cancel)
         smallest = min(reports, key=lambda report: report.info.max_total_tokens)
@@ -69,34 +75,19 @@ class ReplicaPool:
         return smallest.info
 
     def submit(self, requests: Sequence[Request], on_event: Callable[[Event], None]) -> None:
-        for request in requests:
-            self._loop.call_soon_threadsafe(self._begin, request, on_event)
+        self._loop.call_soon_threadsafe(self._coordinator.submit, requests, on_event)
 
     def abort(self, request_id: str) -> None:
-        self._loop.call_soon_threadsafe(self._cancel, request_id)
+        self._loop.call_soon_threadsafe(self._coordinator.gate.abort, request_id)
 
-    def flush_cache(self) -> None:
-        self._wait_for(self._replicas.broadcast("flush_cache"))
+    def call(self, command: Command) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(self._coordinator.run(command), self._loop)
 
     def on_death(self, callback: Callable[[], None]) -> None:
         """Never calls back, since Ray replaces dead replicas. `alive` is false while none is up."""
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def _begin(self, request: Request, on_event: Callable[[Event], None]) -> None:
-        resumable = ResumableRequest(request, on_event)
-
-        def end(task: object) -> None:
-            del self._tasks[request.id]
-            resumable.abort()  # This does nothing unless the task was cancelled.
-
-        self._tasks[request.id] = asyncio.create_task(resumable.answer(self._replicas.generate))
-        self._tasks[request.id].add_done_callback(end)
-
-    def _cancel(self, request_id: str) -> None:
-        if task := self._tasks.get(request_id):
-            task.cancel()
 
     def _wait_for(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -106,9 +97,10 @@ class ReplicaPool:
             await asyncio.sleep(REPORT_SECONDS)
             with contextlib.suppress(TimeoutError):  # Ray's health check replaces a frozen one.
                 await self._gather_reports(REPORT_TIMEOUT_SECONDS)
+                self.stats.num_waiting += self._coordinator.gate.num_held_choices
 
     async def _gather_reports(self, timeout: float | None) -> list[Report]:
-        reports: list[Report] = await self._replicas.broadcast("report", timeout)
+        reports: list[Report] = await self._replicas.broadcast("report", timeout=timeout)
         for report in reports:
             if report.name not in self._latest:
                 logger.info(f"Replica pid {report.pid} is up, with engine pid {report.engine_pid}")

@@ -67,7 +67,7 @@ class ResumableRequest:
         self._request = request
         self._on_event = on_event
         self._choices: dict[int, _Choice] = defaultdict(_Choice)  # Those that have started.
-        self._num_open = request.params.n
+        self.num_open = request.params.n
 
     async def answer(self, run: Run) -> None:
         try:
@@ -89,9 +89,9 @@ class ResumableRequest:
 
     def abort(self, problem: str = "") -> None:
         """Ends the choices that are still open."""
-        if not self._num_open:
+        if not self.num_open:
             return
-        self._num_open, first_unstarted = 0, max(self._choices, default=-1) + 1
+        self.num_open, first_unstarted = 0, max(self._choices, default=-1) + 1
         counts = {
             index: 1 for index in range(first_unstarted) if not self._choices[index].has_ended
         }
@@ -107,12 +107,12 @@ class ResumableRequest:
                     if delta.finish_reason == "abort":  # It fails the whole request.
                         return self.abort(delta.problem)
                     if unsent := self._choices[delta.index].unsent_part(delta):
-                        self._num_open -= unsent.num_finished
+                        self.num_open -= unsent.num_finished
                         self._on_event(replace(unsent, request_id=self._request.id))
-                if not self._num_open:
+                if not self.num_open:
                     return None
         raise ReplicaLost
 
     def _fail(self, message: str) -> None:
-        self._num_open = 0
+        self.num_open = 0
         self._on_event(Failure(self._request.id, message))

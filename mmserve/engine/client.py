@@ -12,12 +12,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from mmserve.engine.messages import Abort, Flush, Heartbeat, Submit, Update
+from mmserve.engine.commands import Command
+from mmserve.engine.messages import Abort, Heartbeat, Reply, Submit, Update
 from mmserve.request import EngineError, EngineInfo, EngineStats, Event, Failure, Request
 
 logger = logging.getLogger("mmserve")
@@ -48,7 +50,8 @@ class EngineClient(Protocol):
 
     def abort(self, request_id: str) -> None: ...
 
-    def flush_cache(self) -> None: ...
+    def call(self, command: Command) -> Future[None]:
+        """Never blocks. The future raises ConfigError if the engine refuses, or EngineError."""
 
     def on_death(self, callback: Callable[[], None]) -> None:
         """Calls `callback` once the engine has died, unless `close` stopped it."""
@@ -77,7 +80,7 @@ class ProcessClient:
         self._silent_seconds = 0.0
         self._lock = threading.Lock()
         self._listeners: dict[str, _Listener] = {}
-        self._flushes: deque[threading.Event] = deque()
+        self._calls: deque[Future[None]] = deque()  # in the order of the replies to come
         self._death_callbacks: list[Callable[[], None]] = []
         self._outbox: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._write, name="mmserve-writer", daemon=True).start()
@@ -109,14 +112,14 @@ class ProcessClient:
         if request_id in self._listeners:
             self.send(Abort(request_id))
 
-    def flush_cache(self) -> None:
-        done = threading.Event()
+    def call(self, command: Command) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # A command that was sent cannot be called back.
         with self._lock:
             self._check_alive()
-            self._flushes.append(done)
-            self.send(Flush())
-        done.wait()
-        self._check_alive()
+            self._calls.append(done)
+            self.send(command)
+        return done
 
     def on_death(self, callback: Callable[[], None]) -> None:
         with self._lock:
@@ -176,7 +179,10 @@ class ProcessClient:
         try:
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    self._dispatch(self._receive())
+                    if isinstance(message := self._receive(), Reply):
+                        self._finish_call(message)
+                    else:
+                        self._dispatch(message)
         finally:
             self._kill()
             self._fail_everything()
@@ -189,8 +195,13 @@ class ProcessClient:
             if not listener.open_choices:
                 del self._listeners[delta.request_id]
             _notify(listener, delta)
-        for _ in range(update.num_flushes):
-            self._flushes.popleft().set()
+
+    def _finish_call(self, reply: Reply) -> None:
+        done = self._calls.popleft()
+        if reply.error:
+            done.set_exception(reply.error)
+        else:
+            done.set_result(None)
 
     def _fail_everything(self) -> None:
         with self._lock:
@@ -200,8 +211,8 @@ class ProcessClient:
         message = "the engine was stopped" if self._closing else "the engine died"
         for request_id, listener in listeners.items():
             _notify(listener, Failure(request_id, message))
-        for done in self._flushes:
-            done.set()
+        for done in self._calls:
+            done.set_exception(EngineError(message))
         for callback in callbacks:
             callback()
 

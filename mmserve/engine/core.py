@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -14,7 +15,7 @@ from mmserve.engine.draft_timer import DraftSelection, DraftTimer
 from mmserve.engine.grammar_queue import GrammarQueue
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.largest_step import effective_tree_config
-from mmserve.engine.messages import adapter_unloaded, unstarted_end
+from mmserve.engine.messages import PAUSED, adapter_unloaded, unstarted_end
 from mmserve.engine.runner_inputs import make_scheduler_output
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
@@ -96,6 +97,10 @@ class Engine:
         )
         self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))
         self._groups: dict[str, SequenceGroup] = {}  # the unfinished requests, by id
+        self._is_paused = False
+        self._held: dict[str, SequenceGroup] = {}  # those of `_groups` that wait for `resume`
+        # The prompts of one `add` share their params, and a pause treats them as one answer.
+        self._started: WeakSet[SharedParams] = WeakSet()
         self._adapters: dict[str, Adapter] = {}  # by name
         self._grammar_queue = GrammarQueue(
             MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
@@ -106,7 +111,8 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not self._groups
+        """True if there is nothing to run. A paused engine may still hold requests."""
+        return len(self._groups) == len(self._held)
 
     @property
     def stats(self) -> EngineStats:
@@ -134,25 +140,45 @@ class Engine:
 
         Returns nothing, unless their adapter is gone. Then the deltas end them.
         """
-        params, grammar, name = requests[0].params, requests[0].grammar, requests[0].adapter
+        params, name = requests[0].params, requests[0].adapter
         adapter = self._adapters.get(name)
         if name and not adapter:
             return [unstarted_end(request, 0, adapter_unloaded(name)) for request in requests]
         stops = StopCriteria(params, self._eos_token_ids, self._token_bytes, self._special_tokens)
         shared = SharedParams(params, stops)
         groups = [SequenceGroup(request, shared, *filter(None, [adapter])) for request in requests]
-        self._groups |= {group.request.id: group for group in groups}
         self._num_unfinished_seqs += len(requests) * params.n
-        if grammar:
-            self._grammar_queue.add(grammar, groups)
-        else:
-            for group in groups:
-                self.scheduler.add(group)
+        self._enqueue(groups)
         return []
+
+    def pause(self, abort: bool = False) -> list[Delta]:
+        """Hold the requests that have not started. The others run until `is_idle`, or abort."""
+        if not self._is_paused:
+            self._is_paused = True
+            for group in [g for g in self._groups.values() if g.shared not in self._started]:
+                for sequence in group.unfinished:
+                    self.scheduler.remove(sequence)
+                self._enqueue(
+                    [
+                        SequenceGroup(
+                            group.request,
+                            group.shared,
+                            *filter(None, [getattr(group, "adapter", None)]),
+                        )
+                    ]
+                )
+        started = [key for key in self._groups if key not in self._held] if abort else []
+        return [delta for request_id in started for delta in self.abort(request_id, PAUSED)]
+
+    def resume(self) -> None:
+        held, self._held, self._is_paused = self._held, {}, False
+        for group in held.values():
+            self._enqueue([group])
 
     def abort(self, request_id: str, problem: str = "") -> list[Delta]:
         if not (group := self._groups.get(request_id)):
             return []
+        self._held.pop(request_id, None)
         deltas = []
         for sequence in list(group.unfinished):
             sequence.finisher.abort(problem)
@@ -199,6 +225,17 @@ class Engine:
             trim_heap()  # A large image's activations have just been freed.
         return deltas
 
+    def _enqueue(self, groups: list[SequenceGroup]) -> None:
+        by_id = {group.request.id: group for group in groups}
+        self._groups |= by_id
+        if self._is_paused:
+            self._held |= by_id
+        elif grammar := groups[0].request.grammar:
+            self._grammar_queue.add(grammar, groups)
+        else:
+            for group in groups:
+                self.scheduler.add(group)
+
     def _state_limits(self) -> StateLimits | None:
         if not (states := self.runner.caches.states):
             return None
@@ -228,6 +265,7 @@ class Engine:
                 needs_hidden_states=bool(self.runner.drafter.aux_hidden_layers),
             )
         )
+        self._started.update(sequence.group.shared for sequence in batch.new_seqs)
         encodes = batch.encoder.work_done > 0
         self._counters.num_steps += bool(batch.chunks or batch.decode_seqs or encodes)
         if batch.new_seqs and encodes and self._on_encode:

@@ -1,13 +1,16 @@
 """Turns chats and prompts into validated requests, for both the HTTP server and `LLM`."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any
 
 from mmserve.config import EngineOptions
+from mmserve.engine.admin import Admin
 from mmserve.engine.client import EngineClient
+from mmserve.engine.commands import FlushCache
 from mmserve.engine.validation import check_limits, check_token_ids, make_request, make_requests
 from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.grammar.constraint import constrain, needs_grammar
@@ -69,6 +72,7 @@ class Frontend:
 
             with_weights = options.load_format != "dummy"
             self._model = load_model_config(options.model, with_weights=with_weights)
+            self.admin = Admin(options, self._model, engine)
             engine.send((options, self._model))
             from mmserve.inputs import PromptBuilder
 
@@ -76,6 +80,7 @@ class Frontend:
             self._token_bytes = self._prompts.token_bytes()
             engine.send((self._token_bytes, self._prompts.special_token_bytes()))
             self.info = engine.wait_until_ready()
+            self.admin.start()
         except BaseException:
             engine.close()
             raise
@@ -215,9 +220,9 @@ class Frontend:
         """A token's bytes, or a special token's name."""
         return self._token_bytes[token_id] or self._prompts.token_name(token_id).encode()
 
-    def flush_cache(self) -> None:
+    def flush_cache(self) -> Future[None]:
         self._prompts.image_cache.clear()
-        self.engine.flush_cache()
+        return self.engine.call(FlushCache())
 
     def close(self) -> None:
         self.engine.close()

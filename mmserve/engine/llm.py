@@ -1,9 +1,11 @@
 """The offline Python API: the same engine as the server's, without HTTP."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -29,6 +31,7 @@ from mmserve.request import (
 
 Messages = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = str | Sequence[str | None] | None  # A list has a name, or None, for each prompt.
 
 
 @dataclass
@@ -76,6 +79,8 @@ class LLM:
         self,
         messages: Messages | list[Messages],
         sampling_params: Params = None,
+        *,
+        adapter: Adapters = None,
         **prompt_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them, in OpenAI's or Qwen's format.
@@ -87,22 +92,29 @@ class LLM:
         is_batch = _is_list(messages) and messages and _is_list(messages[0])
         prepare = partial(self._prepare_chat, **prompt_options)
         batch = list(messages) if is_batch else [messages]
-        return self._collect(_prepare_all(prepare, "conversation", batch, sampling_params))
+        names = self._adapter_names(adapter, len(batch))
+        return self._collect(_prepare_all(prepare, "conversation", batch, sampling_params, names))
 
     def stream_chat(
         self,
         messages: Messages,
         sampling_params: SamplingParams | None = None,
+        *,
+        adapter: str | None = None,
         **prompt_options: Any,
     ) -> Iterator[Delta]:
         """Yield one conversation's raw text as it comes. Closing the iterator ends the request."""
         params = sampling_params or SamplingParams()
-        return self._stream([self._prepare_chat(messages, params, **prompt_options)])
+        (name,) = self._adapter_names(adapter, 1)
+        request = self._prepare_chat(messages, params, **prompt_options)
+        return self._stream([replace(request, adapter=name)])
 
     def generate(
         self,
         prompts: str | list[int] | list[str] | list[list[int]],
         sampling_params: Params = None,
+        *,
+        adapter: Adapters = None,
         **prompt_options: Any,
     ) -> list[RequestOutput]:
         """Continue one prompt or a list of them, each text or token ids, with no chat template.
@@ -112,10 +124,34 @@ class LLM:
         is_batch = _is_list(prompts) and not (prompts and isinstance(prompts[0], int))
         prepare = partial(self._prepare_text, **prompt_options)
         batch = list(prompts) if is_batch else [prompts]
-        return self._collect(_prepare_all(prepare, "prompt", batch, sampling_params))
+        names = self._adapter_names(adapter, len(batch))
+        return self._collect(_prepare_all(prepare, "prompt", batch, sampling_params, names))
+
+    def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Load a PEFT adapter from a folder or the hub. `load_inplace` lets it replace another."""
+        self._frontend.admin.load_adapter(name, os.fspath(path), load_inplace)
+
+    def unload_adapter(self, name: str) -> None:
+        self._frontend.admin.unload_adapter(name)
+
+    def pause(self, mode: str = "wait") -> None:
+        """Wait for the answers that have started, or "abort" them. Others wait for `resume`."""
+        self._frontend.admin.pause(mode)
+
+    def reload_weights(self, path: str | os.PathLike[str]) -> int:
+        """Serve another checkpoint of the same model, and return the number of reloads so far.
+
+        Answers that have started finish first. After a ConfigError, the old weights still serve.
+        """
+        return self._frontend.admin.reload_weights(os.fspath(path))
+
+    def resume(self) -> None:
+        self._frontend.admin.resume()
 
     def flush_cache(self) -> None:
-        self._frontend.flush_cache()
+        self._frontend.flush_cache().result()
 
     def close(self) -> None:
         self._close()
@@ -125,6 +161,17 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _adapter_names(self, adapter: Any, count: int) -> list[str]:
+        """One for each prompt, which is empty for the base model."""
+        names = list(adapter) if _is_list(adapter) else [adapter] * count
+        if len(names) != count:
+            raise RequestError(f"{len(names)} adapters were given for {count} prompts", "adapter")
+        loaded = self._frontend.admin.adapters
+        for name in names:
+            if name is not None and not (isinstance(name, str) and name in loaded):
+                raise RequestError(f"no adapter named {excerpt(name)} is loaded", "adapter")
+        return [name or "" for name in names]
 
     def _prepare_chat(self, messages: Messages, params: SamplingParams, **options: Any) -> Request:
         conversation = self._frontend.parse_chat(messages, "qwen")
@@ -155,7 +202,8 @@ class LLM:
         events: SimpleQueue[Event] = SimpleQueue()
         open_choices = sum(request.params.n for request in requests)
         try:
-            for request in requests:
+            # A call's prompts start in order, and a batch has room for only a few adapters.
+            for request in sorted(requests, key=attrgetter("adapter")):
                 self._frontend.engine.submit(
                     [replace(request, client_id=requests[0].id)], events.put
                 )
@@ -187,7 +235,11 @@ def _is_list(value: object) -> bool:
 
 
 def _prepare_all(
-    prepare: Callable[[Any, SamplingParams], Request], noun: str, prompts: list[Any], params: Params
+    prepare: Callable[[Any, SamplingParams], Request],
+    noun: str,
+    prompts: list[Any],
+    params: Params,
+    adapters: list[str],
 ) -> list[Request]:
     """One request for each prompt. In a batch, an error says which prompt it is about."""
     if not isinstance(params, Sequence):
@@ -203,7 +255,7 @@ def _prepare_all(
             if not isinstance(own, SamplingParams):
                 problem = f"sampling_params must be SamplingParams, not {excerpt(own)}"
                 raise RequestError(problem, "sampling_params")
-            requests.append(prepare(prompt, own))
+            requests.append(replace(prepare(prompt, own), adapter=adapters[index]))
         except RequestError as error:
             if len(prompts) == 1:
                 raise

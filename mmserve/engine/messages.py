@@ -1,8 +1,8 @@
 """What crosses the private socket pair between the front end and the engine's process.
 
 To the engine: (EngineOptions, ModelConfig), (token bytes, special tokens), then any of Submit,
-Abort and Flush. Back: EngineInfo or a ConfigError, then Updates, with Heartbeats anywhere among
-them. Closing the socket stops the engine.
+Abort and the commands. Back: EngineInfo or a ConfigError, then Updates and one Reply for each
+command, with Heartbeats anywhere among them. Closing the socket stops the engine.
 """
 
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from itertools import islice, starmap
 from operator import attrgetter
 from typing import Any
 
+from mmserve.config import ConfigError
 from mmserve.request import Delta, EngineStats, Request, Token, Usage
 
+PAUSED = "the answer was aborted by a pause of the server: send the request again"
 _TOKEN_FIELDS = attrgetter("id", "logprob", "top_logprobs", "data", "drafted")
 _DELTA_FIELDS = attrgetter(
     "request_id", "index", "text", "finish_reason", "usage", "problem", "num_choices"
@@ -31,8 +33,8 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Flush:
-    pass
+class Reply:
+    error: ConfigError | None = None
 
 
 @dataclass(frozen=True)
@@ -44,22 +46,21 @@ class Heartbeat:
 class Update:
     stats: EngineStats
     deltas: list[Delta]
-    num_flushes: int = 0  # done since the last update
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as plain tuples, which is several times faster than pickling the classes."""
         deltas = [(*_DELTA_FIELDS(delta), len(delta.tokens)) for delta in self.deltas]
         tokens = [_TOKEN_FIELDS(token) for delta in self.deltas for token in delta.tokens]
-        return _rebuild_update, (self.stats, deltas, tokens, self.num_flushes)
+        return _rebuild_update, (self.stats, deltas, tokens)
 
 
-def _rebuild_update(stats: EngineStats, deltas: Any, tokens: Any, num_flushes: int) -> Update:
+def _rebuild_update(stats: EngineStats, deltas: Any, tokens: Any) -> Update:
     rest = starmap(Token, tokens)
     rebuilt = [
         Delta(request_id, index, text, list(islice(rest, count)), *ending)
         for request_id, index, text, *ending, count in deltas
     ]
-    return Update(stats, rebuilt, num_flushes)
+    return Update(stats, rebuilt)
 
 
 def unstarted_end(request: Request, first: int, problem: str) -> Delta:

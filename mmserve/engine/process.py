@@ -16,10 +16,12 @@ if __name__ == "__main__":
 import torch
 
 from mmserve.config import ConfigError
+from mmserve.engine.command_queue import CommandQueue
 from mmserve.engine.core import Engine
 from mmserve.engine.heap import trim_heap
-from mmserve.engine.messages import Abort, Flush, Heartbeat, Update
+from mmserve.engine.messages import Abort, Heartbeat, Submit, Update
 from mmserve.engine.watchdog import Watchdog, exit_with_error
+from mmserve.engine.weight_reloader import WeightReloader
 from mmserve.engine.worker_group import start_workers
 from mmserve.request import EngineStats
 from mmserve.runner.loading import load_model
@@ -48,29 +50,31 @@ def main() -> None:
     watchdog = Watchdog(lambda: send(Heartbeat(options.rank_timeout)))
     try:
         if options.tensor_parallel_size == 1:
-            model = load_model(config, options)
+            broadcast, model = None, load_model(config, options)
             engine = Engine(model, options, *inbox.get(), on_encode=send_stats)
             watchdog.start()
         else:
             workers = start_workers(options, config)
             model = load_model(config, options, workers.start(options, watchdog.beat))
             workers.report_weights(model)
-            engine = Engine(
-                model, options, *inbox.get(), broadcast=workers.broadcast, on_encode=send_stats
-            )
+            broadcast = workers.broadcast
+            engine = Engine(model, options, *inbox.get(), broadcast=broadcast, on_encode=send_stats)
     except ConfigError as error:
         send(error)
         os._exit(0)
+    commands = CommandQueue(engine, WeightReloader(model, options), broadcast)
     freeze_gc()
     send(Heartbeat(options.rank_timeout))
     send(engine.info)
     while True:
         if engine.is_idle or not inbox.empty():
-            send(_handle_messages(engine, inbox))
+            send(_handle_messages(engine, commands, inbox))
         if not engine.is_idle:
             with watchdog.step():
                 deltas = engine.step()
             send(Update(engine.stats, deltas))
+        for message in commands.run():
+            send(message)
 
 
 def freeze_gc() -> None:
@@ -89,23 +93,22 @@ def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
-def _handle_messages(engine: Engine, inbox: SimpleQueue[Any]) -> Update:
+def _handle_messages(engine: Engine, commands: CommandQueue, inbox: SimpleQueue[Any]) -> Update:
     """Wait for a message, and handle it along with all that came with it."""
     try:
         first = inbox.get(timeout=_IDLE_SECONDS)
     except Empty:
         trim_heap()
         first = inbox.get()
-    deltas, num_flushes = [], 0
+    deltas = []
     for message in [first, *(inbox.get() for _ in range(inbox.qsize()))]:
         if isinstance(message, Abort):
             deltas += engine.abort(message.request_id)
-        elif isinstance(message, Flush):
-            engine.flush_cache()
-            num_flushes += 1
-        else:
+        elif isinstance(message, Submit):
             deltas += engine.add(*message.requests)
-    return Update(engine.stats, deltas, num_flushes)
+        else:
+            commands.add(message)
+    return Update(engine.stats, deltas)
 
 
 if __name__ == "__main__":

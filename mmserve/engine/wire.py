@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmserve.adapter import Adapter, LoraModule
 from mmserve.config import (
     DecoderConfig,
     DeltaNetConfig,
@@ -17,6 +18,7 @@ from mmserve.config import (
     RopeConfig,
     VisionConfig,
 )
+from mmserve.engine.commands import CommitWeights, DiscardWeights, StageWeights, WeightsCommand
 from mmserve.request import MediaSpan
 from mmserve.runner.scheduler_output import (
     ImageChunk,
@@ -30,13 +32,14 @@ from mmserve.sampling.sampler import SamplerSettings
 from mmserve.scheduler.encoder_cache import ImageSlice
 from mmserve.spec.tree import DraftTreeConfig
 
-Message = SchedulerOutput | EngineOptions | ModelConfig
+Message = SchedulerOutput | EngineOptions | ModelConfig | WeightsCommand
 
 _RECORDS = (
     *(EngineOptions, ModelConfig, DecoderConfig, RopeConfig, VisionConfig),
     *(DeltaNetConfig, MoeConfig),
     *(SchedulerOutput, NewRequest, Prefill, ImageChunk, ImageSlice, MediaSpan),
     *(SamplingBatch, SamplingFlags, SamplerSettings, DraftTreeConfig),
+    *(Adapter, LoraModule, StageWeights, CommitWeights, DiscardWeights),
 )
 _CLASSES = {kind.__name__: kind for kind in _RECORDS}
 _BUILT_INS: dict[str, Callable[[Any], Any]] = {

@@ -1,4 +1,4 @@
-"""A worker is a rank above 0. Rank 0 sends it the options, the config, and each step to run.
+"""A worker is a rank above 0. Rank 0 sends it the options, the config, each step and each reload.
 
 It starts as `python -m mmserve.engine.worker RANK SIZE RENDEZVOUS_FILE`, or through `run_worker`
 under torchrun.
@@ -19,8 +19,10 @@ if __name__ == "__main__":
 from mmserve.config import ConfigError
 from mmserve.distributed.ranks import Ranks
 from mmserve.engine.budgets import budget_for
+from mmserve.engine.commands import WeightsCommand
 from mmserve.engine.sizing import start_runner
 from mmserve.engine.watchdog import exit_with_error
+from mmserve.engine.weight_reloader import WeightReloader
 from mmserve.engine.worker_group import WorkerGroup
 from mmserve.loading.folder import fetch_weights, find_folder
 from mmserve.runner.loading import load_model
@@ -43,9 +45,13 @@ def run_worker(rank: int, size: int, rendezvous: Path | None = None) -> NoReturn
         time.sleep(_GRACE_SECONDS)
         exit_with_error(f"rank {rank} cannot start: {error}")
     gc.freeze()
+    reloader = WeightReloader(model, options)
     try:
         while True:
-            runner.execute(workers.receive())
+            if isinstance(message := workers.receive(), WeightsCommand):
+                reloader.run(message)
+            else:
+                runner.execute(message)
     except RuntimeError as error:
         exit_with_error(f"rank {rank} stops: {error}")
 
