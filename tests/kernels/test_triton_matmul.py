@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.kernel_checks import assert_close, assert_same_bits, normal
+from support.random_quantized import SCHEMES, dequantize, random_quantized, scheme_name
 
 Tile = pytest.importorskip("mmserve.kernels.triton.tiles").Tile
 
@@ -21,14 +22,12 @@ def relative_errors(actual, x, weight):
 
 def results_of_each_tile(kernels, operation):
     """With the reference tile first, and then with each candidate that may stand in for it."""
-    candidates = kernels.tiles.matmul.candidates or (
-        Tile(16, 32, split_k=True),
-        Tile(16, 64, tma=True, persistent=True),
-    )
     retile(kernels, multiprocessors=2)
     results = [operation()]
     ((shape, rows),) = kernels.choices.launched.items()
-    for tile in candidates:
+    tiles = kernels.tiles.matmul
+    candidates = tiles.weight_only if shape.scheme else tiles.candidates
+    for tile in candidates or (Tile(16, 32, split_k=True), Tile(16, 64, tma=True, persistent=True)):
         if shape.allows(tile, rows):
             kernels.choices.tuned[shape] = [(rows, tile)]
             results.append(operation())
@@ -56,6 +55,30 @@ def test_tiles_and_the_sharing_of_parts_change_no_bit(triton_kernels, quantize):
         assert relative_errors(first.cpu() - bias, x, held).max() < 0.02
     else:
         assert_close(first, x.cpu().double() @ held.double().T + bias)
+
+
+@pytest.mark.parametrize("scheme", [SCHEMES[2], SCHEMES[9]], ids=scheme_name)
+def test_tiles_and_parts_change_no_bit_of_a_quantized_weight(triton_kernels, scheme):
+    skip_on_a_card(kernels := triton_kernels)
+    retile(kernels, deep=200, step_bytes=128)  # Parts of 64 cut the groups of 96.
+    x, weight, bias = normal(kernels, 3, 208), random_quantized(scheme, 40, 208), torch.randn(40)
+    matrix = kernels.pack(weight, bias)
+    first, *others = results_of_each_tile(kernels, lambda: kernels.logits(x, matrix))
+    assert others
+    for result in others:
+        assert_same_bits(result, first)
+    assert_close(first, x.cpu().double() @ dequantize(weight).T + bias, kernels.dtype)
+    with pytest.raises(ValueError, match="cannot be summed in parts"):
+        kernels.partial_sums(x, matrix, 64)
+
+
+def test_a_scale_below_the_range_of_float16_is_not_lost(triton_kernels):
+    weight = random_quantized(SCHEMES[8], 8, 32)
+    weight.codes.fill_(0x7E)  # 448
+    weight.scales.fill_(2e-7)  # float16 would round this by a tenth
+    x = torch.full((1, 32), 256.0).to(triton_kernels.device, triton_kernels.dtype)
+    result = triton_kernels.logits(x, triton_kernels.pack(weight))
+    assert_close(result, x.cpu().double() @ dequantize(weight).T, triton_kernels.dtype)
 
 
 @pytest.mark.parametrize("fusion", ["gate", "residual"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+from mmserve.kernels.quantized import Scheme
 from mmserve.kernels.triton import backend, recurrence, workloads
 from mmserve.kernels.triton.attention import AttentionShape
 from mmserve.kernels.triton.experts import ExpertsShape
@@ -93,6 +94,25 @@ def test_a_faster_candidate_with_other_bits_is_rejected(kernels, tmp_path, monke
     plant(monkeypatch, [WIDE], change)
     report, tiles = tune(kernels, tmp_path, narrow_then_wide)
     assert (report.rejected, tiles) == ([(SHAPE, WIDE)], {16: NARROW, 32: REFERENCE})
+
+
+@pytest.mark.parametrize(
+    "scheme", [Scheme("int4", 64, torch.float16, True), Scheme("fp8", 0, torch.float32)], ids=str
+)
+def test_quantized_weights_are_tuned_and_cached_by_scheme(kernels, tmp_path, monkeypatch, scheme):
+    def sum_in_parts(x, matrix, shape, tile, *others):
+        return matmul(
+            x, matrix, shape._replace(part_length=128) if tile == WIDE else shape, tile, *others
+        )
+
+    tiles = MatmulTiles(REFERENCE, weight_only=(NARROW, WIDE))
+    kernels.tiles, matmul = replace(kernels.tiles, matmul=tiles), backend.matmul
+    monkeypatch.setattr(backend, "matmul", sum_in_parts)
+    shape = SHAPE._replace(scheme=scheme)
+    report, chosen = tune(kernels, tmp_path, narrow_then_wide, shape)
+    assert (report.rejected, chosen) == ([(shape, WIDE)], {16: NARROW, 32: REFERENCE})
+    assert tune(kernels, tmp_path, no_timing, shape)[1] == chosen
+    assert tune(kernels, tmp_path, narrow_then_wide)[0].tuned
 
 
 def test_if_bits_follow_the_tile_one_tile_serves_every_size(kernels, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The `Kernels` protocol on Triton. No operation reads device memory from the host."""
 
+from collections.abc import Sequence
 from typing import Literal
 from weakref import WeakKeyDictionary
 
@@ -14,12 +15,15 @@ from mmserve.kernels.interface import (
     Experts,
     Filters,
     KVCache,
+    LoraFactors,
+    LoraSlots,
     Matrix,
     Noise,
     Penalties,
     Routing,
     StateCache,
 )
+from mmserve.kernels.quantized import QuantizedWeight, Weight
 from mmserve.kernels.triton.activation import activate, sigmoid_mul
 from mmserve.kernels.triton.attention import AttentionShape, attention, fill_schedule, new_schedule
 from mmserve.kernels.triton.cache import move_slots, new_cache
@@ -27,7 +31,8 @@ from mmserve.kernels.triton.choices import TileChoices
 from mmserve.kernels.triton.convolution import convolve
 from mmserve.kernels.triton.experts import ExpertsShape, experts_matmul, weighted_sum
 from mmserve.kernels.triton.lineage import trace_batch, trace_paths
-from mmserve.kernels.triton.matmul import MatmulShape, add_parts, matmul, part_length
+from mmserve.kernels.triton.lora import add_lora, new_lora, set_lora
+from mmserve.kernels.triton.matmul import MatmulShape, add_parts, matmul, part_length, summed_shape
 from mmserve.kernels.triton.noise import perturb
 from mmserve.kernels.triton.norm import gated_norm, layer_norm, rms_norm
 from mmserve.kernels.triton.penalties import apply_bitmask, apply_penalties
@@ -39,11 +44,12 @@ from mmserve.kernels.triton.sampling import sample
 from mmserve.kernels.triton.states import Sequences, Tokens, new_states
 from mmserve.kernels.triton.tiles import Tile, Tiles, default_tiles
 from mmserve.kernels.triton.vocabulary import log_sum_exp, top_k
+from mmserve.kernels.triton.weight_only import pack_quantized
 from mmserve.kernels.triton.windows import WindowShape, varlen_attention
 
 
 class TritonKernels:
-    """Weights, activations and the cache are all held in `dtype`."""
+    """Activations, the cache and any weights that are not quantised are all held in `dtype`."""
 
     name = "triton"
 
@@ -56,12 +62,14 @@ class TritonKernels:
         self.choices = TileChoices()
         self._schedules: WeakKeyDictionary[AttentionBatch, Tensor] = WeakKeyDictionary()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None, quantize: bool = False) -> Matrix:
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32, copy=True).contiguous()
+        if isinstance(weight, QuantizedWeight):
+            return pack_quantized(weight, bias, self.device)
         out_features, in_features = weight.shape
         # Copied even if it need not be converted, as a view of a checkpoint may be misaligned.
         data = weight.to(self.device, self.dtype, copy=True).contiguous()
-        if bias is not None:
-            bias = bias.to(self.device, torch.float32, copy=True).contiguous()
         scales = None
         if quantize:
             data, scales = quantize_rows(data, self.tiles.quantize)
@@ -79,10 +87,29 @@ class TritonKernels:
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         return self._matmul(x, matrix, "linear", residual=residual)
 
+    def add(self, x: Tensor, addend: Tensor) -> Tensor:
+        return x.add_(addend)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def new_lora(
+        self, slots: int, max_rank: int, in_features: int, part_sizes: Sequence[int]
+    ) -> LoraSlots:
+        return new_lora(slots, max_rank, in_features, part_sizes, self.device, self.dtype)
+
+    def set_lora(self, lora: LoraSlots, slot: int, parts: Sequence[LoraFactors | None]) -> None:
+        set_lora(lora, slot, parts)
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraSlots, slots: Tensor) -> Tensor:
+        return add_lora(out, x, lora, slots, self.tiles.lora)
+
     def part_length(self, in_features: int) -> int:
         return part_length(in_features, self.dtype.itemsize, self.tiles.matmul)
 
     def partial_sums(self, x: Tensor, matrix: Matrix, part_length: int) -> Tensor:
+        if matrix.scheme:
+            raise ValueError("a quantised matrix cannot be summed in parts")
         return self._matmul(x, matrix, "parts", part_length)
 
     def add_parts(self, parts: Tensor, bias: Tensor | None) -> Tensor:
@@ -97,9 +124,9 @@ class TritonKernels:
         length: int = 0,
         residual: Tensor | None = None,
     ) -> Tensor:
-        (n, k), tiles = matrix.data.shape, self.tiles
-        length = length or part_length(k, matrix.data.itemsize, tiles.matmul)
-        shape = MatmulShape(n, k, matrix.scales is not None, output, length)
+        (n, k, quantized), tiles = summed_shape(matrix), self.tiles
+        length = length or part_length(k, 1 if quantized else self.dtype.itemsize, tiles.matmul)
+        shape = MatmulShape(n, k, quantized, output, length, matrix.scheme)
         tile = self.choices.pick(shape, x.shape[0], tiles.matmul.reference)
         return matmul(x, matrix, shape, tile, tiles, residual)
 
@@ -211,8 +238,10 @@ class TritonKernels:
         # The tuner compiles no binary for replays, so they keep to one tile.
         recur(tokens, states, layer, sequences, tiles.recurrence.reference, tiles.recurrence)
 
-    def pack_experts(self, weight: Tensor, quantize: bool = False) -> Experts:
+    def pack_experts(self, weight: Weight, quantize: bool = False) -> Experts:
         num_experts, out_features, in_features = weight.shape
+        if isinstance(weight, QuantizedWeight):
+            return Experts(pack_quantized(weight, None, self.device), num_experts, out_features)
         data = torch.empty(weight.shape, dtype=self.dtype, device=self.device)
         data, scales = data.copy_(weight).flatten(0, 1), None
         if quantize:
@@ -239,8 +268,9 @@ class TritonKernels:
         """A row for each (row, choice) pair. The tuner compares these, before they are added."""
         assert isinstance(routing, SortedRouting)
         (num_rows, k), matrix = routing.experts.shape, experts.matrix
-        sizes = experts.num_experts, k, experts.out_features, matrix.data.shape[1]
-        shape = ExpertsShape(*sizes, matrix.scales is not None, output)
+        _, in_features, quantized = summed_shape(matrix)
+        sizes = experts.num_experts, k, experts.out_features, in_features
+        shape = ExpertsShape(*sizes, quantized, output, matrix.scheme)
         tile = self.choices.pick(shape, num_rows, self.tiles.experts.reference)
         return experts_matmul(x, routing, experts, shape, tile, self.tiles)
 

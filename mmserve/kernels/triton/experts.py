@@ -12,9 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve.kernels.interface import Experts
+from mmserve.kernels.quantized import Scheme
 from mmserve.kernels.triton.matmul import (
     gate_pairs,
     part_length,
+    scale_sums,
+    split_scales,
     step_length,
     sum_products,
     tile_columns,
@@ -22,6 +25,7 @@ from mmserve.kernels.triton.matmul import (
 from mmserve.kernels.triton.quantize import quantize_rows
 from mmserve.kernels.triton.routing import SortedRouting
 from mmserve.kernels.triton.tiles import Tile, Tiles, block_size_for, cdiv
+from mmserve.kernels.triton.weight_only import locate_weights, scheme_constants
 
 
 class ExpertsShape(NamedTuple):
@@ -31,9 +35,10 @@ class ExpertsShape(NamedTuple):
     experts_per_row: int
     out_features: int  # of one expert
     in_features: int
-    quantized: bool
+    quantized: bool  # both operands are int8
     # gated gives all of a row's experts the same input, and logits gives each pair its own.
     output: Literal["gated", "logits"]
+    scheme: Scheme | None = None  # of weights that are unpacked in registers
 
     def allows(self, tile: Tile, num_rows: int) -> bool:
         return True
@@ -56,13 +61,14 @@ def _find_pairs(
 
 @triton.jit(do_not_specialize=["pairs_per_input", "n_units", "k_units", "part_steps"])
 def experts_kernel(
-    x, weight, out, scales, row_scales, pairs, starts, pairs_per_input, n_units, k_units,
-    part_steps, NUM_EXPERTS: tl.constexpr, EXPERTS: tl.constexpr, N_UNIT: tl.constexpr,
-    K_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    STEPS: tl.constexpr, LOOPS_OVER_PARTS: tl.constexpr, GATED: tl.constexpr,
+    x, weight, group_scales, zero_points, out, scales, row_scales, pairs, starts, pairs_per_input,
+    n_units, k_units, part_steps, NUM_EXPERTS: tl.constexpr, EXPERTS: tl.constexpr,
+    N_UNIT: tl.constexpr, K_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, LOOPS_OVER_PARTS: tl.constexpr, GATED: tl.constexpr,
+    CODE_TYPE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """`out` is [pairs, n]. An expert's tiles are neighbours, so that its weights stay in L2."""
-    SUM: tl.constexpr = tl.float32 if scales is None else tl.int32
+    SUM: tl.constexpr = tl.float32 if row_scales is None else tl.int32
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     n, k = n_units * N_UNIT, k_units * K_UNIT
     column_tiles = (n + OUTPUTS - 1) // OUTPUTS
@@ -79,20 +85,22 @@ def experts_kernel(
     rows = (own_pairs // pairs_per_input).to(tl.int64)
     columns = tile_columns(first_column, n, COLUMNS, GATED)
     columns = expert.to(tl.int64) * n * (COLUMNS // OUTPUTS) + columns
-    operands = weight + columns * k, x + rows * k, has_row
+    weights = locate_weights(weight, group_scales, zero_points, columns, k, CODE_TYPE, GROUP)
+    operands = weights, x + rows * k, has_row
 
     if LOOPS_OVER_PARTS:
         total = tl.full((COLUMNS, ROWS), 0, SUM)
         for start in range(0, k, part_steps * STEP):
             stop = tl.minimum(start + part_steps * STEP, k)
             total += sum_products(
-                operands, start, stop, SUM, ROWS, COLUMNS, STEP, STEPS, False, GATED
-            )
+                operands, start, stop, SUM, ROWS, COLUMNS, STEP, STEPS, False, GATED,
+                CODE_TYPE, GROUP,
+            )  # fmt: skip
     else:
-        total = sum_products(operands, 0, k, SUM, ROWS, COLUMNS, STEP, STEPS, False, GATED)
-    if scales is not None:
-        row_scale = tl.load(row_scales + rows, has_row, other=0.0)
-        total = total.to(tl.float32) * row_scale * tl.load(scales + columns)
+        total = sum_products(
+            operands, 0, k, SUM, ROWS, COLUMNS, STEP, STEPS, False, GATED, CODE_TYPE, GROUP
+        )
+    total = scale_sums(total, rows, has_row, columns, scales, row_scales)
     total += 0.0  # The dense matmul adds a bias of zero, which turns -0 into 0.
     if GATED:
         total = gate_pairs(total.to(out.dtype.element_ty))
@@ -134,17 +142,19 @@ def experts_matmul(
         x, row_scales = quantize_rows(x, tiles.quantize)
 
     length = part_length(k, x.itemsize, tiles.matmul)
-    step = step_length(k, length, x.itemsize, tiles.matmul)
+    step = step_length(k, length, x.itemsize, tiles.matmul, shape.scheme)
     n_unit, k_unit = math.gcd(n, 8), math.gcd(k, 16 // x.itemsize)
     # Each expert in use may have a last block of only one pair.
     in_use = min(shape.num_experts, num_pairs)
     blocks = in_use + (num_pairs - in_use) // tile.rows
+    matrix = experts.matrix
+    group_scales, scales = split_scales(matrix)
     experts_kernel[(blocks * cdiv(n, tile.columns // 2 if gated else tile.columns),)](
-        x, experts.matrix.data, out, experts.matrix.scales, row_scales, routing.pairs,
+        x, matrix.data, group_scales, matrix.zero_points, out, scales, row_scales, routing.pairs,
         routing.starts, num_pairs // len(x), n // n_unit, k // k_unit, cdiv(length, step),
         NUM_EXPERTS=shape.num_experts, EXPERTS=block_size_for(shape.num_experts), N_UNIT=n_unit,
         K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns, STEP=step, STEPS=tile.steps,
-        LOOPS_OVER_PARTS=length < k, GATED=gated, **tile.options,
+        LOOPS_OVER_PARTS=length < k, GATED=gated, **scheme_constants(shape.scheme), **tile.options,
     )  # fmt: skip
     return out
 

@@ -17,9 +17,16 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mmserve.kernels.interface import Matrix
+from mmserve.kernels.quantized import Scheme
 from mmserve.kernels.triton.activation import silu_mul
 from mmserve.kernels.triton.quantize import quantize_rows
 from mmserve.kernels.triton.tiles import MatmulTiles, Tile, Tiles, block_size_for, cdiv
+from mmserve.kernels.triton.weight_only import (
+    K_MULTIPLE,
+    load_weights,
+    locate_weights,
+    scheme_constants,
+)
 
 # Tiles run in groups of this many row tiles, few enough for their activations to stay in L2.
 GROUP_ROWS = tl.constexpr(8)
@@ -34,11 +41,12 @@ class MatmulShape(NamedTuple):
 
     out_features: int
     in_features: int
-    quantized: bool
+    quantized: bool  # both operands are int8
     # linear is in the activations' type and logits in float32. gated is silu(left half) * right
     # half, and parts is the sum of each part of K.
     output: Literal["linear", "logits", "gated", "parts"]
     part_length: int
+    scheme: Scheme | None = None  # of weights that are unpacked in registers
 
     @property
     def num_parts(self) -> int:
@@ -46,6 +54,8 @@ class MatmulShape(NamedTuple):
 
     def allows(self, tile: Tile, num_rows: int) -> bool:
         n, k, parts = self.out_features, self.in_features, self.num_parts
+        if tile.tma and self.scheme:
+            return False
         if tile.tma and k % (16 if self.quantized else 8):  # rows must be aligned to 16 bytes
             return False
         if self.output == "parts":
@@ -63,9 +73,25 @@ def part_length(in_features: int, itemsize: int, tiles: MatmulTiles) -> int:
     return cdiv(in_features, parts * step) * step
 
 
-def step_length(in_features: int, part_length: int, itemsize: int, tiles: MatmulTiles) -> int:
+def step_length(
+    in_features: int, part_length: int, itemsize: int, tiles: MatmulTiles, scheme: Scheme | None
+) -> int:
     """The input features that each `tl.dot` takes."""
-    return min(tiles.step_bytes // itemsize, block_size_for(in_features), part_length)
+    step = min(tiles.step_bytes // itemsize, block_size_for(in_features), part_length)
+    return max(step, K_MULTIPLE.value) if scheme else step
+
+
+def summed_shape(matrix: Matrix) -> tuple[int, int, bool]:
+    """A matrix's outputs and inputs, with int8's padding, and whether its inputs become int8."""
+    if matrix.scheme:
+        return matrix.out_features, matrix.in_features, False
+    return matrix.out_features, matrix.data.shape[1], matrix.scales is not None
+
+
+def split_scales(matrix: Matrix) -> tuple[Tensor | None, Tensor | None]:
+    """The scales of groups, which apply to the weights, and those that apply to whole sums."""
+    has_groups = matrix.scheme and matrix.scheme.group_size
+    return (matrix.scales, None) if has_groups else (None, matrix.scales)
 
 
 @triton.jit
@@ -94,6 +120,7 @@ def gate_pairs(total):
 def sum_products(
     operands, start, end, SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr,
+    CODE_TYPE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     total = tl.full((COLUMNS, ROWS), 0, SUM)
     if TMA and GATED:
@@ -113,21 +140,31 @@ def sum_products(
             left, right = weight.load([first_column, depth]), x.load([first_row, depth]).T
             total = tl.dot(left, right, total, out_dtype=SUM)
     else:
-        weight_rows, x_rows, has_row = operands
+        weights, x_rows, has_row = operands
+        DTYPE: tl.constexpr = x_rows.dtype.element_ty
         for stage in range(start, end, STEP * STEPS):
             for step in tl.static_range(STEPS):
-                depths = stage + step * STEP + tl.arange(0, STEP)
-                left = tl.load(weight_rows + depths[None, :], depths[None, :] < end, other=0)
-                right = tl.load(x_rows + depths[:, None], has_row & (depths[:, None] < end), 0)
+                depth = stage + step * STEP
+                left = load_weights(weights, depth, end, STEP, DTYPE, CODE_TYPE, GROUP)
+                depths = depth + tl.arange(0, STEP)[:, None]
+                right = tl.load(x_rows + depths, has_row & (depths < end), 0)
                 total = tl.dot(left, right, total, input_precision="ieee", out_dtype=SUM)
     return total
 
 
 @triton.jit
-def _scale_and_bias(total, rows, has_row, columns, bias, has_bias, scales, row_scales):
+def scale_sums(total, rows, has_row, columns, scales, row_scales):
+    """Apply the scales that hold for all of K."""
+    if row_scales is not None:
+        total = total.to(tl.float32) * tl.load(row_scales + rows, has_row, other=0.0)
     if scales is not None:
-        row_scale = tl.load(row_scales + rows, has_row, other=0.0)
-        total = total.to(tl.float32) * row_scale * tl.load(scales + columns)
+        total *= tl.load(scales + columns).to(tl.float32)
+    return total
+
+
+@triton.jit
+def _scale_and_bias(total, rows, has_row, columns, bias, has_bias, scales, row_scales):
+    total = scale_sums(total, rows, has_row, columns, scales, row_scales)
     return total + tl.load(bias + columns, (columns >= 0) & (has_bias != 0), other=0.0)
 
 
@@ -142,9 +179,10 @@ def _store(targets, total, mask, accumulate):
 
 @triton.jit
 def _compute_tile(
-    tile, x, weight, out, epilogue, accumulate, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, STEPS: tl.constexpr, LOOPS_OVER_PARTS: tl.constexpr, TMA: tl.constexpr,
-    GATED: tl.constexpr, QUANTIZED: tl.constexpr,
+    tile, x, weight, group_scales, zero_points, out, epilogue, accumulate, sizes,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr,
+    LOOPS_OVER_PARTS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr,
+    QUANTIZED: tl.constexpr, CODE_TYPE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     SUM: tl.constexpr = tl.int32 if QUANTIZED else tl.float32
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
@@ -158,17 +196,22 @@ def _compute_tile(
     if TMA:
         operands = weight, x, (first_column, first_row, n)
     else:
-        operands = weight + columns.to(tl.int64) * k, x + rows.to(tl.int64) * k, rows < num_rows
+        weights = locate_weights(weight, group_scales, zero_points, columns, k, CODE_TYPE, GROUP)
+        operands = weights, x + rows.to(tl.int64) * k, rows < num_rows
 
     if LOOPS_OVER_PARTS:
         total = tl.full((COLUMNS, ROWS), 0, SUM)
         for start in range(0, k, part_length):
             end = tl.minimum(start + part_length, k)
-            total += sum_products(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+            total += sum_products(
+                operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED, CODE_TYPE, GROUP
+            )
     else:
         start = tl.program_id(1) * part_length
         end = tl.minimum(start + part_length, k)
-        total = sum_products(operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED)
+        total = sum_products(
+            operands, start, end, SUM, ROWS, COLUMNS, STEP, STEPS, TMA, GATED, CODE_TYPE, GROUP
+        )
     if out.dtype.element_ty != tl.int32:
         total = _scale_and_bias(total, rows, rows < num_rows, columns, *epilogue)
     if GATED:
@@ -185,31 +228,32 @@ def _compute_tile(
     ]
 )
 def matmul_kernel(
-    x, weight, out, bias, has_bias, scales, row_scales, accumulate,
+    x, weight, group_scales, zero_points, out, bias, has_bias, scales, row_scales, accumulate,
     num_tiles, num_rows, n_units, k_units, part_steps,
     N_UNIT: tl.constexpr, K_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, LOOPS_OVER_PARTS: tl.constexpr, TMA: tl.constexpr,
-    GATED: tl.constexpr, PERSISTENT: tl.constexpr,
+    GATED: tl.constexpr, PERSISTENT: tl.constexpr, CODE_TYPE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """The grid is (programs, parts), and `out` is [parts, rows, n].
 
     Each size is passed as a count of constant units. That tells the compiler its alignment, and one
     binary still serves many shapes.
     """
-    QUANTIZED: tl.constexpr = scales is not None
+    QUANTIZED: tl.constexpr = row_scales is not None
     sizes = num_rows, n_units * N_UNIT, k_units * K_UNIT, part_steps * STEP
     epilogue = bias, has_bias, scales, row_scales
     if PERSISTENT:
         # Flattening lets a tile's first loads overlap with the previous tile's stores.
         for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
             _compute_tile(
-                tile, x, weight, out, epilogue, accumulate, sizes,
-                ROWS, COLUMNS, STEP, STEPS, LOOPS_OVER_PARTS, TMA, GATED, QUANTIZED,
+                tile, x, weight, group_scales, zero_points, out, epilogue, accumulate, sizes, ROWS,
+                COLUMNS, STEP, STEPS, LOOPS_OVER_PARTS, TMA, GATED, QUANTIZED, CODE_TYPE, GROUP,
             )  # fmt: skip
     else:
         _compute_tile(
-            tl.program_id(0), x, weight, out, epilogue, accumulate, sizes,
-            ROWS, COLUMNS, STEP, STEPS, LOOPS_OVER_PARTS, TMA, GATED, QUANTIZED,
+            tl.program_id(0), x, weight, group_scales, zero_points, out, epilogue, accumulate,
+            sizes, ROWS, COLUMNS, STEP, STEPS, LOOPS_OVER_PARTS, TMA, GATED, QUANTIZED, CODE_TYPE,
+            GROUP,
         )  # fmt: skip
 
 
@@ -254,7 +298,7 @@ def matmul(
 
     split = tile.split_k or shape.output == "parts"
     sums = x.new_empty((shape.num_parts, num_rows, n), dtype=sum_dtype) if tile.split_k else out
-    step = step_length(k, shape.part_length, x.itemsize, tiles.matmul)
+    step = step_length(k, shape.part_length, x.itemsize, tiles.matmul, shape.scheme)
     n_unit, k_unit = math.gcd(n, 8), math.gcd(k, 16 // x.itemsize)
     outputs = tile.columns // 2 if gated else tile.columns
     programs = num_tiles = cdiv(num_rows, tile.rows) * cdiv(n, outputs)
@@ -264,17 +308,19 @@ def matmul(
     if tile.tma:
         describe = TensorDescriptor.from_tensor
         operands = describe(x, [tile.rows, step]), describe(matrix.data, [outputs, step])
+    group_scales, scales = split_scales(matrix)
     matmul_kernel[programs, shape.num_parts if split else 1](
-        *operands, sums, *_bias_arguments(None if split else matrix.bias, x),
-        matrix.scales, row_scales, int(residual is not None and not split),
+        *operands, group_scales, matrix.zero_points, sums,
+        *_bias_arguments(None if split else matrix.bias, x),
+        None if split else scales, row_scales, int(residual is not None and not split),
         num_tiles, num_rows, n // n_unit, k // k_unit, cdiv(shape.part_length, step),
         N_UNIT=n_unit, K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns, STEP=step,
         STEPS=tile.steps, LOOPS_OVER_PARTS=shape.num_parts > 1 and not split, TMA=tile.tma,
-        GATED=gated, PERSISTENT=tile.persistent, **tile.options,
+        GATED=gated, PERSISTENT=tile.persistent, **scheme_constants(shape.scheme), **tile.options,
     )  # fmt: skip
     if tile.split_k:
-        scales, accumulate = (matrix.scales, row_scales), residual is not None
-        add_parts(sums, matrix.bias, out, tiles.elementwise, scales, accumulate)
+        accumulate = residual is not None
+        add_parts(sums, matrix.bias, out, tiles.elementwise, (scales, row_scales), accumulate)
     return out
 
 

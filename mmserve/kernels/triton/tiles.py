@@ -14,6 +14,7 @@ import triton
 _SHARED_MEMORY = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _USUAL_SHARED_MEMORY = 99  # sm_86, sm_89 and sm_120
 _STEP_BYTES = 128
+_QUANTIZED_STEP_BYTES = 80  # at most: 8-bit codes, and the scales and zero points of two groups
 _TMA_BYTES = 16 * 1024  # of shared memory beside the stages, for barriers and alignment
 
 
@@ -63,6 +64,8 @@ class MatmulTiles:
     # These two set the order of the sums.
     step_bytes: int = _STEP_BYTES  # the bytes of one row that each `tl.dot` takes
     deep: int = 6144  # from this many input features, K is summed in parts
+    # The candidates for weights that are unpacked in registers, if those have their own.
+    weight_only: tuple[Tile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -107,12 +110,29 @@ class ExpertTiles:
 
 
 @dataclass(frozen=True)
+class LoraTiles:
+    """One pair of tiles serves every batch, so none of this is tuned."""
+
+    shrink: Tile  # rows by ranks, which must be whole steps of the rank
+    expand: Tile  # rows by outputs
+    # These four set the order of the sums.
+    step: int = 64  # the input features that each `tl.dot` of shrink takes
+    rank_step: int = 32  # the ranks that each `tl.dot` of expand takes
+    split: int = 512  # K is cut into splits of about this length,
+    max_splits: int = 16  # or into this many longer ones
+    # These two only divide the work, and change no bit.
+    split_rows: int = 1024  # up to this many rows, each split has a program of its own
+    programs: int = 2048  # with fewer programs than this, several share a tile's adapters
+
+
+@dataclass(frozen=True)
 class Tiles:
     matmul: MatmulTiles
     attention: AttentionTiles
     window: WindowTiles
     recurrence: RecurrenceTiles
     experts: ExpertTiles
+    lora: LoraTiles
     norm: Tile  # always takes whole rows
     quantize: Tile  # always takes whole rows
     rotary: Tile  # (token, head) pairs; always takes whole heads
@@ -128,7 +148,7 @@ class Tiles:
     def without_candidates(self) -> "Tiles":
         return replace(
             self,
-            matmul=replace(self.matmul, candidates=()),
+            matmul=replace(self.matmul, candidates=(), weight_only=()),
             attention=replace(self.attention, candidates=(), wide=self.attention.wide[:1]),
             window=replace(self.window, candidates=()),
             recurrence=replace(self.recurrence, candidates=()),
@@ -158,18 +178,24 @@ def gpu_tiles(dtype: torch.dtype, capability: int = 90, multiprocessors: int = 1
         attention = AttentionTiles(Tile(16, 32), merge, wide=(Tile(16, 16, warps=8),))
         window = WindowTiles(Tile(16, 32))
         experts = ExpertTiles(matmul.reference, matmul.candidates)
+        lora = LoraTiles(Tile(16, 32, stages=2), Tile(16, 128), step=32)
     else:
-        matmul = MatmulTiles(Tile(64, 128, stages=4), _matmul_candidates(capability))
+        own = _weight_only_candidates(capability)
+        matmul = MatmulTiles(
+            Tile(64, 128, stages=4), _matmul_candidates(capability), weight_only=own
+        )
         reference, wide = Tile(64, 64, stages=3), _wide_attention_tiles(capability)
         attention = AttentionTiles(reference, merge, _attention_candidates(capability), wide=wide)
         window = WindowTiles(Tile(128, 64, stages=3), (Tile(64, 64), Tile(128, 64, 8, stages=3)))
         experts = ExpertTiles(matmul.reference, _EXPERT_CANDIDATES)
+        lora = LoraTiles(Tile(32, 64, stages=4), Tile(32, 128))
     return Tiles(
         matmul=replace(matmul, multiprocessors=multiprocessors),
         attention=attention,
         window=window,
         recurrence=RecurrenceTiles(Tile(256, 8, warps=1, stages=4), _RECURRENCE_CANDIDATES),
         experts=experts,
+        lora=lora,
         norm=Tile(1, 0, warps=8),
         quantize=Tile(1, 0, warps=16),
         rotary=Tile(16, 0),
@@ -196,16 +222,31 @@ def _matmul_candidates(capability: int) -> tuple[Tile, ...]:
         Tile(256, 128, warps=8, stages=3, tma=has_tma),
         Tile(128, 256, warps=8, stages=3, tma=has_tma, persistent=has_tma),
     ]
+    return tuple(tile for tile in tiles if _fits(tile, capability, _STEP_BYTES))
 
-    def fits(tile: Tile) -> bool:
-        keeps_a_stage_in_registers = capability not in (90, 100, 103) and not tile.persistent
-        buffers = tile.stages - keeps_a_stage_in_registers
-        needed = buffers * tile.steps * (tile.rows + tile.columns) * _STEP_BYTES
-        # A persistent program stores one tile's results while it loads the next one's inputs.
-        needed += 2 * tile.rows * tile.columns if tile.persistent else tile.tma * _TMA_BYTES
-        return needed <= shared_memory(capability)
 
-    return tuple(filter(fits, tiles))
+def _weight_only_candidates(capability: int) -> tuple[Tile, ...]:
+    # A step's weights are few bytes, so the small tiles take more steps or more outputs at once.
+    small = [
+        Tile(16, 64, stages=4, steps=4),
+        Tile(16, 128, warps=8, stages=4, steps=2),
+        Tile(32, 64, stages=4, steps=2),
+    ]
+    tiles = [*small, Tile(64, 64, stages=4)]
+    tiles += [replace(tile, split_k=True) for tile in (*small, Tile(64, 128, stages=4))]
+    # Weights are unpacked once for each tile of rows, so the large tiles grow in rows.
+    tiles += [Tile(128, 128, warps=8, stages=3), Tile(256, 128, warps=8, stages=3)]
+    return tuple(tile for tile in tiles if _fits(tile, capability, _QUANTIZED_STEP_BYTES))
+
+
+def _fits(tile: Tile, capability: int, weight_bytes: int) -> bool:
+    """Whether a matmul's stages fit in shared memory, at these bytes for one output's step."""
+    keeps_a_stage_in_registers = capability not in (90, 100, 103) and not tile.persistent
+    buffers = tile.stages - keeps_a_stage_in_registers
+    needed = buffers * tile.steps * (tile.rows * _STEP_BYTES + tile.columns * weight_bytes)
+    # A persistent program stores one tile's results while it loads the next one's inputs.
+    needed += 2 * tile.rows * tile.columns if tile.persistent else tile.tma * _TMA_BYTES
+    return needed <= shared_memory(capability)
 
 
 def _attention_candidates(capability: int) -> tuple[Tile, ...]:
@@ -241,6 +282,7 @@ INTERPRETER_TILES = Tiles(
     window=WindowTiles(Tile(256, 256)),
     recurrence=RecurrenceTiles(Tile(256, 2048), sequences=1),
     experts=ExpertTiles(Tile(64, 512)),
+    lora=LoraTiles(Tile(64, 64), Tile(64, 512), step=256, rank_step=64, programs=1),
     norm=Tile(64, 0),
     quantize=Tile(64, 0),
     rotary=Tile(512, 0),

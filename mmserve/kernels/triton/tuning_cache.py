@@ -67,7 +67,10 @@ class TuningCache:
             logger.warning("cannot keep the tuning (set MMSERVE_CACHE_DIR): %s", error)
 
     def _key(self, shape: KernelShape) -> dict[str, Any]:
-        return self._setup | {"kernel": type(shape).__name__, "shape": shape._asdict()}
+        sizes = shape._asdict()
+        if scheme := sizes.get("scheme"):
+            sizes["scheme"] = str(scheme)  # JSON cannot hold its dtype
+        return self._setup | {"kernel": type(shape).__name__, "shape": sizes}
 
     def _file(self, shape: KernelShape) -> Path:
         digest = hashlib.sha256(json.dumps(self._key(shape)).encode()).hexdigest()

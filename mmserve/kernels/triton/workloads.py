@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmserve.config import PAGE_SIZE, DeltaNetConfig
 from mmserve.kernels.interface import READ, STATE_COLUMNS, WRITE, AttentionBatch, Experts, Matrix
+from mmserve.kernels.quantized import MIDDLE_CODES, QuantizedWeight, Scheme
 from mmserve.kernels.triton.attention import AttentionShape
 from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.choices import KernelShape
@@ -53,22 +54,42 @@ class Workload(ABC):
     def _range(self, *arguments: int) -> Tensor:
         return torch.arange(*arguments, dtype=torch.int32, device=self._kernels.device)
 
-    def _operands(self, rows: int, n: int, k: int, quantized: bool) -> tuple[Tensor, Matrix]:
+    def _operands(
+        self, rows: int, n: int, shape: MatmulShape | ExpertsShape
+    ) -> tuple[Tensor, Matrix]:
         """Every other row's products cancel in pairs. Its results are then nothing but rounding
         errors, which show a change in the order of a sum even after they are rounded to 16 bits.
         """
+        k, half = shape.in_features, shape.in_features // 2
         # Large enough that the errors do not vanish in float16.
-        weight, x = self._normal(n, k, std=32), self._normal(rows, k, std=32)
-        half = k // 2
-        weight[:, k - half :] = weight[:, :half].flip(1)
+        x = self._normal(rows, k, std=32)
         x[::2, half:] = 0
         x[::2, k - half :] = -x[::2, :half].flip(1)
         x[1::2] *= 2**-10 * k**-0.5
-        scales = None
-        if quantized:
+        if shape.scheme:
+            return x, self._kernels.pack(self._quantized_weight(n, k, shape.scheme))
+        weight, scales = _mirror(self._normal(n, k, std=32)), None
+        if shape.quantized:
             weight = weight.clamp_(-127, 127).to(torch.int8)
             scales = torch.ones(n, device=self._kernels.device)
         return x, Matrix(weight, None, n, k, scales)
+
+    def _quantized_weight(self, n: int, k: int, scheme: Scheme) -> QuantizedWeight:
+        """An output's groups share a scale and a zero point, or its products would not cancel."""
+        middle, groups = MIDDLE_CODES[scheme.code_type], scheme.num_groups(k)
+        codes = torch.empty((n, k), dtype=torch.uint8, device=self._kernels.device)
+        # fp8's codes are the positive ones below NaN.
+        _mirror(codes.random_(2 * middle or 0x7F, generator=self._generator))
+        scales = self._normal(n, 1, std=64 / (middle or 128)).to(scheme.scale_dtype)
+        zero_points = codes[:, :1].expand(n, groups) if scheme.has_zero_points else None
+        return QuantizedWeight(scheme, codes, scales.expand(n, groups), zero_points)
+
+
+def _mirror(weight: Tensor) -> Tensor:
+    """Make each row's second half the reverse of its first, in place."""
+    k = weight.shape[1]
+    weight[:, k - k // 2 :] = weight[:, : k // 2].flip(1)
+    return weight
 
 
 class _Matmul(Workload):
@@ -76,10 +97,12 @@ class _Matmul(Workload):
 
     def __init__(self, kernels: TritonKernels, shape: MatmulShape, largest: int) -> None:
         super().__init__(kernels)
-        tiles, (n, k) = kernels.tiles.matmul, shape[:2]
+        tiles = kernels.tiles.matmul
         self.shape, self.reference, self.candidates = shape, tiles.reference, tiles.candidates
+        if shape.scheme and tiles.weight_only:
+            self.candidates = tiles.weight_only
         self.sizes = MATMUL_ROWS[: bisect_left(MATMUL_ROWS, largest) + 1]
-        self._x, self._matrix = self._operands(self.sizes[-1], n, k, shape.quantized)
+        self._x, self._matrix = self._operands(self.sizes[-1], shape.out_features, shape)
 
     def prepare(self, size: int) -> Callable[[], Tensor]:
         kernels = self._kernels
@@ -174,12 +197,12 @@ class _Experts(Workload):
 
     def __init__(self, kernels: TritonKernels, shape: ExpertsShape, largest: int) -> None:
         super().__init__(kernels)
-        tiles, (count, per_row, n, k) = kernels.tiles.experts, shape[:4]
+        tiles, (count, per_row, n) = kernels.tiles.experts, shape[:3]
         self.shape, self.reference, self.candidates = shape, tiles.reference, tiles.candidates
         self.sizes = EXPERT_ROWS[: bisect_left(EXPERT_ROWS, largest) + 1]
         self._inputs_per_row = 1 if shape.output == "gated" else per_row
         inputs = self.sizes[-1] * self._inputs_per_row
-        self._x, matrix = self._operands(inputs, count * n, k, shape.quantized)
+        self._x, matrix = self._operands(inputs, count * n, shape)
         self._experts = Experts(matrix, count, n)
         self._logits = self._normal(self.sizes[-1], count).float()
 
