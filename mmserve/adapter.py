@@ -1,6 +1,7 @@
 """A LoRA adapter, as plain data that travels to the engine, its ranks and its replicas."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,3 +22,7 @@ class LoraModule:
 class Adapter:
     digest: bytes  # of its contents. Caches and slots go by this, since a name can be loaded again.
     modules: dict[str, LoraModule] = field(compare=False, repr=False)  # by the loader's names
+
+    @cached_property
+    def changes_tower(self) -> bool:
+        return any(not name.startswith("layers.") for name in self.modules)

@@ -285,6 +285,27 @@ class VisionConfig:
 
 
 @dataclass(frozen=True)
+class QuantizationGroup:
+    """Layers that a checkpoint's config says are quantised alike."""
+
+    code_type: str  # int4, int8 or fp8
+    block: tuple[int, int]  # the outputs and the inputs that share a scale; 0 for all of them
+    has_zero_points: bool
+    targets: tuple[str, ...]  # regular expressions, matched at the start of a layer's stored name
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """A layer's own tensors show whether and how it is quantised. Only where there are none, as
+    with random weights, does the first group that targets it say so.
+    """
+
+    method: str  # fp8, awq, gptq, gptq_v2 or compressed-tensors
+    groups: tuple[QuantizationGroup, ...]
+    ignored: tuple[str, ...] = ()  # like `targets`
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     path: Path  # a local folder
     family: str  # transformers' model_type
@@ -293,3 +314,4 @@ class ModelConfig:
     vision: VisionConfig | None
     eos_token_ids: frozenset[int]
     default_sampling: dict[str, Any]  # its temperature, top_p, top_k and repetition_penalty
+    quantization: QuantizationConfig | None = None

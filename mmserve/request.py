@@ -11,6 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from mmserve.adapter import NO_ADAPTER
+
 MAX_STOP_LENGTH = 1024
 
 Modality = Literal["image"]
@@ -173,6 +175,7 @@ class MediaSpan:
     pixels: NDArray[np.uint8]  # resized and not yet normalised, in the tower's own layout
     grid: tuple[int, int, int]  # time, height and width in patches; an image's time is 1
     modality: Modality = "image"
+    adapter_slot: int = NO_ADAPTER  # The scheduler sets it, if an adapter changes the tower.
 
     @property
     def end(self) -> int:
@@ -351,6 +354,7 @@ class Usage:
 
 OUT_OF_MEMORY = "the GPU ran out of memory while it ran this request"
 NAN_LOGITS = "the model's logits are not numbers: check its weights and --dtype"
+PAUSED = "the answer was aborted by a pause of the server: send the request again"
 
 
 @dataclass(slots=True)
@@ -363,7 +367,7 @@ class Delta:
     tokens: list[Token]
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-    problem: str = ""  # with "abort": OUT_OF_MEMORY, NAN_LOGITS, or the request's own fault
+    problem: str = ""  # with "abort": one of the three above, or the request's own fault
     num_choices: int = 1  # one abort ends all the choices from `index` on that never started
 
     @property
@@ -373,7 +377,7 @@ class Delta:
     @property
     def error(self) -> Exception:
         """The exception to raise in a caller that is still waiting for an aborted choice."""
-        if self.problem in ("", OUT_OF_MEMORY, NAN_LOGITS):
+        if self.problem in ("", OUT_OF_MEMORY, NAN_LOGITS, PAUSED):
             return EngineError(self.problem or "the request was aborted")
         return RequestError(self.problem)
 

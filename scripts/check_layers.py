@@ -16,7 +16,8 @@ ROWS = [
     ["layers", "sampling", "grammar", "scheduler"],
     ["loading"],
     ["kernels", "distributed", "finish"],
-    ["config", "request", "adapter", "bounded_cache"],
+    ["config", "request", "bounded_cache"],
+    ["adapter"],
 ]
 WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter"}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}

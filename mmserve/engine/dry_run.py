@@ -23,7 +23,9 @@ from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.launches import launches_skipped
 from mmserve.kernels.triton.matmul import MAX_SPLIT_K_BYTES
 from mmserve.kernels.triton.tiles import Tiles
-from mmserve.loading.weights import MetaWeights
+from mmserve.loading.folder import has_weights
+from mmserve.loading.weights import MetaWeights, Weights
+from mmserve.models.checkpoint import open_weights
 from mmserve.runner.grammar_walk import MAX_ROWS_RESAMPLED
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.loading import build_model
@@ -49,9 +51,11 @@ class DryRun:
         self._options, self._budget, self._counter = options, budget, AllocationCounter()
         kernels = TritonKernels(torch.device("meta"), dtype, tiles)
         self.kernel_shapes = kernels.choices.launched
+        config, shapes = _weight_shapes(config, options)
         with self._measure() as weights:
-            self._model = model = build_model(config, options, ranks, kernels, MetaWeights())
-        self.weight_bytes, self.page_bytes = weights.kept, page_bytes(model)
+            self._model = model = build_model(config, options, ranks, kernels, shapes)
+        self.adapter_bytes = model.adapters.num_bytes if model.adapters else 0
+        self.weight_bytes, self.page_bytes = weights.kept - self.adapter_bytes, page_bytes(model)
         self.state_bytes = state_bytes(model)
         self._state_sizes = state_sizes(model, options, budget, num_states=0)
         self.longest_context = options.max_model_len or config.decoder.max_positions
@@ -137,6 +141,13 @@ class DryRun:
         tokens += (self._model.ranks.size - 1) * largest.tower_tokens
         num_embeds = 1 + len(config.vision.deepstack_layers)
         return tokens * num_embeds * config.decoder.hidden_size * self._itemsize
+
+
+def _weight_shapes(config: ModelConfig, options: EngineOptions) -> tuple[ModelConfig, Weights]:
+    """Which layers are quantised is read from the files' headers, if the files are there."""
+    if config.quantization and options.load_format != "dummy" and has_weights(config.path):
+        return open_weights(config, shapes_only=True)
+    return config, MetaWeights(config.quantization)
 
 
 class _PoolCapturer:

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 _CONTEXT_STEP = 256  # A context that has to be cut is cut to a multiple of this.
 _LATER_RUNTIME_BYTES = 128 * MIB  # an allowance for the kernels that CUDA loads on first use
 _ADVICE = (
-    "try quantization int8, a larger tensor_parallel_size or gpu_memory_utilization, or a lower "
-    "max_num_seqs, max_num_batched_tokens or max_pixels; `mmserve plan` shows where the memory goes"
+    "try quantization int8 or int4, a larger tensor_parallel_size or gpu_memory_utilization, or a "
+    "lower max_num_seqs, max_num_batched_tokens or max_pixels; `mmserve plan` shows where the "
+    "memory goes"
 )
 
 
@@ -43,6 +44,8 @@ def plan_memory(
         "runtime": runtime_bytes + _LATER_RUNTIME_BYTES,
         "weights": dry_run.weight_bytes,
     }
+    if options.enable_lora:
+        fixed["adapters"] = dry_run.adapter_bytes
 
     def what_fits(context: int) -> tuple[int, int]:
         """The pages and the recurrent states that fit, if no sequence is longer than this."""

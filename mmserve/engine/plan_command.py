@@ -24,6 +24,7 @@ _MEANINGS = {
     "reserve": "left alone by --gpu-memory-utilization",
     "runtime": "CUDA's context, kernels and libraries (an estimate)",
     "weights": "the decoder, the vision tower and any draft head",
+    "adapters": "--max-loras slots of --max-lora-rank",
     "tables": "each running sequence's tokens, pages and penalties, and a hybrid's drafts",
     "encoder_cache": "the latest images' embeddings",
     "graphs": "CUDA graphs and their buffers",

@@ -71,8 +71,12 @@ def run_largest_prefills(runner: Runner, model: Model, largest: LargestStep) -> 
         tree_config=tree_config,
         digests_to_drop=[image.digest for image in images],
     )
-    for _ in range(model.ranks.size if images else 1):  # Each rank encodes the image once.
-        runner.execute(step)
+    steps = [step]
+    if model.adapters and images:  # With an adapter, the tower runs other kernels.
+        steps.append(replace(step, images=[replace(images[0], adapter_slot=0)]))
+    for step in steps:
+        for _ in range(model.ranks.size if images else 1):  # Each rank encodes the image once.
+            runner.execute(step)
     # A batch of prefills alone uses a different attention kernel.
     runner.execute(SchedulerOutput(prefills=[replace(prefill, images=[]) for prefill in prefills]))
 

@@ -29,6 +29,7 @@ def make_scheduler_output(batch: ScheduledBatch, tree_config: DraftTreeConfig) -
         decode_snapshots=batch.decode_snapshots,
         tree_config=tree_config,
         digests_to_drop=batch.digests_to_drop,
+        adapter_loads=batch.adapter_loads,
     )
 
 
@@ -47,6 +48,7 @@ def _new_request(sequence: Sequence) -> NewRequest:
         settings,
         sequence.state_slot,
         sequence.snapshot_slot,
+        sequence.adapter_slot,
     )
 
 
@@ -68,7 +70,14 @@ def _prefill(chunk: PrefillChunk) -> Prefill:
             ImageChunk(image.digest, first - image.offset, last - image.offset, first - start)
         )
     return Prefill(
-        sequence.req_index, start, slots, positions, images, sequence.state_slot, chunk.snapshots
+        sequence.req_index,
+        start,
+        slots,
+        positions,
+        images,
+        sequence.state_slot,
+        chunk.snapshots,
+        sequence.adapter_slot,
     )
 
 

@@ -103,7 +103,7 @@ def _tune_and_plan(
     assert isinstance(kernels, TritonKernels)
     dry_run = DryRun(model.config, options, budget, model.ranks, kernels.dtype, kernels.tiles)
     tune(kernels, dry_run.kernel_shapes, device.name, device.time, quiet=model.ranks.rank > 0)
-    runtime_bytes = device.used_bytes() - dry_run.weight_bytes
+    runtime_bytes = device.used_bytes() - dry_run.weight_bytes - dry_run.adapter_bytes
     plan = plan_memory(dry_run, options, device.total_bytes, runtime_bytes)
     if plan.problem:
         raise ConfigError(plan.problem)

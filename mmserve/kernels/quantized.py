@@ -50,6 +50,21 @@ class QuantizedWeight:
             self.scheme, function(self.codes), function(self.scales), zero_points
         )
 
+    def dequantized(self) -> Tensor:
+        """In float32. Serving never does this."""
+        width = self.shape[-1]
+
+        def by_input(values: Tensor) -> Tensor:
+            return values.float().repeat_interleave(self.scheme.group_size or width, -1)[
+                ..., :width
+            ]
+
+        if self.scheme.code_type == "fp8":
+            return self.codes.view(torch.float8_e4m3fn).float() * by_input(self.scales)
+        middle = MIDDLE_CODES[self.scheme.code_type]
+        zero_points = middle if self.zero_points is None else by_input(self.zero_points)
+        return (self.codes.float() - zero_points) * by_input(self.scales)
+
     @staticmethod
     def combine(
         function: Callable[[list[Tensor]], Tensor], parts: Sequence["QuantizedWeight"]
@@ -65,3 +80,18 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def map_weight(function: Callable[[Tensor], Tensor], weight: Weight) -> Weight:
+    return weight.map(function) if isinstance(weight, QuantizedWeight) else function(weight)
+
+
+def scheme_of(weight: Weight) -> Scheme | None:
+    return weight.scheme if isinstance(weight, QuantizedWeight) else None
+
+
+def combine_weights(function: Callable[[list[Tensor]], Tensor], parts: Sequence[Weight]) -> Weight:
+    """The parts must have one scheme, or none."""
+    if quantized := [part for part in parts if isinstance(part, QuantizedWeight)]:
+        return QuantizedWeight.combine(function, quantized)
+    return function([part for part in parts if isinstance(part, Tensor)])

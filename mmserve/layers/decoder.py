@@ -37,7 +37,7 @@ class Decoder:
         self._layers = [make_layer(loader, config, i) for i in range(config.num_layers)]
         self._norm = loader.norm("norm", hidden, config.zero_centered_norms)
         lm_head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
-        self.lm_head = Linear(loader, lm_head, vocab, hidden)
+        self.lm_head = Linear(loader.for_heads(), lm_head, vocab, hidden)
         # Several ranks run eagerly, since their layers call torch's collectives between kernels.
         self.tape = None
         if isinstance(self._kernels, RecordsLayers) and loader.ranks.size == 1:

@@ -39,7 +39,8 @@ class DecoderLayer:
     mixer: Mixer
     cache_index: int
     feed_forward_norm: Tensor
-    feed_forward: Callable[[Tensor], Tensor]  # works on each token alone, as `Mlp` does
+    # It works on each token alone, as `Mlp` does, and is also given the tokens' adapter slots.
+    feed_forward: Callable[[Tensor, Tensor | None], Tensor]
 
     def __call__(
         self, residual: Tensor, x: Tensor, caches: CacheGroups, metadata: AttentionMetadata
@@ -51,7 +52,7 @@ class DecoderLayer:
         x = self.kernels.add_rms_norm(residual, x, self.mixer_norm, self.eps)
         x = self.mixer(x, caches, self.cache_index, metadata)
         x = self.kernels.add_rms_norm(residual, x, self.feed_forward_norm, self.eps)
-        return self.feed_forward(x)
+        return self.feed_forward(x, metadata.adapter_slots)
 
 
 # Builds the layer with the given index.

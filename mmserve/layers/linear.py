@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from mmserve.kernels.interface import SumsInParts
+from mmserve.layers.projection import Projection, Slots
 from mmserve.loading.loader import Loader
+from mmserve.loading.parts import Part
 
 _FEW_ROWS = 32  # up to this many, one large collective is faster than two small ones
 
@@ -14,7 +16,8 @@ class Embedding:
         self._shard_sizes = loader.ranks.split(width)
         table = loader.weights.get("embed_tokens.weight", vocab_size, width)
         dtype = min(table.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
-        self._table = loader.hold(table[:, loader.ranks.shard(self._shard_sizes)], dtype)
+        own = table[:, loader.ranks.shard(self._shard_sizes)]
+        self._table = loader.hold("embed_tokens", own, dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         columns = self._table.index_select(0, token_ids).to(self._dtype)
@@ -25,12 +28,12 @@ class Linear:
     def __init__(self, loader: Loader, name: str, out: int, width: int, bias: bool = False) -> None:
         self._kernels, self._ranks = loader.kernels, loader.ranks
         self._shard_sizes = loader.ranks.split(out)
-        self.matrix = loader.matrix(
-            {name: (out, loader.ranks.shard(self._shard_sizes))}, width, bias
-        )
+        part = Part(name, out, (width,), loader.ranks.shard(self._shard_sizes))
+        self._projection = Projection(loader, [part], bias)
+        (self.matrix,) = self._projection.matrices
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._ranks.gather(self._kernels.linear(x, self.matrix), self._shard_sizes)
+    def __call__(self, x: Tensor, slots: Slots = None) -> Tensor:
+        return self._ranks.gather(self._projection(x, slots), self._shard_sizes)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._ranks.gather(self._kernels.logits(x, self.matrix), self._shard_sizes)
@@ -50,16 +53,16 @@ class RowParallelLinear:
         shard = -(-width // self._part_length) // loader.ranks.size * self._part_length
         self.input_shard_sizes = [min(shard, width - start) for start in range(0, width, shard)]
         weight = loader.weights.get(f"{name}.weight", out, width)
-        self.matrix = loader.kernels.pack(weight[:, loader.ranks.shard(self.input_shard_sizes)])
-        loader.num_bytes += self.matrix.data.nbytes
+        self.matrix = loader.pack(name, weight[:, loader.ranks.shard(self.input_shard_sizes)])
         self._bias = loader.tensor(f"{name}.bias", out) if bias else None
 
     @staticmethod
     def is_cheaper(loader: Loader, out: int, width: int) -> bool:
         """Whether the ranks can own equal numbers of parts, and would then send fewer bytes."""
         kernels, size = loader.kernels, loader.ranks.size
-        # With int8, a row's scale needs the whole row.
-        if size == 1 or loader.quantize or not isinstance(kernels, SumsInParts):
+        # An adapter needs the whole row, as does int8's scale, and groups would not end with parts.
+        is_quantized = loader.rounding != "none" or loader.weights.quantization
+        if size == 1 or loader.adapters or is_quantized or not isinstance(kernels, SumsInParts):
             return False
         parts = -(-width // kernels.part_length(width))
         return parts % size == 0 and 4 * out * parts // size < width * kernels.dtype.itemsize

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from mmserve.config import DecoderConfig
 from mmserve.layers.mlp import Mlp
+from mmserve.layers.projection import Projection, Slots
 from mmserve.loading.expert_weights import ExpertWeights
 from mmserve.loading.loader import Loader
+from mmserve.loading.parts import Part
 
 
 class Moe:
@@ -21,15 +23,22 @@ class Moe:
         self._inner_sizes = ranks.split(moe.intermediate_size)
         self._hidden_sizes = ranks.split(hidden)
         weights = ExpertWeights(loader.weights, f"{prefix}.experts", moe, hidden)
-        self._gate_up = loader.experts(weights.gate_up(ranks.shard(self._inner_sizes)))
-        self._down = loader.experts(weights.down(ranks.shard(self._hidden_sizes)))
+        self._gate_up = loader.experts(
+            f"{prefix}.experts.gate_up_proj", weights.gate_up(ranks.shard(self._inner_sizes))
+        )
+        self._down = loader.experts(
+            f"{prefix}.experts.down_proj", weights.down(ranks.shard(self._hidden_sizes))
+        )
         self._shared = None
         if width := moe.shared_intermediate_size:
             sizes = replace(config, intermediate_size=width)
             self._shared = Mlp(loader, sizes, f"{prefix}.shared_expert")
-            self._shared_gate = loader.router(f"{prefix}.shared_expert_gate", 1, hidden)
+            self._shared_gate = Projection(
+                replace(loader, rounding="none"),
+                [Part(f"{prefix}.shared_expert_gate", 1, (hidden,))],
+            )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, slots: Slots = None) -> Tensor:
         kernels, ranks, k = self._kernels, self._ranks, self._config.experts_per_token
         routing = kernels.route(kernels.logits(x, self._router), k, self._config.normalize)
         gated = kernels.experts_silu_mul(x, routing, self._gate_up)
@@ -37,4 +46,4 @@ class Moe:
         out = ranks.gather(kernels.experts_sum(gated, routing, self._down), self._hidden_sizes)
         if not self._shared:
             return out
-        return kernels.sigmoid_mul(self._shared(x), kernels.linear(x, self._shared_gate), out)
+        return kernels.sigmoid_mul(self._shared(x, slots), self._shared_gate(x, slots), out)

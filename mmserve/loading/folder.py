@@ -50,6 +50,10 @@ def fetch_weights(model: str, folder: Path) -> None:
         download(model, sorted({*files, _SINGLE_FILE}), revision=folder.name)
 
 
+def has_weights(folder: Path) -> bool:
+    return all((folder / file).exists() for file in _weight_names(folder))
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Where two of these hold a tensor of one name, the later file counts."""
     if not (folder / _INDEX).exists():

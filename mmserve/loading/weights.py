@@ -4,22 +4,27 @@ import logging
 import math
 import re
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmserve.config import ConfigError
+from mmserve.config import ConfigError, QuantizationConfig
+from mmserve.kernels.quantized import QuantizedWeight, Weight
+from mmserve.loading.quantization_config import declared_scheme
+from mmserve.loading.quantized_formats import ACTIVATION_SCALES, FLOAT_TYPES, StoredLayer
+from mmserve.loading.rounding import round_weight
 
 logger = logging.getLogger("mmserve")
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
-_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_WEIGHT_KINDS = "weight", "weight_packed", "qweight"
 # Older releases of transformers saved these buffers, which follow from the config.
 _SAVED_BUFFERS = ("*rotary*.inv_freq", "*.position_ids")
 _MAX_NAMES_SHOWN = 6
@@ -30,15 +35,36 @@ def short_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-class Weights(Protocol):
+class Weights(ABC):
+    quantization: QuantizationConfig | None = None
+    on_read: Callable[[], object] | None = None  # for a progress bar
+
+    @abstractmethod
     def get(self, name: str, *shape: int) -> Tensor:
         """The host tensor of this name, in its stored type. It must have this shape.
 
         It may be a view of a file, which is read only where it is used: keep a copy, not the view.
         """
 
+    def linear(self, layer: str, out_features: int, *in_shape: int) -> Weight:
+        """A linear layer's [out, in] weights. A convolution's kernel is flattened."""
+        weight = self.get(f"{layer}.weight", out_features, *in_shape).flatten(1)
+        if not self.quantization or len(in_shape) > 1:
+            return weight
+        scheme = declared_scheme(self.quantization, layer, *in_shape)
+        return round_weight(weight, scheme) if scheme else weight
+
+    def fused_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Weight:
+        """[experts, out, in] weights from one tensor, which may be [experts, in, out]."""
+        count, out, width = shape
+        return self.get(name, count, width, out).mT if transposed else self.get(name, *shape)
+
     def stored_shape(self, name: str) -> torch.Size | None:
         """Tells layouts apart. None if no such tensor is stored, as with random weights."""
+        return None
+
+    def has_layer(self, layer: str) -> bool:
+        return any(self.stored_shape(f"{layer}.{kind}") for kind in _WEIGHT_KINDS)
 
 
 class _Entry(NamedTuple):
@@ -47,11 +73,18 @@ class _Entry(NamedTuple):
     read: Callable[[], Tensor]
 
 
-class StoredWeights:
+class StoredWeights(Weights):
     """The tensors of a model or a draft head, under the names that `rename` gives them."""
 
-    def __init__(self, files: Iterable[Path], rename: Callable[[str], str] = short_name) -> None:
+    def __init__(
+        self,
+        files: Iterable[Path],
+        rename: Callable[[str], str] = short_name,
+        quantization: QuantizationConfig | None = None,
+        shapes_only: bool = False,
+    ) -> None:
         """Where two files hold a tensor of one name, the later file counts."""
+        self.quantization, self._shapes_only = quantization, shapes_only
         self._entries: dict[str, _Entry] = {}
         self._read: set[_Entry] = set()
         for file in files:
@@ -79,28 +112,49 @@ class StoredWeights:
         return self.shape(name) if name in self else None
 
     def get(self, name: str, *shape: int) -> Tensor:
-        tensor = self.get_any(name, *shape)
-        if tensor.dtype not in _FLOAT_TYPES:
-            problem = f"is {tensor.dtype}: quantised checkpoints are not supported"
-            raise ConfigError(f"{self._entries[name].stored_name} {problem}")
-        return tensor
+        layer = name.removesuffix(".weight")
+        if name not in self and self.has_layer(layer):
+            raise self._quantised(layer)
+        if (tensor := self._take(name)).dtype not in FLOAT_TYPES:
+            raise self._quantised(f"{self._entries[name].stored_name} ({tensor.dtype})")
+        return self._checked(name, tensor, shape)
 
     def get_any(self, name: str, *shape: int) -> Tensor:
         """As `get`, but the tensor may also hold integers."""
-        entry = self._entry(name)
-        if (tensor := entry.read()).shape != shape:
+        return self._checked(name, self._take(name), shape)
+
+    def linear(self, layer: str, out_features: int, *in_shape: int) -> Weight:
+        def find(kind: str) -> Tensor | None:
+            return self._take(f"{layer}.{kind}") if f"{layer}.{kind}" in self else None
+
+        if self.quantization and len(in_shape) == 1:
+            stored = StoredLayer(layer, out_features, in_shape[0], self.quantization, find)
+            if weight := stored.read():
+                self._skip_zero_bias(f"{layer}.bias")
+                return weight
+        return self.get(f"{layer}.weight", out_features, *in_shape).flatten(1)
+
+    def fused_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Weight:
+        if not (self.quantization and f"{name}_scale_inv" in self):
+            return super().fused_experts(name, shape, transposed)
+        tensors = self._take(name), self._take(f"{name}_scale_inv")
+        if any(tensor.ndim != 3 or len(tensor) != shape[0] for tensor in tensors):
             raise ConfigError(
-                f"{entry.stored_name} has shape {list(tensor.shape)}, but the config calls for "
-                f"{list(shape)}"
+                f"{name} and its scales must be a matrix for each of {shape[0]} experts"
             )
-        self._read.add(entry)
-        return tensor
+        experts = []
+        for codes, scales in zip(*(t.mT if transposed else t for t in tensors), strict=True):
+            find = {"weight": codes, "weight_scale_inv": scales}.get
+            if not (weight := StoredLayer(name, *shape[1:], self.quantization, find).read()):
+                raise ConfigError(f"{name} has scales, but is not quantised")
+            experts.append(weight)
+        return QuantizedWeight.combine(torch.stack, experts)
 
     def check_all_read(self, unused: Iterable[str] = ()) -> None:
         """An unread tensor means that the model is not what its config says, so its answers would
         be wrong. `unused` has glob patterns of the names that are known to be of no use.
         """
-        patterns = (*_SAVED_BUFFERS, *unused)
+        patterns = (*_SAVED_BUFFERS, *unused, *(ACTIVATION_SCALES if self.quantization else ()))
         unread = [
             entry
             for name, entry in self._entries.items()
@@ -118,6 +172,31 @@ class StoredWeights:
                 f"the checkpoint in {self._folder} has {len(names)} tensor(s) that the model in "
                 f"its config.json does not use: {', '.join(names[:_MAX_NAMES_SHOWN])}{more}"
             )
+
+    def _take(self, name: str) -> Tensor:
+        entry = self._entry(name)
+        if entry not in self._read and self.on_read:
+            self.on_read()
+        self._read.add(entry)
+        return entry.read().to("meta") if self._shapes_only else entry.read()
+
+    def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if tensor.shape != shape:
+            raise ConfigError(
+                f"{self._entries[name].stored_name} has shape {list(tensor.shape)}, but the config "
+                f"calls for {list(shape)}"
+            )
+        return tensor
+
+    def _skip_zero_bias(self, name: str) -> None:
+        """AutoGPTQ gave every layer a bias, which is zero where the model has none."""
+        if name in self and not self._entries[name].read().any():
+            self._take(name)
+
+    def _quantised(self, name: str) -> ConfigError:
+        if self.quantization:
+            return ConfigError(f"{name} is quantised, which is supported only for linear layers")
+        return ConfigError(f"{name} is quantised, but its config.json has no quantization_config")
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
@@ -150,13 +229,16 @@ def _open_pickle(file: Path) -> dict[str, Callable[[], Tensor]]:
     return {name: partial(stored.__getitem__, name) for name in stored}
 
 
-class DummyWeights:
+class DummyWeights(Weights):
     """Seeded random weights, scaled so that activations stay finite."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, quantization: QuantizationConfig | None = None):
         self._device = "cuda" if device.type == "cuda" else "cpu"  # a host takes minutes for 7B
+        self.quantization = quantization
 
     def get(self, name: str, *shape: int) -> Tensor:
+        if self.on_read:
+            self.on_read()
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(shape, device=self._device).uniform_(-1, 1, generator=generator)
         if len(shape) > 1:
@@ -164,15 +246,12 @@ class DummyWeights:
             return values.mul_(math.prod(inputs) ** -0.5).bfloat16()
         return (values * 0.1 + name.endswith("weight")).bfloat16()
 
-    def stored_shape(self, name: str) -> None:
-        return None
 
-
-class MetaWeights:
+class MetaWeights(Weights):
     """Shapes without values, for planning memory."""
+
+    def __init__(self, quantization: QuantizationConfig | None = None) -> None:
+        self.quantization = quantization
 
     def get(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, device="meta")
-
-    def stored_shape(self, name: str) -> None:
-        return None

@@ -8,17 +8,20 @@ from mmserve.loading.weights import StoredWeights
 from mmserve.models.registry import all_families
 
 
-def open_weights(config: ModelConfig) -> tuple[ModelConfig, StoredWeights]:
+def open_weights(
+    config: ModelConfig, shapes_only: bool = False
+) -> tuple[ModelConfig, StoredWeights]:
     """The checkpoint's tensors, and its config as they correct it.
 
     As in transformers, a stored lm_head is used even if the config says tied. A PEFT merge that
     trained the head leaves that flag set. transformers also saves a fine-tune without the MTP head
     that its config names.
     """
-    weights = StoredWeights(weight_files(config.path), all_families()[config.family].tensor_name)
-    if config.decoder.tie_word_embeddings and "lm_head.weight" in weights:
-        # A saver that drops one of two tied tensors may have kept this one.
-        weights.alias("embed_tokens.weight", "lm_head.weight")
+    rename = all_families()[config.family].tensor_name
+    weights = StoredWeights(weight_files(config.path), rename, config.quantization, shapes_only)
+    if config.decoder.tie_word_embeddings and weights.has_layer("lm_head"):
+        if "lm_head.weight" in weights:  # A saver that drops one of two tied tensors may keep this.
+            weights.alias("embed_tokens.weight", "lm_head.weight")
         config = replace(config, decoder=replace(config.decoder, tie_word_embeddings=False))
     if config.decoder.has_mtp_head and not any(name.startswith("mtp.") for name in weights):
         config = replace(config, decoder=replace(config.decoder, has_mtp_head=False))

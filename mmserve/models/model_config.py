@@ -8,9 +8,11 @@ from mmserve.config import ConfigError, ModelConfig
 from mmserve.loading.eos_tokens import eos_token_ids
 from mmserve.loading.folder import fetch_weights, find_folder, read_json
 from mmserve.loading.generation_config import default_sampling
+from mmserve.loading.quantization_config import quantization_config
 from mmserve.loading.transformers_config import config_errors, parse_config
 from mmserve.models.family import Family, VisionFamily
 from mmserve.models.registry import find_text_family, servable_families
+from mmserve.request import excerpt
 
 
 def load_model_config(model: str, *, with_weights: bool = True) -> ModelConfig:
@@ -23,10 +25,36 @@ def load_model_config(model: str, *, with_weights: bool = True) -> ModelConfig:
     return config
 
 
+def check_same_model(config: ModelConfig, model: str) -> Path:
+    """The folder of other weights for a running model, which must have the same architecture.
+
+    A trainer's checkpoint often has no tokenizer or processor, so only config.json is compared.
+    """
+    new = load_model_config(model)
+    was, now = _architecture(config), _architecture(new)
+    if name := next((name for name in was | now if was.get(name) != now.get(name)), None):
+        raise ConfigError(
+            f"{model} is another model: its {name} is {excerpt(now.get(name))}, not "
+            f"{excerpt(was.get(name))}. That takes a restart"
+        )
+    return new.path
+
+
+def _architecture(config: ModelConfig) -> dict[str, Any]:
+    settings = {"model_type": config.family, **vars(config.decoder)}
+    settings["quant_method"] = config.quantization and config.quantization.method
+    del settings["tie_word_embeddings"], settings["has_mtp_head"]  # The tensors decide these.
+    if config.vision:
+        vision = vars(config.vision).items()
+        settings |= {f"vision {k}": v for k, v in vision if k not in ("pixel_mean", "pixel_std")}
+    return settings
+
+
 def _read_config(folder: Path) -> ModelConfig:
     settings = read_json(folder, "config.json")
     text_settings = settings.get("text_config") or settings
     family = _supported_family(settings, text_settings)
+    quantization = quantization_config(settings, text_settings)
     config = parse_config(settings)
     is_vlm = isinstance(family, VisionFamily)
     text_config = config.text_config if is_vlm else config
@@ -50,6 +78,7 @@ def _read_config(folder: Path) -> ModelConfig:
         vision=family.vision_config(config, folder) if isinstance(family, VisionFamily) else None,
         eos_token_ids=frozenset(i for i in eos_ids if 0 <= i < decoder.vocab_size),
         default_sampling=default_sampling(generation),
+        quantization=quantization,
     )
 
 
@@ -58,6 +87,4 @@ def _supported_family(settings: dict[str, Any], text_settings: dict[str, Any]) -
     supported = ", ".join(f"{name} ({family.title})" for name, family in families.items())
     if model_type not in families:
         raise ConfigError(f"model_type {model_type!r} is not supported; these are: {supported}")
-    if settings.get("quantization_config") or text_settings.get("quantization_config"):
-        raise ConfigError("quantised checkpoints are not supported: use the unquantised model")
     return families[model_type]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mmserve.config import DecoderConfig, ModelConfig, VisionConfig
-from mmserve.kernels.interface import Matrix
+from mmserve.layers.projection import Projection
 from mmserve.loading.loader import Loader
+from mmserve.loading.parts import Part
 from mmserve.loading.transformers_config import decoder_config
 from mmserve.models.family import TextFamily, VisionFamily
 from mmserve.vision.layers import BlockNames, LayerNorm, Merger, NormType, load_blocks
@@ -82,9 +83,9 @@ def block_names(up: tuple[str, ...], down: str) -> BlockNames:
     return BlockNames("visual.blocks", ("norm1", "norm2"), ("attn.qkv",), "attn.proj", up, down)
 
 
-def load_patch_embedding(loader: Loader, config: VisionConfig, bias: bool) -> Matrix:
-    shape = config.hidden_size, 3, config.temporal_patch_size, config.patch_size, config.patch_size
-    return loader.replicated_matrix(["visual.patch_embed.proj"], *shape, bias=bias)
+def load_patch_embedding(loader: Loader, config: VisionConfig, bias: bool) -> Projection:
+    shape = 3, config.temporal_patch_size, config.patch_size, config.patch_size
+    return Projection(loader, [Part("visual.patch_embed.proj", config.hidden_size, shape)], bias)
 
 
 def load_merger(loader: Loader, config: VisionConfig, output_size: int, norm: NormType) -> Merger:

@@ -87,8 +87,9 @@ class ImageEmbeddings(dict[bytes, Tensor]):
 
     def _batches(self, images: list[MediaSpan]) -> Iterator[list[MediaSpan]]:
         batch, patches = list[MediaSpan](), 0
-        for image in images:
-            if batch and patches + image.num_patches > self._patches_per_call:
+        for image in sorted(images, key=lambda image: image.adapter_slot):
+            is_full = patches + image.num_patches > self._patches_per_call
+            if batch and (is_full or image.adapter_slot != batch[0].adapter_slot):
                 yield batch
                 batch, patches = [], 0
             batch.append(image)

@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.distributed.ranks import SINGLE_RANK, Ranks
 from mmserve.kernels import load_kernels
 from mmserve.kernels.interface import Kernels
+from mmserve.kernels.quantized import Scheme
 from mmserve.layers.decoder import Decoder
-from mmserve.loading.loader import Loader
+from mmserve.loading.adapter_slots import AdapterSlots
+from mmserve.loading.holdings import Holdings
+from mmserve.loading.loader import Loader, Rounding
 from mmserve.loading.weights import DummyWeights, Weights
 from mmserve.models.checkpoint import check_all_read, open_weights
-from mmserve.models.registry import find_text_family, vision_family
+from mmserve.models.registry import all_families, find_text_family, vision_family
 from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head, MtpHead
 from mmserve.spec.head_files import bundled_head, find_head, mtp_head_config, read_head
 from mmserve.vision.tower import Tower
@@ -30,7 +32,16 @@ class Model:
     tower: Tower | None
     head: DraftHead | None
     ranks: Ranks = SINGLE_RANK
-    weight_bytes: dict[str, int] = field(default_factory=dict)  # that this rank holds, by part
+    holdings: dict[str, Holdings] = field(default_factory=dict)  # this rank's weights, by part
+    adapters: AdapterSlots | None = None
+
+    @property
+    def weight_bytes(self) -> dict[str, int]:
+        return {part: holdings.num_bytes for part, holdings in self.holdings.items()}
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        return {k: v for holdings in self.holdings.values() for k, v in holdings.schemes.items()}
 
 
 def kernels_for(options: EngineOptions) -> Kernels:
@@ -45,13 +56,14 @@ def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = SINGL
     total = len(stored) if stored else None
     style: dict[str, Any] = {"unit": " tensors", "mininterval": 0.5, "disable": ranks.rank > 0}
     with tqdm(desc="Loading weights", total=total, **style) as progress:
-        weights = _WeightsWithProgress(stored or DummyWeights(kernels.device), progress)
+        weights = stored or DummyWeights(kernels.device, config.quantization)
+        weights.on_read = progress.update
         try:
             model = build_model(config, options, ranks, kernels, weights)
         except torch.OutOfMemoryError as error:
             raise ConfigError(
-                "the GPU ran out of memory while loading the weights: try quantization int8 or a "
-                f"larger tensor_parallel_size, and see `mmserve plan`. {error}"
+                "the GPU ran out of memory while loading the weights: try quantization int8 or "
+                f"int4, or a larger tensor_parallel_size, and see `mmserve plan`. {error}"
             ) from None
     if stored:
         check_all_read(config, stored)
@@ -61,26 +73,39 @@ def load_model(config: ModelConfig, options: EngineOptions, ranks: Ranks = SINGL
 def build_model(
     config: ModelConfig, options: EngineOptions, ranks: Ranks, kernels: Kernels, weights: Weights
 ) -> Model:
-    loader = Loader(weights, kernels, ranks, quantize=options.quantization == "int8")
-    decoder = find_text_family(config.text_family).load_decoder(loader, config.decoder)
-    head, head_bytes = _load_head(config, options, decoder, loader)
-    tower, tower_loader = None, replace(loader, num_bytes=0)
-    if config.vision:
-        output_size = config.decoder.hidden_size
-        tower = vision_family(config).load_tower(tower_loader, config.vision, output_size)
-    sizes = {"decoder": loader.num_bytes, "draft head": head_bytes, "tower": tower_loader.num_bytes}
-    return Model(config, kernels, decoder, tower, head, ranks, sizes)
+    adapters = None
+    if options.enable_lora:
+        rename = all_families()[config.family].tensor_name
+        adapters = AdapterSlots(kernels, options.max_loras, options.max_lora_rank, rename)
+    loader = Loader(weights, kernels, ranks, cast(Rounding, options.quantization), adapters)
+    holdings = {part: Holdings() for part in ("decoder", "draft head", "tower")}
+    decoder = load_decoder(config, replace(loader, holdings=holdings["decoder"]))
+    head_loader = replace(loader.for_heads(), holdings=holdings["draft head"])
+    head = _load_head(config, options, decoder, head_loader)
+    tower = load_tower(config, replace(loader, holdings=holdings["tower"]))
+    return Model(config, kernels, decoder, tower, head, ranks, holdings, adapters)
+
+
+def load_decoder(config: ModelConfig, loader: Loader) -> Decoder:
+    return find_text_family(config.text_family).load_decoder(loader, config.decoder)
+
+
+def load_tower(config: ModelConfig, loader: Loader) -> Tower | None:
+    if not config.vision:
+        return None
+    if loader.rounding == "int4":  # A tower is bound by arithmetic, so it would only lose accuracy.
+        loader = replace(loader, rounding="none")
+    return vision_family(config).load_tower(loader, config.vision, config.decoder.hidden_size)
 
 
 def _load_head(
-    target: ModelConfig, options: EngineOptions, decoder: Decoder, target_loader: Loader
-) -> tuple[DraftHead | None, int]:
+    target: ModelConfig, options: EngineOptions, decoder: Decoder, loader: Loader
+) -> DraftHead | None:
     if options.draft in ("none", "ngram"):
-        return None, 0
+        return None
     if options.draft == "auto" and target.decoder.has_mtp_head:
-        loader = replace(target_loader, num_bytes=0)
         try:
-            return MtpHead(mtp_head_config(target, options), decoder, loader), loader.num_bytes
+            return MtpHead(mtp_head_config(target, options), decoder, loader)
         except ConfigError as error:
             raise ConfigError(f"cannot use the MTP head, so try draft ngram: {error}") from error
     try:
@@ -88,24 +113,11 @@ def _load_head(
             bundled_head(target) if options.draft == "auto" else find_head(options.draft)
         )
         if not folder:
-            return None, 0
+            return None
         config, weights = read_head(folder, target, options)
-        loader = replace(target_loader, weights=weights, num_bytes=0)
+        loader = replace(loader, weights=weights)
         head = (Eagle3Head if config.is_eagle3 else Eagle1Head)(config, weights, decoder, loader)
         weights.check_all_read(config.unused_tensors)
-        return head, loader.num_bytes
+        return head
     except ConfigError as error:
         raise ConfigError(f"cannot use the draft head {options.draft}: {error}") from error
-
-
-@dataclass
-class _WeightsWithProgress:
-    weights: Weights
-    progress: "tqdm[Any]"
-
-    def get(self, name: str, *shape: int) -> Tensor:
-        self.progress.update(self.progress.n != self.progress.total)  # a tied tensor is read twice
-        return self.weights.get(name, *shape)
-
-    def stored_shape(self, name: str) -> torch.Size | None:
-        return self.weights.stored_shape(name)

@@ -31,6 +31,7 @@ class PaddedBatches:
         embeds = zeros(num_embeds, max_tokens, config.hidden_size, dtype=model.kernels.dtype)
         cos_sin = zeros(max_tokens, config.rope.rotary_dim, dtype=torch.float32)
         slots, state_slots = zeros(max_tokens), zeros(max_tokens, STATE_COLUMNS)
+        adapter_slots = zeros(max_tokens)
         largest = AttentionBatch(
             query_starts=zeros(max_tokens + 1),
             req_indexes=zeros(max_tokens),
@@ -59,10 +60,11 @@ class PaddedBatches:
                 slots[:num_tokens],
                 attention,
                 state_slots[:num_tokens] if config.delta_net else None,
+                adapter_slots[:num_tokens] if model.adapters else None,
             )
             self._buckets.append(ForwardBatch(inputs_embeds, metadata, tuple(deepstack)))
-        slots.fill_(-1)
-        state_slots.fill_(-1)
+        for buffer in slots, state_slots, adapter_slots:
+            buffer.fill_(-1)
 
     def __iter__(self) -> Iterator[ForwardBatch]:
         """Each bucket, the largest first."""
@@ -82,9 +84,9 @@ class PaddedBatches:
             else:
                 buffer[:num_tokens] = values
         padded.metadata.cos_sin[:num_tokens] = batch.metadata.cos_sin
-        padded.metadata.slots.fill_(-1)[:num_tokens] = batch.metadata.slots
-        if padded.metadata.state_slots is not None and batch.metadata.state_slots is not None:
-            padded.metadata.state_slots.fill_(-1)[:num_tokens] = batch.metadata.state_slots
+        for name in "slots", "state_slots", "adapter_slots":
+            if (buffer := getattr(padded.metadata, name)) is not None:
+                buffer.fill_(-1)[:num_tokens] = getattr(batch.metadata, name)
         target.query_starts.fill_(num_tokens)[: len(source.query_starts)] = source.query_starts
         target.req_indexes[: len(source.req_indexes)] = source.req_indexes
         target.tree_starts[: len(source.tree_starts)] = source.tree_starts

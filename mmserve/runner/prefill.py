@@ -44,15 +44,22 @@ class ForwardBatch:
             paths=F.pad(b.paths, (0, 0, self.num_tokens, 0)),
             max_query_len=max(a.max_query_len, b.max_query_len),
         )
-        cos_sin = torch.cat([first.cos_sin, second.cos_sin])
-        slots, state_slots = torch.cat([first.slots, second.slots]), None
-        if first.state_slots is not None and second.state_slots is not None:
-            state_slots = torch.cat([first.state_slots, second.state_slots])
+        metadata = AttentionMetadata(
+            torch.cat([first.cos_sin, second.cos_sin]),
+            torch.cat([first.slots, second.slots]),
+            attention,
+            _cat_if_present(first.state_slots, second.state_slots),
+            _cat_if_present(first.adapter_slots, second.adapter_slots),
+        )
         return ForwardBatch(
             torch.cat([self.inputs_embeds, decodes.inputs_embeds]),
-            AttentionMetadata(cos_sin, slots, attention, state_slots),
+            metadata,
             tuple(F.pad(embeds, (0, 0, 0, decodes.num_tokens)) for embeds in self.deepstack),
         )
+
+
+def _cat_if_present(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return None if first is None or second is None else torch.cat([first, second])
 
 
 class PrefillBatch:
@@ -93,10 +100,15 @@ class PrefillBatch:
                 for target, part in zip(embeds, parts, strict=True):
                     target.narrow(0, start + image.offset, len(part)).copy_(part)
         cos_sin = rope.cos_sin(self._upload_joined([p.positions[:, 1:] for p in self._prefills]))
-        state_slots = None
+        state_slots = adapter_slots = None
         if model.decoder.delta_net:
             state_slots = self._upload(np.vstack([prefill_slots(p) for p in self._prefills]))
-        metadata = AttentionMetadata(cos_sin, self._slots, self._attention, state_slots)
+        if model.adapters:
+            slots = [prefill.adapter_slot for prefill in self._prefills]
+            adapter_slots = self._upload(np.repeat(slots, np.diff(self._starts)))
+        metadata = AttentionMetadata(
+            cos_sin, self._slots, self._attention, state_slots, adapter_slots
+        )
         return ForwardBatch(embeds[0], metadata, tuple(embeds[1:]))
 
     def accepted_tokens(self, inputs_embeds: Tensor, aux_hidden_states: Tensor) -> AcceptedTokens:

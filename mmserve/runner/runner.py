@@ -106,6 +106,9 @@ class Runner:
     @torch.inference_mode()
     def forward(self, step: SchedulerOutput) -> ForwardOutput:
         """Update the tables, then launch the image encoder, the drafter and the decoder."""
+        for slot, adapter in step.adapter_loads:
+            assert self._model.adapters
+            self._model.adapters.fill(slot, adapter)
         if step.new_requests:
             self.tables.add_requests(step.new_requests)
             self.sampler.add_requests({new.req_index: new.settings for new in step.new_requests})
@@ -240,11 +243,15 @@ class Runner:
                 trees = trees.trimmed()
         else:
             trees = Trees.chains(seqs.root_ids[:, None])
+        adapter_slots = None
+        if self._model.adapters:
+            adapter_slots = seqs.adapter_slots[:, None].expand_as(trees.depths).int().flatten()
         metadata = AttentionMetadata(
             self._rope.of_text((seqs.root_positions[:, None] + trees.depths).flatten()),
             seqs.slots[:, : trees.depths.shape[1]].contiguous().flatten(),
             self.tables.tree_attention(seqs, trees.depths, trees.paths, tree_config),
             self._states.decode_slots(seqs, trees.depths.shape[1]) if self._states else None,
+            adapter_slots,
         )
         inputs_embeds = self._model.decoder.embed(trees.token_ids.clamp(min=0).flatten())
         return seqs, trees, ForwardBatch(self._to_buffer("decode inputs", inputs_embeds), metadata)

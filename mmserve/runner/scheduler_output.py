@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from mmserve.adapter import NO_ADAPTER
 from mmserve.request import MediaSpan
 from mmserve.sampling.sampler import SamplerSettings
+from mmserve.scheduler.adapter_pool import AdapterLoad
 from mmserve.scheduler.encoder_cache import ImageSlice
 from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
 
@@ -24,6 +26,7 @@ class NewRequest:
     # For a hybrid model: the slot of its recurrent state, and of any snapshot to copy there.
     state_slot: int = -1
     snapshot_slot: int = -1
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Prefill:
     # For a hybrid model: its slot, and each snapshot to take, as a token's index and a slot.
     state_slot: int = -1
     snapshots: list[tuple[int, int]] = field(default_factory=list)
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass(frozen=True)
@@ -83,3 +87,4 @@ class SchedulerOutput:
     decode_snapshots: list[tuple[int, int, int]] = field(default_factory=list)
     tree_config: DraftTreeConfig = NO_DRAFT
     digests_to_drop: list[bytes] = field(default_factory=list)  # images to free after the step
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmserve.adapter import NO_ADAPTER
 from mmserve.config import PAGE_SIZE
 from mmserve.kernels.interface import AttentionBatch
 from mmserve.kernels.transfer import upload
@@ -34,6 +35,7 @@ class SeqState:
     max_depths: Tensor  # the deepest draft that stays within the token limit
     slots: Tensor  # int32 [sequences, 1 + lookahead]: the root's KV slot and those after it
     max_seq_len: int
+    adapter_slots: Tensor
 
 
 class RequestTables:
@@ -46,17 +48,18 @@ class RequestTables:
         self.max_length, self.device = width * PAGE_SIZE, device
         self.pages = torch.full((self.num_reqs, width), num_pages, dtype=torch.int32, device=device)
         self.token_ids = self.pages.new_zeros(self.num_reqs, self.max_length)
-        # The length, prompt length, longest allowed length and position offset of each sequence.
-        self._scalars = torch.zeros(4, self.num_reqs, dtype=torch.int64, device=device)
+        # Each sequence's length, prompt length, longest length, position offset and adapter slot.
+        self._scalars = torch.zeros(5, self.num_reqs, dtype=torch.int64, device=device)
         self._lengths = self._scalars[0].fill_(_DUMMY_LENGTH)
+        self._scalars[4].fill_(NO_ADAPTER)
 
     def add_requests(self, new_requests: list[NewRequest]) -> None:
         for new in new_requests:
             self.token_ids[new.req_index, : len(new.token_ids)] = upload(new.token_ids, self.device)
         req_indexes = upload([new.req_index for new in new_requests], self.device, np.int64)
         scalars = [
-            (len(new.token_ids), new.prompt_length, new.max_length, new.position_offset)
-            for new in new_requests
+            (len(r.token_ids), r.prompt_length, r.max_length, r.position_offset, r.adapter_slot)
+            for r in new_requests
         ]
         self._scalars.index_copy_(1, req_indexes, upload(scalars, self.device, np.int64).T)
 
@@ -65,7 +68,8 @@ class RequestTables:
         self.pages[req_indexes, page_indexes] = pages
 
     def read(self, req_indexes: Tensor, max_seq_len: int, num_lookahead_slots: int) -> SeqState:
-        lengths, prompt_lengths, max_lengths, offsets = self._scalars.index_select(1, req_indexes)
+        scalars = self._scalars.index_select(1, req_indexes)
+        lengths, prompt_lengths, max_lengths, offsets, adapter_slots = scalars
         roots = lengths - 1
         indexes = roots[:, None] + torch.arange(1 + num_lookahead_slots, device=self.device)
         pages = self.pages[req_indexes[:, None], indexes // PAGE_SIZE]
@@ -78,6 +82,7 @@ class RequestTables:
             max_depths=(max_lengths - lengths - 1).clamp_(min=0),
             slots=(pages * PAGE_SIZE + indexes % PAGE_SIZE).int(),
             max_seq_len=max_seq_len,
+            adapter_slots=adapter_slots,
         )
 
     def append(self, seqs: SeqState, token_ids: Tensor, num_new_tokens: Tensor) -> None:

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, field
 
+from mmserve.scheduler.adapter_pool import AdapterLoad
 from mmserve.scheduler.encoder_cache import EncoderBatch, EncoderLimits
 from mmserve.scheduler.sequence import Sequence
 from mmserve.scheduler.states import Snapshot, StateLimits
@@ -17,6 +18,7 @@ class SchedulerLimits:
     prefix_caching: bool = True
     max_decode_tokens: int = sys.maxsize  # in one step, drafts included
     states: StateLimits | None = None  # for a hybrid model
+    max_adapters: int = 0  # different ones among the running sequences
 
 
 @dataclass(frozen=True)
@@ -56,3 +58,4 @@ class ScheduledBatch:
     # The sequences whose prompt ends in this step, and which sample their first token.
     finished_prefills: list[Sequence] = field(default_factory=list)
     digests_to_drop: list[bytes] = field(default_factory=list)  # images to free after the step
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)

@@ -8,12 +8,13 @@ sequences are uncertain.
 
 import heapq
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from mmserve.config import PAGE_SIZE
+from mmserve.scheduler.adapter_pool import AdapterPool
 from mmserve.scheduler.batch import PrefillChunk, ScheduledBatch, SchedulerLimits, SpecBudget
 from mmserve.scheduler.encoder_cache import EncoderBatch, EncoderCache
 from mmserve.scheduler.fair_queue import FairQueue
@@ -67,6 +68,7 @@ class Scheduler:
         self.pool = PagePool(limits.num_pages)
         self.states = limits.states and StateManager(limits.states, limits.prefix_caching)
         self.encoder_cache = EncoderCache(limits.encoder)
+        self.adapters = AdapterPool(limits.max_adapters)
         self.waiting = FairQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.num_preemptions = 0
@@ -170,6 +172,7 @@ class Scheduler:
             self._requeue(sequence)
         for sequence in self.waiting:
             sequence.num_pending_tokens = 0
+        self.adapters.clear()
         self.reset_prefix_cache()
         self.abandon_images()
 
@@ -178,6 +181,8 @@ class Scheduler:
         self.pool.free(sequence.pages)
         if self.states:
             self.states.free(sequence)
+        if sequence.group.adapter:
+            self.adapters.release(sequence.adapter_slot)
         self._free_req_indexes.append(sequence.req_index)
         self._num_running[sequence.client_id] -= 1
         if not self._num_running[sequence.client_id]:
@@ -246,6 +251,7 @@ class Scheduler:
         if self.states:
             producers |= {self.states.fork_key(s): s for s in prefills}
         state = _PrefillState(batch, spec, producers)
+        self.adapters.start_step()
         queued = takewhile(lambda _: state.is_admitting, self.waiting.in_order())
         for sequence in heapq.merge(prefills, queued, key=_PRIORITY):
             if batch.token_budget <= 0:
@@ -268,6 +274,8 @@ class Scheduler:
                 self.encoder_cache.touch(image)
 
     def _admit(self, state: _PrefillState, sequence: Sequence) -> None:
+        if (adapter := sequence.group.adapter) and not self.adapters.admits(adapter):
+            return
         hit = self._lookup(sequence)
         # The keys of what it would compute first: a page, and a snapshot that its hit lacked.
         keys = [self._next_key(sequence, len(hit.pages))]
@@ -340,6 +348,8 @@ class Scheduler:
         if self.states:
             slots = self.states.allocate(sequence, hit.num_computed, len(hit.pages))
             sequence.state_slot, sequence.snapshot_slot = slots
+        if adapter := sequence.group.adapter:
+            sequence.adapter_slot = self.adapters.acquire(adapter, state.batch.adapter_loads)
         sequence.num_published_pages = len(hit.pages)
         sequence.num_shared_tokens = len(hit.pages) * PAGE_SIZE
         num_cached = hit.num_computed * PAGE_SIZE
@@ -390,8 +400,10 @@ class Scheduler:
         self, batch: ScheduledBatch, sequence: Sequence, start: int, end: int
     ) -> int:
         """Schedule the images in [start, end). Returns where the chunk must end to wait for one."""
-        sequence.awaited_image = None
+        sequence.awaited_image, adapter = None, sequence.group.adapter
         for image in sequence.images_in(start, end) if end > start else ():
+            if adapter and adapter.changes_tower:
+                image = replace(image, adapter_slot=sequence.adapter_slot)
             if not self.encoder_cache.schedule(image, batch.encoder):
                 sequence.awaited_image = image.digest
                 return max(start, image.offset)

@@ -6,9 +6,11 @@ import struct
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from mmserve.adapter import NO_ADAPTER, Adapter
 from mmserve.config import PAGE_SIZE
 from mmserve.finish import Finisher, StopCriteria
 from mmserve.request import MediaSpan, Request, SamplingParams, Token
@@ -35,13 +37,19 @@ class SequenceGroup:
     what is running and not `n`.
     """
 
-    def __init__(self, request: Request, shared: SharedParams) -> None:
-        self.request, self.shared = request, shared
+    def __init__(
+        self, request: Request, shared: SharedParams, adapter: Adapter | None = None
+    ) -> None:
+        if adapter and adapter.changes_tower:
+            request = _with_own_images(request, adapter)
+        self.request, self.shared, self.adapter = request, shared, adapter
         self.unfinished: list[Sequence] = []  # of those that have been created
         self.num_created = 0
         salt = request.cache_salt.encode(errors="surrogatepass")
         # The root of the hash chain, and then the keys of the prompt's full pages.
         self.page_keys = [hashlib.sha256(salt).digest()]
+        if adapter:
+            self.page_keys[0] = hashlib.sha256(self.page_keys[0] + adapter.digest).digest()
         # After the prompt, M-RoPE's three positions are all the token's index plus this.
         self.position_offset = 0
         if (positions := request.prompt.positions) is not None:
@@ -55,6 +63,15 @@ class SequenceGroup:
         self.unfinished.append(Sequence(self, self.num_created))
         self.num_created += 1
         return self.unfinished[-1]
+
+
+def _with_own_images(request: Request, adapter: Adapter) -> Request:
+    """The encoder cache must not share the embeddings that this adapter changes."""
+    images = tuple(
+        replace(image, digest=hashlib.sha256(image.digest + adapter.digest).digest())
+        for image in request.prompt.images
+    )
+    return replace(request, prompt=replace(request.prompt, images=images))
 
 
 class Sequence:
@@ -83,6 +100,7 @@ class Sequence:
         self.pages: list[int] = []
         # For a hybrid model: the slot of its recurrent state, and of the snapshot it starts from.
         self.state_slot = self.snapshot_slot = -1
+        self.adapter_slot = NO_ADAPTER
         self.num_shared_tokens = 0  # in pages from the prefix cache, which it never writes
         self.num_computed_tokens = 0  # Once it decodes, this lags by up to a page.
         self.num_published_pages = 0  # that have been offered to the prefix cache
@@ -114,7 +132,7 @@ class Sequence:
             yield images[i]
 
     def page_key(self, page: int) -> bytes:
-        """Hashes all that a full page's KV depends on: the salt, tokens and images to its end."""
+        """Hashes the salt, the adapter, and the tokens and images up to a full page's end."""
         prompt_keys, answer_keys = self.group.page_keys, self._answer_keys
         while (next_page := len(prompt_keys) - 1 + len(answer_keys)) <= page:
             start, end = next_page * PAGE_SIZE, (next_page + 1) * PAGE_SIZE

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import EngineOptions, ModelConfig
+from mmserve.kernels.quantized import QuantizedWeight
 from mmserve.loading.rope_config import rope_config
 from mmserve.loading.weights import DummyWeights
 from mmserve.models.checkpoint import open_weights
@@ -30,11 +31,15 @@ def new_head(
     device: torch.device,
 ) -> TrainableHead:
     is_dummy = options.load_format == "dummy"
-    target, weights = (target, DummyWeights(device)) if is_dummy else open_weights(target)
+    target, weights = (
+        (target, DummyWeights(device, target.quantization)) if is_dummy else open_weights(target)
+    )
     decoder = target.decoder
     shape = decoder.vocab_size, decoder.hidden_size
     embeddings = weights.get("embed_tokens.weight", *shape)
-    lm_head = embeddings if decoder.tie_word_embeddings else weights.get("lm_head.weight", *shape)
+    lm_head = embeddings if decoder.tie_word_embeddings else weights.linear("lm_head", *shape)
+    if isinstance(lm_head, QuantizedWeight):
+        lm_head = lm_head.dequantized()
 
     squares = [
         answer.features[answer.prompt_length :].float().square().mean(dim=0)

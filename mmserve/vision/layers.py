@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from mmserve.config import VisionConfig
-from mmserve.kernels.interface import Activation, AttendsInParts, Kernels, Matrix
+from mmserve.kernels.interface import Activation, AttendsInParts, Kernels
 from mmserve.kernels.transfer import upload
+from mmserve.layers.projection import Projection
 from mmserve.loading.loader import Loader
+from mmserve.loading.parts import Part
 from mmserve.vision.patches import Windows
 from mmserve.vision.slicing import Pieces, Slicer
 
@@ -24,9 +28,9 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def matmul_flops(*matrices: Matrix) -> int:
+def matmul_flops(*projections: Projection) -> int:
     """For one input row."""
-    return sum(2 * matrix.in_features * matrix.out_features for matrix in matrices)
+    return sum(2 * each.in_features * each.out_features for each in projections)
 
 
 def attention_flops(config: VisionConfig, num_pairs: int) -> int:
@@ -101,44 +105,45 @@ class Block:
         prefix, eps = f"{names.prefix}.{index}", config.norm_eps
         width, inner = config.hidden_size, config.intermediate_size
 
-        def matrix(
-            parts: tuple[str, ...], rows: int, columns: int, padding: tuple[int, int] = (0, 0)
-        ) -> Matrix:
-            layers = [f"{prefix}.{part}" for part in parts]
-            return loader.replicated_matrix(layers, rows, columns, padding=padding)
+        def projection(
+            layers: tuple[str, ...], rows: int, columns: int, **padding: Any
+        ) -> Projection:
+            parts = [Part(f"{prefix}.{layer}", rows, (columns,), **padding) for layer in layers]
+            return Projection(loader, parts, bias=True)
 
         self._kernels = loader.kernels
         self._num_heads = config.num_heads
         self._activation = None if len(names.up) == 2 else ACTIVATIONS[config.activation]
         self._attention_norm = norm(loader, f"{prefix}.{names.norms[0]}", width, eps)
-        self._qkv = matrix(names.qkv, 3 * width // len(names.qkv), width)
-        self._output = matrix((names.output,), width, width)
+        self._qkv = projection(names.qkv, 3 * width // len(names.qkv), width)
+        self._output = projection((names.output,), width, width)
         self._mlp_norm = norm(loader, f"{prefix}.{names.norms[1]}", width, eps)
-        self._up = matrix(names.up, inner, width, (-inner % _ALIGNMENT, 0))
-        self._down = matrix((names.down,), width, inner, (0, -inner % _ALIGNMENT))
+        self._up = projection(names.up, inner, width, more_outputs=-inner % _ALIGNMENT)
+        self._down = projection((names.down,), width, inner, more_inputs=-inner % _ALIGNMENT)
         self.flops_per_patch = matmul_flops(self._qkv, self._output, self._up, self._down)
 
-    def __call__(self, x: Tensor, attention: Attention, slicer: Slicer) -> Pieces[None]:
-        """Updates x in place."""
-        qkv = yield from slicer.map_rows(self._project, x, matmul_flops(self._qkv))
+    def __call__(self, x: Tensor, attention: Attention, slicer: Slicer, slot: int) -> Pieces[None]:
+        """Updates x in place. `slot` is that of the images' adapter."""
+        project = partial(self._project, slot=slot)
+        qkv = yield from slicer.map_rows(project, x, matmul_flops(self._qkv))
         attended = yield from attention(qkv.view(len(x), 3, self._num_heads, -1), slicer)
         del qkv
         for rows in slicer.split(len(x), flops := matmul_flops(self._output)):
-            self._kernels.add_linear(x[rows], attended[rows], self._output)
+            self._output.add_to(x[rows], attended[rows], slot)
             yield len(x[rows]) * flops
         del attended
         for rows in slicer.split(len(x), flops := matmul_flops(self._up, self._down)):
-            self._kernels.add_linear(x[rows], self._expand(x[rows]), self._down)
+            self._down.add_to(x[rows], self._expand(x[rows], slot), slot)
             yield len(x[rows]) * flops
 
-    def _project(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._attention_norm(x), self._qkv)
+    def _project(self, x: Tensor, slot: int) -> Tensor:
+        return self._qkv(self._attention_norm(x), slot)
 
-    def _expand(self, x: Tensor) -> Tensor:
-        kernels, normed = self._kernels, self._mlp_norm(x)
+    def _expand(self, x: Tensor, slot: int) -> Tensor:
+        normed = self._mlp_norm(x)
         if not self._activation:
-            return kernels.linear_silu_mul(normed, self._up)
-        return kernels.activate(kernels.linear(normed, self._up), self._activation)
+            return self._up.silu_mul(normed, slot)
+        return self._kernels.activate(self._up(normed, slot), self._activation)
 
 
 def load_blocks(
@@ -165,21 +170,21 @@ class Merger:
         self._kernels, self._norms = loader.kernels, norms
         width = config.hidden_size * config.merge_size**2
         sizes = [*[width] * len(layers), output_size]
-        self._matrices = [
-            loader.replicated_matrix([name], out_features, in_features, bias=bias)
+        self._layers = [
+            Projection(loader, [Part(name, out_features, (in_features,))], bias)
             for name, (in_features, out_features) in zip(layers, pairwise(sizes), strict=True)
         ]
-        self.flops_per_token = matmul_flops(*self._matrices)
+        self.flops_per_token = matmul_flops(*self._layers)
 
-    def __call__(self, x: Tensor, slicer: Slicer) -> Pieces[Tensor]:
-        by_token = x.view(-1, self._matrices[0].in_features)
-        return slicer.map_rows(self._merge, by_token, self.flops_per_token)
+    def __call__(self, x: Tensor, slicer: Slicer, slot: int) -> Pieces[Tensor]:
+        by_token = x.view(-1, self._layers[0].in_features)
+        return slicer.map_rows(partial(self._merge, slot=slot), by_token, self.flops_per_token)
 
-    def _merge(self, x: Tensor) -> Tensor:
-        first, *others = self._matrices
+    def _merge(self, x: Tensor, slot: int) -> Tensor:
+        first, *others = self._layers
         for norm in self._norms:
             x = norm(x)
-        x = self._kernels.linear(x.view(-1, first.in_features), first)
-        for matrix in others:
-            x = self._kernels.linear(self._kernels.activate(x, "gelu"), matrix)
+        x = first(x.view(-1, first.in_features), slot)
+        for layer in others:
+            x = layer(self._kernels.activate(x, "gelu"), slot)
         return x

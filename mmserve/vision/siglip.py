@@ -3,7 +3,9 @@
 from typing import Any
 
 from mmserve.config import VisionConfig
+from mmserve.layers.projection import Projection
 from mmserve.loading.loader import Loader
+from mmserve.loading.parts import Part
 from mmserve.vision.layers import BlockNames, LayerNorm, Merger, load_blocks
 from mmserve.vision.position_embedding import Interpolation, PositionEmbedding
 from mmserve.vision.settings import activation
@@ -33,9 +35,8 @@ class Siglip:
     ) -> None:
         self._config, self._kernels = config, loader.kernels
         width, patch, embeddings = config.hidden_size, config.patch_size, f"{prefix}.embeddings"
-        self._patch_embedding = loader.replicated_matrix(
-            [f"{embeddings}.patch_embedding"], width, 3, patch, patch
-        )
+        convolution = Part(f"{embeddings}.patch_embedding", width, (3, patch, patch))
+        self._patch_embedding = Projection(loader, [convolution], bias=True)
         self._positions = PositionEmbedding(
             loader, config, f"{embeddings}.position_embedding", interpolation
         )

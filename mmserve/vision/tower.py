@@ -5,6 +5,7 @@ in one of our kernels and stays within a span, so a span's bits do not depend on
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from mmserve.config import VisionConfig
 from mmserve.kernels import portable_math
-from mmserve.kernels.interface import Kernels, Matrix
+from mmserve.kernels.interface import Kernels
 from mmserve.kernels.transfer import upload
+from mmserve.layers.projection import Projection
 from mmserve.request import MediaSpan
 from mmserve.vision.layers import (
     Attention,
@@ -35,7 +37,7 @@ class Tower:
         self,
         config: VisionConfig,
         kernels: Kernels,
-        patch_embedding: Matrix,
+        patch_embedding: Projection,
         blocks: Sequence[Block],
         merger: Merger,
         position_embedding: PositionEmbedding | None = None,
@@ -54,7 +56,10 @@ class Tower:
             self._frequencies = portable_math.powers(config.rope_theta, exponents)
 
     def encode(self, *spans: MediaSpan) -> Tensor:
-        """One row for each of the spans' tokens: its embedding, then its DeepStack features."""
+        """One row for each of the spans' tokens: its embedding, then its DeepStack features.
+
+        The spans must have the same adapter.
+        """
         return SlicedJob(self._run(spans, Slicer())).finish()
 
     def encode_in_slices(self, span: MediaSpan, num_slices: int) -> SlicedJob:
@@ -78,7 +83,7 @@ class Tower:
 
     @torch.no_grad()
     def _run(self, spans: tuple[MediaSpan, ...], slicer: Slicer) -> Pieces[Tensor]:
-        config = self._config
+        config, slot = self._config, spans[0].adapter_slot
         orders, coordinates, windows = zip(*map(self._layout, spans), strict=True)
         sizes = [span.num_patches for span in spans]
         order = np.concatenate(orders) + np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
@@ -86,7 +91,7 @@ class Tower:
         if config.window_size:
             pixels = pixels[self._upload(order)]
         x = yield from slicer.map_rows(
-            self._embed_patches, pixels, matmul_flops(self._patch_embedding)
+            partial(self._embed_patches, slot=slot), pixels, matmul_flops(self._patch_embedding)
         )
         del pixels
         if self._position_embedding:
@@ -101,12 +106,13 @@ class Tower:
         windowed = Attention(config, kernels, rotation, [run for runs in windows for run in runs])
         deepstack = []
         for layer, block in enumerate(self._blocks):
-            yield from block(x, full if layer in config.full_attention_layers else windowed, slicer)
+            attention = full if layer in config.full_attention_layers else windowed
+            yield from block(x, attention, slicer, slot)
             if layer in self._deepstack_mergers:
-                deepstack.append((yield from self._deepstack_mergers[layer](x, slicer)))
+                deepstack.append((yield from self._deepstack_mergers[layer](x, slicer, slot)))
         if x.dtype == torch.float16:  # Qwen2.5-VL-3B's last block overflows, and a norm follows
             x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
-        tokens = torch.cat([(yield from self._merger(x, slicer)), *deepstack], dim=1)
+        tokens = torch.cat([(yield from self._merger(x, slicer, slot)), *deepstack], dim=1)
 
         if config.window_size:
             tokens = tokens[self._upload(np.argsort(order[:: config.merge_size**2]))]
@@ -124,10 +130,10 @@ class Tower:
     def _upload(self, array: NDArray[np.generic]) -> Tensor:
         return upload(array, self._kernels.device)
 
-    def _embed_patches(self, pixels: Tensor) -> Tensor:
+    def _embed_patches(self, pixels: Tensor, slot: int) -> Tensor:
         x = (pixels - self._pixel_mean).div_(self._pixel_std).to(self._kernels.dtype)
         frames = x.repeat(1, 1, self._config.temporal_patch_size)
-        return self._kernels.linear(frames.flatten(1), self._patch_embedding)
+        return self._patch_embedding(frames.flatten(1), slot)
 
     def _rotation(self, coordinates: NDArray[np.int64]) -> Tensor:
         """[2, patches, head_dim / 2], cosines and sines: half turn by row and half by column."""

@@ -57,7 +57,7 @@ def small_decoder(feed_forward=None, config=SMALL, make_layer=standard_layer):
         layer = make_layer(loader, config, index)
         if index != 1 or not feed_forward:
             return layer
-        return replace(layer, feed_forward=lambda x: feed_forward(layer.feed_forward, x))
+        return replace(layer, feed_forward=lambda x, _: feed_forward(layer.feed_forward, x))
 
     return Decoder(Loader(DummyWeights(KERNELS.device), KERNELS), config, make_changed_layer)
 
@@ -208,7 +208,7 @@ def test_an_activation_kept_for_a_later_layer_fails_at_load(use):
 
     def make_layer(loader, config, index):
         layer = standard_layer(loader, config, index)
-        return replace(layer, feed_forward=lambda x: kept.append(x) or use(kept[0]))
+        return replace(layer, feed_forward=lambda x, _: kept.append(x) or use(kept[0]))
 
     with pytest.raises(ConfigError, match=r"layer 1 .* an earlier layer kept"):
         small_decoder(make_layer=make_layer)

@@ -169,7 +169,7 @@ def _qwen3_5(**text):
         ({"model_type": "idefics3", "text_config": {"model_type": "bert"}}, "not bert"),
         ({"model_type": "qwen2_vl", "vision_config": {"hidden_act": "relu"}}, "'relu'"),
         ({"model_type": "qwen2_vl", "text_config": {"head_dim": 64}}, "mrope_section"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"use_sliding_window": True, "max_window_layers": 28}, "sliding-window"),
         ({"layer_types": ["full_attention", "sliding_attention"] * 16}, "sliding-window"),
         ({"hidden_act": "gelu"}, "'gelu'.*silu"),

@@ -7,6 +7,7 @@ from mmserve.config import EngineOptions
 from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
+from mmserve.loading.adapter_files import read_adapter
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, SamplingParams, Usage
 from mmserve.runner.loading import load_model
@@ -17,6 +18,7 @@ ONE_TILE = {"do_image_splitting": False}
 CHAIN = {"draft_steps": 3, "draft_topk": 1, "draft_tokens": 4}
 TREE = {"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}
 LOOPS = {"plain": (False, False), "overlap": (True, False), "graphs": (True, True)}
+LORA_OPTIONS = ("enable_lora", "max_loras", "max_lora_rank")
 ENGINE_ARGUMENTS = ("broadcast", "draft_policy", "on_encode")
 
 
@@ -56,7 +58,10 @@ class Harness:
         loading["quantization"] = options.pop("quantization", "none")
         loading["kv_cache_dtype"] = options.pop("kv_cache_dtype", "auto")
         arguments = {name: options.pop(name, None) for name in ENGINE_ARGUMENTS}
-        self.model, self.prompts = _model(name, **loading), _prompt_builder(name)
+        loading |= {key: options.pop(key) for key in LORA_OPTIONS if key in options}
+        # An engine writes to its model's adapter slots, so such a model is not shared.
+        load = _model.__wrapped__ if loading.get("enable_lora") else _model
+        self.model, self.prompts = load(name, **loading), _prompt_builder(name)
         options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)
         with like_a_gpu(self.model.kernels, *LOOPS[loop]):
             vocabulary = self.prompts.token_bytes(), self.prompts.special_token_bytes()
@@ -69,7 +74,7 @@ class Harness:
                     values.fill_(float("nan"))
         self.answers = {}
 
-    def request(self, prompt, processor=None, cache_salt="", **params):
+    def request(self, prompt, processor=None, cache_salt="", adapter="", **params):
         """`prompt` is a message, a list of messages, or token ids. Greedy unless told otherwise."""
         if isinstance(prompt, dict):
             prompt = [prompt]
@@ -79,13 +84,19 @@ class Harness:
             prompt = Prompt(list(prompt))
         defaults = {"temperature": 0, "max_tokens": 24, "logprobs": True, "top_logprobs": 2}
         params = SamplingParams(**defaults | params)
-        return make_request(prompt, params, self.model.config, self.engine.info, cache_salt)
+        request = make_request(prompt, params, self.model.config, self.engine.info, cache_salt)
+        return replace(request, adapter=adapter)
+
+    def load_adapters(self, **folders):
+        for name, folder in folders.items():
+            self.engine.load_adapter(name, read_adapter(str(folder), self.model.config, 512))
+        return self
 
     def add(self, request):
         """Returns the choices' answers, which fill as the engine steps."""
         request = replace(request, id=str(len(self.answers)), client_id="")
         self.answers[request.id] = [Answer() for _ in range(request.params.n)]
-        self.engine.add(request)
+        self._take(self.engine.add(request))
         return self.answers[request.id]
 
     def abort(self, answers):

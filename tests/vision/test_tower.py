@@ -15,7 +15,7 @@ from mmserve.inputs import PromptBuilder
 from mmserve.kernels import load_kernels
 from mmserve.layers.decoder import Decoder
 from mmserve.loading.loader import Loader
-from mmserve.loading.weights import DummyWeights, short_name
+from mmserve.loading.weights import DummyWeights, MetaWeights, short_name
 from mmserve.models.checkpoint import open_weights
 from mmserve.models.model_config import load_model_config
 from mmserve.models.registry import vision_family
@@ -29,7 +29,7 @@ QWEN_7B = Path(__file__).parents[3] / "shared" / "model-configs" / "Qwen2.5-VL-7
 
 
 def load_tower(config, weights, kernels, quantize=False):
-    loader = Loader(weights, kernels, quantize=quantize)
+    loader = Loader(weights, kernels, rounding="int8" if quantize else "none")
     return vision_family(config).load_tower(loader, config.vision, config.decoder.hidden_size)
 
 
@@ -210,7 +210,8 @@ def test_asks_for_exactly_the_published_tensors():
         asked.append((name, torch.empty(shape, dtype=torch.bfloat16, device="meta")))
         return asked[-1][1]
 
-    config, weights = load_model_config(str(QWEN_7B)), SimpleNamespace(get=get)
+    config, weights = load_model_config(str(QWEN_7B)), MetaWeights()
+    weights.get = get
     load_tower(config, weights, MetaKernels())
     Decoder(Loader(weights, MetaKernels()), config.decoder)
     index = json.loads((QWEN_7B / "model.safetensors.index.json").read_text())
