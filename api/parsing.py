@@ -76,7 +76,7 @@ def parse_body(read: Callable[[], bytes], schema: type[Schema], ctx: PreprocessC
     if schema.model_config.get("extra") == "forbid":
         for name in fields:
             if name not in known and fields[name] is not None:
-                raise _field_error((name,), f"is not one of {', '.join(known)}")
+                raise _field_error((name,), "is not a field of this route")
     expected = known.keys() | UNSUPPORTED.keys() | IGNORED
     _log_unknown(name for name in fields if name not in expected and fields[name] is not None)
     try:

@@ -100,7 +100,8 @@ class Deployment:
 
     def share(self, adapter: Adapter) -> Awaitable[Adapter]:
         """Ray keeps the adapter for as long as the result is referenced."""
-        return ray.put(adapter)
+        reference: Awaitable[Adapter] = ray.put(adapter)
+        return reference
 
     def announce(self, weights: ServedWeights) -> None:
         """Tells the replicas that Ray starts later, which no call reaches until they are ready."""

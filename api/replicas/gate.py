@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from mmserve.engine.messages import PAUSED
-from mmserve.request import Event, Request
+from mmserve.request import PAUSED, Event, Request
 
 from .resume import ResumableRequest, Run
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakSet
@@ -15,14 +16,14 @@ from mmserve.engine.draft_timer import DraftSelection, DraftTimer
 from mmserve.engine.grammar_queue import GrammarQueue
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.largest_step import effective_tree_config
-from mmserve.engine.messages import PAUSED, adapter_unloaded, unstarted_end
+from mmserve.engine.messages import adapter_unloaded, unstarted_end
 from mmserve.engine.runner_inputs import make_scheduler_output
 from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
 from mmserve.grammar.compiler import grammar_vocabulary
 from mmserve.grammar.loader import MatcherLoader
 from mmserve.kernels.transfer import AsyncHostCopy
-from mmserve.request import NAN_LOGITS, OUT_OF_MEMORY, Delta, EngineStats, Request, Usage
+from mmserve.request import NAN_LOGITS, OUT_OF_MEMORY, PAUSED, Delta, EngineStats, Request, Usage
 from mmserve.runner.loading import Model
 from mmserve.runner.runner import DrafterFactory, ForwardOutput
 from mmserve.runner.runner_output import RunnerOutput
@@ -93,6 +94,7 @@ class Engine:
                 prefix_caching=options.enable_prefix_caching,
                 max_decode_tokens=budget.max_decode_tokens(options),
                 states=self._state_limits(),
+                max_adapters=options.max_loras,
             )
         )
         self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))
@@ -146,7 +148,7 @@ class Engine:
             return [unstarted_end(request, 0, adapter_unloaded(name)) for request in requests]
         stops = StopCriteria(params, self._eos_token_ids, self._token_bytes, self._special_tokens)
         shared = SharedParams(params, stops)
-        groups = [SequenceGroup(request, shared, *filter(None, [adapter])) for request in requests]
+        groups = [SequenceGroup(request, shared, adapter) for request in requests]
         self._num_unfinished_seqs += len(requests) * params.n
         self._enqueue(groups)
         return []
@@ -158,15 +160,7 @@ class Engine:
             for group in [g for g in self._groups.values() if g.shared not in self._started]:
                 for sequence in group.unfinished:
                     self.scheduler.remove(sequence)
-                self._enqueue(
-                    [
-                        SequenceGroup(
-                            group.request,
-                            group.shared,
-                            *filter(None, [getattr(group, "adapter", None)]),
-                        )
-                    ]
-                )
+                self._enqueue([_unqueued_copy(group)])
         started = [key for key in self._groups if key not in self._held] if abort else []
         return [delta for request_id in started for delta in self.abort(request_id, PAUSED)]
 
@@ -365,6 +359,13 @@ class Engine:
         self.scheduler.preempt_all()
         self.runner.image_embeddings.clear()
         return deltas
+
+
+def _unqueued_copy(group: SequenceGroup) -> SequenceGroup:
+    """It is a copy so that the grammar queue, if it has the original, drops that as aborted."""
+    group = copy(group)
+    group.unfinished, group.num_created = [], 0
+    return group
 
 
 def _oom_victims(step: _Step) -> list[Sequence]:

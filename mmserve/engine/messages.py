@@ -13,7 +13,6 @@ from typing import Any
 from mmserve.config import ConfigError
 from mmserve.request import Delta, EngineStats, Request, Token, Usage
 
-PAUSED = "the answer was aborted by a pause of the server: send the request again"
 _TOKEN_FIELDS = attrgetter("id", "logprob", "top_logprobs", "data", "drafted")
 _DELTA_FIELDS = attrgetter(
     "request_id", "index", "text", "finish_reason", "usage", "problem", "num_choices"

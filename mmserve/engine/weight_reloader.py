@@ -7,12 +7,13 @@ from mmserve.engine.commands import CommitWeights, StageWeights, WeightsCommand
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.watchdog import log_line
 from mmserve.runner.loading import Model
+from mmserve.runner.reloading import StagedWeights, stage_weights
 
 
 class WeightReloader:
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self._model, self._options = model, options
-        self._staged = None
+        self._staged: StagedWeights | None = None
 
     def run(self, command: WeightsCommand) -> ConfigError | None:
         """Returns why staging failed. A failed commit raises, since it leaves mixed weights."""
@@ -25,8 +26,6 @@ class WeightReloader:
         return error
 
     def _stage(self, command: StageWeights) -> ConfigError | None:
-        from mmserve.runner.reloading import stage_weights
-
         ranks, problem = self._model.ranks, ""
         try:
             self._staged = stage_weights(self._model, self._options, command.local_folder())

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from mmserve.config import (
     EngineOptions,
     ModelConfig,
     MoeConfig,
+    QuantizationConfig,
+    QuantizationGroup,
     RopeConfig,
     VisionConfig,
 )
@@ -36,7 +39,7 @@ Message = SchedulerOutput | EngineOptions | ModelConfig | WeightsCommand
 
 _RECORDS = (
     *(EngineOptions, ModelConfig, DecoderConfig, RopeConfig, VisionConfig),
-    *(DeltaNetConfig, MoeConfig),
+    *(DeltaNetConfig, MoeConfig, QuantizationConfig, QuantizationGroup),
     *(SchedulerOutput, NewRequest, Prefill, ImageChunk, ImageSlice, MediaSpan),
     *(SamplingBatch, SamplingFlags, SamplerSettings, DraftTreeConfig),
     *(Adapter, LoraModule, StageWeights, CommitWeights, DiscardWeights),
@@ -73,7 +76,7 @@ def encode(message: Message) -> bytearray:
                 offsets[id(value)] = len(arrays)
                 arrays.extend(value.tobytes())
             return {"array": [value.dtype.str, value.shape, offsets[id(value)]]}
-        return {type(value).__name__: tagged(list(vars(value).values()))}
+        return {type(value).__name__: tagged([getattr(value, f.name) for f in fields(value)])}
 
     return bytearray(json.dumps(tagged(message)).encode()) + b"\n" + arrays
 

@@ -6,6 +6,7 @@ import ipaddress
 import json
 import os
 import re
+import shutil
 import signal
 import tempfile
 from collections import defaultdict
@@ -15,7 +16,9 @@ import httpx
 import psutil
 import pytest
 
+from support.adapters import write_adapter
 from support.images import user_turn
+from support.next_round import next_round, without_a_tower_tensor
 from support.server import CHAT, error_of, image_part, running_server, stream_events, wait_for
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs mmserve[ray]")
@@ -28,6 +31,7 @@ ENDLESS = {"max_tokens": 4000, "ignore_eos": True, "stream": True}
 def cluster(checkpoint):
     flags = ("--replicas", 2, "--replica-config", EXAMPLE, "--device", "cpu")
     flags += ("--max-total-tokens", 8192, "--max-open-requests", 12, "--chat-template", "qwen2-vl")
+    flags += ("--enable-lora", "--enable-admin-routes")
     # Not under pytest's folder, whose path is too long for Ray's Unix sockets.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("mmserve.py").write_text("raise ImportError('this is the working directory')")
@@ -194,3 +198,42 @@ def test_a_stream_outlives_its_replica(server, victim):
     assert server.http.get("/health").status_code == 200
     wait_for(lambda: not is_alive(replica) and not is_alive(engine), "both processes to end")
     wait_for(lambda: len(replicas(server)) == 2, "Ray to start another replica")
+
+
+def test_adapters_and_new_weights_reach_every_replica_and_a_later_one(server, checkpoint, tmp_path):
+    def post(path, **body):
+        return server.http.post(path, json=body)
+
+    def answers():
+        """The prompts differ, so they are spread over both replicas."""
+        return [server.answer(str(i), model=model) for model in (None, "mine") for i in range(12)]
+
+    model = checkpoint("qwen2_vl")
+    adapter, trained = write_adapter(model, tmp_path / "a"), next_round(model, tmp_path / "b")
+    post("/v1/load_lora_adapter", lora_name="mine", lora_path=str(adapter)).raise_for_status()
+    old = answers()
+    assert all(base != adapted for base, adapted in zip(old[:12], old[12:], strict=True))
+    damaged = without_a_tower_tensor(model, tmp_path / "c")
+    error_of(post("/update_weights_from_disk", model_path=str(damaged)), 400)
+    assert answers() == old
+
+    post("/pause").raise_for_status()
+    body = {"messages": [user_turn("0")], "max_tokens": 2, "temperature": 0, "logprobs": True}
+    with contextlib.closing(server.send_without_waiting(CHAT, body)) as held:
+        server.wait_for_metric("num_requests_waiting", 1)
+        post("/update_weights_from_disk", model_path=str(trained)).raise_for_status()
+        post("/resume").raise_for_status()
+        choices = json.load(held.getresponse())["choices"]
+    new = answers()
+    assert choices == new[0][1]
+    assert all(before != after for before, after in zip(old, new, strict=True))
+
+    shutil.rmtree(adapter)
+    for replica, _ in replicas(server):
+        replica.kill()
+        wait_for(lambda gone=replica: not is_alive(gone), "the replica to end")
+    assert answers() == new
+    wait_for(lambda: len(replicas(server)) == 2, "Ray to start two other replicas")
+    assert answers() == new
+    post("/update_weights_from_disk", model_path=str(model)).raise_for_status()
+    assert answers() == old
