@@ -16,7 +16,6 @@ template <int kCodeBits>
 struct IntegerCodes {
   uint32_t word;
   static constexpr int kBits = kCodeBits, kPerLine = 32 / kBits, kMask = (1 << kBits) - 1;
-  static constexpr int kMiddle = 1 << (kBits - 1);  // the zero point, if there are none
   static constexpr float kScaleFactor = 1;
 
   static constexpr int shift(int depth) { return depth % 2 * 16 + depth / 2 * kBits; }
@@ -27,23 +26,34 @@ struct IntegerCodes {
     return bit_cast<Ints>(pair == kPerLine / 2 - 1 ? shifted : shifted & uint16_t{kMask});
   }
 
+  // As `read_pair` in one instruction, which leaves the codes `excess_bits` too far to the left.
+  static INLINE Ints mask_pair(const IntegerCodes* words, int pair) {
+    if (excess_bits(pair) == 0) return read_pair(words, pair);
+    return load<Ints>(words) & (kMask * 0x10001 << excess_bits(pair));
+  }
+  static constexpr int excess_bits(int pair) { return pair == kPerLine / 2 - 1 ? 0 : pair * kBits; }
+
   static INLINE Vec read(const IntegerCodes* words, int depth, Ints zero_points) {
     return __builtin_convertvector((load<Ints>(words) >> shift(depth) & kMask) - zero_points, Vec);
   }
 
-  // Zero points are as wide as the codes, and in the order of their columns.
-  static INLINE Ints read_zero_points(const uint8_t* all, int64_t first) {
-    if (!all) return Ints{} + kMiddle;
+  // A group's zero points are as wide as the codes, and in the order of their columns.
+  static constexpr int kZeroPointBytes = kPanelWidth * kBits / 8;
+  // Those of weights that have none of their own: the middle code in every column.
+  static constexpr uint64_t kMiddleWord = kBits == 4 ? 0x8888888888888888 : 0x8080808080808080;
+  static constexpr uint64_t kMiddles[] = {kMiddleWord, kMiddleWord};
+
+  static INLINE Ints read_zero_points(const uint8_t* group, int first) {
+    const uint8_t* bytes = group + first * kBits / 8;
     if constexpr (kBits == 8) {
 #if defined(__AVX512F__)
-      return bit_cast<Ints>(_mm512_cvtepu8_epi32(load<__m128i>(all + first)));
+      return bit_cast<Ints>(_mm512_cvtepu8_epi32(load<__m128i>(bytes)));
 #elif defined(__AVX2__)
-      return bit_cast<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(all + first))));
+      return bit_cast<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
 #else
-      return Ints{all[first], all[first + 1], all[first + 2], all[first + 3]};
+      return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 #endif
     }
-    const uint8_t* bytes = all + (first >> 1);
     Bits words = Bits{} + load<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(bytes);
     if constexpr (kLanes == 16) words = kLaneIds < 8 ? words : Bits{} + load<uint32_t>(bytes + 4);
     return bit_cast<Ints>(words >> kLaneIds % 8 * 4 & kMask);
@@ -76,7 +86,9 @@ struct Fp8Codes {
     return Float16::widen(reinterpret_cast<const Float16*>(&halves));
   }
 
-  static INLINE Ints read_zero_points(const uint8_t*, int64_t) { return Ints{}; }
+  static constexpr int kZeroPointBytes = 0;
+  static constexpr const uint64_t* kMiddles = nullptr;
+  static INLINE Ints read_zero_points(const uint8_t*, int) { return Ints{}; }
 };
 
 }  // namespace

@@ -29,7 +29,7 @@ class LoraBatch {
     for (auto [slot, first, height] : groups.blocks) {
       const int32_t* ranks = lora.ranks + slot * lora.parts;
       int64_t panels = 0;
-      for (int64_t part = 0; part < lora.parts; ++part) panels += ceil_div(ranks[part], kPanelWidth);
+      for (int64_t i = 0; i < lora.parts; ++i) panels += ceil_div(ranks[i], kPanelWidth);
       Task task = {&groups.pairs[first], height, shrunk_size_, panels * kPanelWidth};
       shrunk_size_ += height * task.shrunk_width;
       plan_shrinks(task, static_cast<const Storage*>(lora.a) + slot * lora.a_stride, panels);

@@ -22,10 +22,8 @@ constexpr int kCodeTileVectors = std::max(2, kLineVectors);
 constexpr int kCodeTilePanels = kCodeTileVectors / kLineVectors;
 constexpr int kCodeTileRows = kLanes == 4 ? 4 : kMaxTileRows;
 
-// A Block<Int16>, followed by the negated sum of each of its one or two runs.
-struct SummedBlock {
-  static constexpr int kScale = Block<Int16>::kScale, kRunSums = kScale + 1, kWords = kRunSums + 2;
-};
+// A run of a quantised row is laid out as a block, whose kStart is the negated sum of its values.
+using Run = Block<Int16>;
 
 struct QuantizedMatrix {
   CodeType code_type;
@@ -52,18 +50,7 @@ struct QuantizedMatrix {
     return static_cast<Codes*>(codes) + panel * (padded_depth / Codes::kPerLine) * kPanelWidth;
   }
 
-  // The index of a group's first scale, and of its first zero point.
-  INLINE int64_t group_start(int64_t panel, int64_t group) const {
-    return (panel * groups + group) * kPanelWidth;
-  }
-
-  INLINE void read_scales(int64_t start, Vec* out) const {
-    if (scale_type == kFloat16) Float16::read(static_cast<const Float16*>(scales) + start, out);
-    else if (scale_type == kFloat32) Float32::read(static_cast<const Float32*>(scales) + start, out);
-    else BFloat16::read(static_cast<const BFloat16*>(scales) + start, out);
-  }
-
-  // These three are as in matmul.h's Matrix.
+  // These are as in matmul.h's Matrix, but the prefetching ignores `upcoming`.
   Rows<const float> prepare(Rows<const float> x, int64_t rows) const;
   void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out,
                 int64_t upcoming) const;
@@ -72,62 +59,101 @@ struct QuantizedMatrix {
   }
 };
 
-// One tile's share of a QuantizedMatrix. If it lacks a second panel, it has the first one twice.
+// Panels follow each other in memory, so this runs on into the next one. 1 and 4 KiB were slower.
+INLINE void prefetch_codes(const void* line) {
+  __builtin_prefetch(static_cast<const char*>(line) + 2048);
+}
+
+// Walks down the panels of one tile, a group at a time. If the tile lacks a second panel, it has
+// the first one twice.
 template <typename Codes>
-struct CodeTile {
-  const QuantizedMatrix& matrix;
-  int64_t panels[kCodeTilePanels];
+class CodeTile {
+ public:
+  const Codes* lines[kCodeTilePanels];
 
-  INLINE int64_t panel(int vector) const { return panels[vector / kLineVectors]; }
-  static constexpr int lane(int vector) { return vector % kLineVectors * kLanes; }
+  INLINE CodeTile(const QuantizedMatrix& matrix, int64_t first, int64_t end)
+      : scale_type_(matrix.scale_type),
+        scale_step_(kPanelWidth * (scale_type_ == kFloat32 ? 4 : 2)),
+        zero_point_step_(matrix.zero_points ? Codes::kZeroPointBytes : 0) {
+    UNROLLED for (int p = 0; p < kCodeTilePanels; ++p) {
+      int64_t panel = std::min(first + p, end - 1), group = panel * matrix.groups;
+      lines[p] = matrix.lines<Codes>(panel);
+      columns_[p] = (panel - first) * kPanelWidth;
+      biases_[p] = matrix.bias ? matrix.bias + panel * kPanelWidth : kZeroLines;
+      scales_[p] = static_cast<const char*>(matrix.scales) + group * scale_step_;
+      zero_points_[p] = matrix.zero_points ? matrix.zero_points + group * zero_point_step_
+                                           : reinterpret_cast<const uint8_t*>(Codes::kMiddles);
+    }
+  }
 
-  INLINE const Codes* words(int vector) const {
-    return matrix.lines<Codes>(panel(vector)) + lane(vector);
+  INLINE const Codes* words(int vector) const { return lines[vector / kLineVectors] + lane(vector); }
+
+  INLINE Ints zero_points(int vector) const {
+    return Codes::read_zero_points(zero_points_[vector / kLineVectors], lane(vector));
   }
-  INLINE Vec bias(int vector) const {
-    return matrix.bias ? load(matrix.bias + panel(vector) * kPanelWidth + lane(vector)) : Vec{};
+
+  INLINE void read_scales(Vec* out) const {
+    auto read = [&](auto type) __attribute__((always_inline)) {
+      UNROLLED for (int p = 0; p < kCodeTilePanels; ++p)
+        type.read(reinterpret_cast<const decltype(type)*>(scales_[p]), out + p * kLineVectors);
+    };
+    if (scale_type_ == kFloat16) read(Float16{});
+    else if (scale_type_ == kBFloat16) read(BFloat16{});
+    else read(Float32{});
   }
-  INLINE Ints zero_points(int64_t group, int vector) const {
-    int64_t first = matrix.group_start(panel(vector), group) + lane(vector);
-    return Codes::read_zero_points(matrix.zero_points, first);
+
+  INLINE void next_group() {
+    UNROLLED for (int p = 0; p < kCodeTilePanels; ++p) {
+      __builtin_prefetch((scales_[p] += scale_step_) + 1024);
+      __builtin_prefetch((zero_points_[p] += zero_point_step_) + 256);
+    }
   }
-  INLINE void read_scales(int64_t group, Vec* out) const {
-    UNROLLED for (int p = 0; p < kCodeTilePanels; ++p)
-      matrix.read_scales(matrix.group_start(panels[p], group), out + p * kLineVectors);
+
+  template <int kRows>
+  INLINE void read_biases(Vec (&totals)[kRows][kCodeTileVectors]) const {
+    UNROLLED for (int r = 0; r < kRows; ++r)
+      UNROLLED for (int v = 0; v < kCodeTileVectors; ++v)
+        totals[r][v] = load(biases_[v / kLineVectors] + lane(v));
   }
+
   template <int kRows>
   INLINE void write(const Vec (&totals)[kRows][kCodeTileVectors], Rows<float> out) const {
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kCodeTileVectors; ++v)
-        store(out[r] + (panel(v) - panels[0]) * kPanelWidth + lane(v), totals[r][v]);
+        store(out[r] + columns_[v / kLineVectors] + lane(v), totals[r][v]);
   }
+
+ private:
+  static constexpr int lane(int vector) { return vector % kLineVectors * kLanes; }
+
+  StorageType scale_type_;
+  int64_t scale_step_, zero_point_step_, columns_[kCodeTilePanels];
+  const float* biases_[kCodeTilePanels];
+  const char* scales_[kCodeTilePanels];
+  const uint8_t* zero_points_[kCodeTilePanels];
 };
 
-constexpr int kCodePrefetchBytes = 2048;
-
 template <int kRows, typename Codes>
-NOINLINE void multiply_codes_in_floats(Rows<const float> x, CodeTile<Codes> tile, Rows<float> out) {
+NOINLINE void multiply_codes_in_floats(Rows<const float> x, const QuantizedMatrix& matrix,
+                                       int64_t first, int64_t end, Rows<float> out) {
   constexpr int kVectors = kCodeTileVectors;
+  CodeTile<Codes> tile(matrix, first, end);
   Vec sums[kRows][kVectors];
-  const Codes* words[kVectors];
-  UNROLLED for (int v = 0; v < kVectors; ++v) {
-    words[v] = tile.words(v);
-    UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] = tile.bias(v);
-  }
-  for (uint64_t group = 0, k = 0, depth = tile.matrix.depth; k < depth; ++group) {
+  tile.read_biases(sums);
+  for (uint64_t k = 0, depth = matrix.depth; k < depth; tile.next_group()) {
     Vec scales[kVectors];
     Ints zero_points[kVectors];
-    tile.read_scales(group, scales);
+    tile.read_scales(scales);
     UNROLLED for (int v = 0; v < kVectors; ++v)
-      scales[v] *= Codes::kScaleFactor, zero_points[v] = tile.zero_points(group, v);
+      scales[v] *= Codes::kScaleFactor, zero_points[v] = tile.zero_points(v);
 #pragma GCC unroll 1
-    for (uint64_t end = std::min(k + tile.matrix.group_size, depth); k < end; ++k) {
+    for (uint64_t group_end = std::min(k + matrix.group_size, depth); k < group_end; ++k) {
+      uint64_t line = k / Codes::kPerLine * kPanelWidth;
+      UNROLLED for (const Codes* lines : tile.lines) prefetch_codes(lines + line);
       Vec weights[kVectors];
-      UNROLLED for (int v = 0; v < kVectors; ++v) {
-        const Codes* line = words[v] + k / Codes::kPerLine * kPanelWidth;
-        if (tile.lane(v) == 0) __builtin_prefetch(line + kCodePrefetchBytes / sizeof(Codes));
-        weights[v] = Codes::read(line, k % Codes::kPerLine, zero_points[v]) * scales[v];
-      }
+      UNROLLED for (int v = 0; v < kVectors; ++v)
+        weights[v] =
+            Codes::read(tile.words(v) + line, k % Codes::kPerLine, zero_points[v]) * scales[v];
       UNROLLED for (int r = 0; r < kRows; ++r)
         UNROLLED for (int v = 0; v < kVectors; ++v)
           sums[r][v] = fma(splat(x[r][k]), weights[v], sums[r][v]);
@@ -136,54 +162,66 @@ NOINLINE void multiply_codes_in_floats(Rows<const float> x, CodeTile<Codes> tile
   tile.write(sums, out);
 }
 
-template <int kRows, typename Codes>
-NOINLINE void multiply_codes_in_integers(Rows<const float> input, CodeTile<Codes> tile,
-                                         Rows<float> out) {
-  constexpr int kVectors = kCodeTileVectors, kPairs = Codes::kPerLine / 2;
-  const QuantizedMatrix& matrix = tile.matrix;
-  Vec totals[kRows][kVectors];
-  const Codes* words[kVectors];
-  UNROLLED for (int v = 0; v < kVectors; ++v) {
-    words[v] = tile.words(v);
-    UNROLLED for (int r = 0; r < kRows; ++r) totals[r][v] = tile.bias(v);
+// sums[r] += the first `count` int16 of x[r] @ as many codes, and advances the tile past those.
+//
+// Unpacking is much of a short tile's work. So it masks the codes where they lie, keeps a sum for
+// each of their places, and shifts those sums at the end.
+template <int kRows, int kVectors, typename Codes>
+INLINE void accumulate_codes(Ints (&sums)[kRows][kVectors], Rows<const float> x, int64_t count,
+                             CodeTile<Codes>& tile) {
+  constexpr int kPairs = Codes::kPerLine / 2;
+  constexpr bool kIsShort = (kPairs - 1) * kRows * kVectors <= kRegisters * 3 / 8;
+  Ints unshifted[kPairs][kRows][kVectors] = {};
+#pragma GCC unroll 1
+  for (const float* end = x.data + count / 2; x.data < end; x.data += kPairs) {
+    UNROLLED for (int pair = 0; pair < kPairs; ++pair) {
+      Ints codes[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v)
+        codes[v] = kIsShort ? Codes::mask_pair(tile.words(v), pair)
+                            : Codes::read_pair(tile.words(v), pair);
+      auto& target = kIsShort && Codes::excess_bits(pair) ? unshifted[pair] : sums;
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        Ints value = Ints{} + load<int32_t>(x[r] + pair);
+        UNROLLED for (int v = 0; v < kVectors; ++v)
+          target[r][v] = add_pair_products(value, codes[v], target[r][v]);
+      }
+      // A tall tile has no registers for the line, so this makes GCC load it again.
+      if (kRows > 4) asm volatile("" ::: "memory");
+    }
+    UNROLLED for (const Codes*& line : tile.lines) prefetch_codes(line), line += kPanelWidth;
   }
-  int64_t group = 0, group_end = matrix.group_size;
-  for (int64_t k = 0; k < matrix.padded_depth; k += matrix.run_depth) {
-    if (k == group_end) ++group, group_end += matrix.group_size;
-    Rows<const float> block = {input[k / kBlockDepth], SummedBlock::kWords};
-    int run = k % kBlockDepth != 0;
+  UNROLLED for (int pair = 1; kIsShort && pair < kPairs - 1; ++pair)
+    UNROLLED for (int r = 0; r < kRows; ++r)
+      UNROLLED for (int v = 0; v < kVectors; ++v)
+        sums[r][v] += unshifted[pair][r][v] >> Codes::excess_bits(pair);
+}
+
+template <int kRows, typename Codes>
+NOINLINE void multiply_codes_in_integers(Rows<const float> runs, const QuantizedMatrix& matrix,
+                                         int64_t first, int64_t end, Rows<float> out) {
+  constexpr int kVectors = kCodeTileVectors;
+  CodeTile<Codes> tile(matrix, first, end);
+  Vec totals[kRows][kVectors];
+  tile.read_biases(totals);
+  const int64_t run_depth = matrix.run_depth, depth = matrix.depth, group_size = matrix.group_size;
+  for (int64_t k = 0, group_end = group_size; k < depth; k += run_depth, runs = runs.from(1)) {
+    if (k == group_end) tile.next_group(), group_end += group_size;
+    Rows<const float> x = {runs.data, Run::kWords};
     // If both cannot fit in registers, spill the totals. GCC would spill the hotter sums instead.
     if (2 * kRows * kVectors > kRegisters / 2) asm volatile("" : "+m"(totals));
     Ints sums[kRows][kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      Ints zero_points = tile.zero_points(group, v);
+      Ints zero_points = tile.zero_points(v);
       UNROLLED for (int r = 0; r < kRows; ++r)
-        sums[r][v] = zero_points * load<int32_t>(block[r] + SummedBlock::kRunSums + run);
+        sums[r][v] = zero_points * load<int32_t>(x[r] + Run::kStart);
     }
-    Rows<const float> x = block.from(0, run * kBlockDepth / 4);
-#pragma GCC unroll 1
-    for (const float* end = x.data + matrix.run_depth / 2; x.data < end; x.data += kPairs) {
-      UNROLLED for (int pair = 0; pair < kPairs; ++pair) {
-        Ints codes[kVectors];
-        UNROLLED for (int v = 0; v < kVectors; ++v) codes[v] = Codes::read_pair(words[v], pair);
-        UNROLLED for (int r = 0; r < kRows; ++r) {
-          Ints value = Ints{} + load<int32_t>(x[r] + pair);
-          UNROLLED for (int v = 0; v < kVectors; ++v)
-            sums[r][v] = add_pair_products(value, codes[v], sums[r][v]);
-        }
-        if (kRows > 4) asm volatile("" ::: "memory");
-      }
-      UNROLLED for (int v = 0; v < kVectors; ++v) {
-        if (tile.lane(v) == 0) __builtin_prefetch(words[v] + kCodePrefetchBytes / sizeof(Codes));
-        words[v] += kPanelWidth;
-      }
-    }
+    accumulate_codes(sums, x, run_depth, tile);
     Vec scales[kVectors];
-    tile.read_scales(group, scales);
+    tile.read_scales(scales);
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kVectors; ++v)
         totals[r][v] = fma(__builtin_convertvector(sums[r][v], Vec) * scales[v],
-                           splat(block[r][SummedBlock::kScale]), totals[r][v]);
+                           splat(x[r][Run::kScale]), totals[r][v]);
   }
   tile.write(totals, out);
 }
@@ -201,26 +239,27 @@ INLINE int32_t sum_int16(const float* pairs, int64_t count) {
 Rows<const float> QuantizedMatrix::prepare(Rows<const float> x, int64_t rows) const {
   if (!in_int16) return x;
   thread_local Scratch scratch;
-  int64_t blocks = ceil_div(depth, kBlockDepth), stride = rows * SummedBlock::kWords;
-  Rows<float> quantized = {scratch.floats(blocks * stride), stride};
+  int64_t per_block = kBlockDepth / run_depth, count = ceil_div(depth, kBlockDepth) * per_block;
+  Rows<float> runs = {scratch.floats(count * rows * Run::kWords), rows * Run::kWords};
   for (int64_t row = 0; row < rows; ++row) {
-    Rows<float> target = quantized.from(0, row * SummedBlock::kWords);
-    quantize_row<Int16>(x[row], depth, target);
-    for (int64_t block = 0; block < blocks; ++block)
-      for (int64_t run = 0; run * run_depth < kBlockDepth; ++run)
-        target[block][SummedBlock::kRunSums + run] =
-            bit_cast<float>(-sum_int16(target[block] + run * run_depth / 2, run_depth));
+    Rows<float> own = runs.from(0, row * Run::kWords);
+    quantize_row<Int16>(x[row], depth, {own.data, per_block * own.stride});
+    for (int64_t run = 0; run < count; ++run) {
+      if (per_block == 2 && run % 2) {  // the second half of the block in the run before
+        std::copy_n(own[run - 1] + Run::kLines / 2, Run::kLines / 2, own[run]);
+        own[run][Run::kScale] = own[run - 1][Run::kScale];
+      }
+      own[run][Run::kStart] = bit_cast<float>(-sum_int16(own[run], run_depth));
+    }
   }
-  return quantized;
+  return runs;
 }
 
 void QuantizedMatrix::multiply(Rows<const float> x, int rows, int64_t first, int64_t end,
                                Rows<float> out, int64_t) const {
   with_codes([&](auto type) {
     using Codes = decltype(type);
-    for (int64_t panel = first; panel < end; panel += kCodeTilePanels) {
-      CodeTile<Codes> tile = {*this, {}};
-      for (int i = 0; i < kCodeTilePanels; ++i) tile.panels[i] = std::min(panel + i, end - 1);
+    for (int64_t panel = first; panel < end; panel += kCodeTilePanels)
       // The tiles are of nearly equal height, as in panel.h.
       for (int row = 0, tiles = ceil_div(rows, kCodeTileRows); tiles > 0; --tiles) {
         int tile_rows = (rows - row + tiles - 1) / tiles;
@@ -228,13 +267,12 @@ void QuantizedMatrix::multiply(Rows<const float> x, int rows, int64_t first, int
         with_constant<kCodeTileRows>(tile_rows, [&](auto height) {
           if constexpr (!std::is_same_v<Codes, Fp8Codes>)
             if (in_int16)
-              return multiply_codes_in_integers<height>(x.from(0, row * SummedBlock::kWords), tile,
-                                                        target);
-          multiply_codes_in_floats<height>(x.from(row), tile, target);
+              return multiply_codes_in_integers<height, Codes>(x.from(0, row * Run::kWords), *this,
+                                                               panel, end, target);
+          multiply_codes_in_floats<height, Codes>(x.from(row), *this, panel, end, target);
         });
         row += tile_rows;
       }
-    }
   });
 }
 
