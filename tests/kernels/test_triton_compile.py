@@ -26,6 +26,7 @@ from mmserve.kernels.interface import (
     Noise,
     Penalties,
 )
+from mmserve.kernels.quantized import QuantizedWeight, Scheme
 from support.launches import watch_specialisations
 
 triton = pytest.importorskip("triton")
@@ -89,6 +90,16 @@ ONLY_IN_HYBRIDS = {
         *("gated_norm", "sigmoid_mul", "route", "sort_pairs", "experts", "weighted_sum"),
     )
 }
+ONLY_WITH_ADAPTERS = {"lora_shrink_kernel", "lora_expand_kernel"}
+# AWQ's, FP8's by block and by channel, W4A16's, GPTQ's with 8 bits, and W8A8's.
+SCHEMES = [
+    Scheme("int4", 128, torch.float16, has_zero_points=True),
+    Scheme("fp8", 128, torch.float32),
+    Scheme("fp8", 0, torch.float32),
+    Scheme("int4", 32, torch.bfloat16),
+    Scheme("int8", 96, torch.float16, has_zero_points=True),
+    Scheme("int8", 0, torch.bfloat16),
+]
 
 
 @pytest.fixture(params=[80, 89, 90, 100, 120], ids="sm_{}".format)
@@ -136,6 +147,32 @@ def table(*shape, dtype=torch.int32):
 def project(kernels, rows, n, k, bias=False, operation="linear", quantize=False, **options):
     matrix = kernels.pack(empty(n, k), empty(n) if bias else None, quantize)
     return getattr(kernels, operation)(empty(rows, k, dtype=kernels.dtype), matrix, **options)
+
+
+def quantized(scheme, *shape):
+    groups = *shape[:-1], scheme.num_groups(shape[-1])
+    zero_points = empty(*groups, dtype=torch.uint8) if scheme.has_zero_points else None
+    codes, scales = empty(*shape, dtype=torch.uint8), empty(*groups, dtype=scheme.scale_dtype)
+    return QuantizedWeight(scheme, codes, scales, zero_points)
+
+
+def run_quantized_mlp(kernels, scheme, rows, hidden=3584, inner=18944):
+    gate_up = kernels.pack(quantized(scheme, 2 * inner, hidden))
+    x = kernels.linear_silu_mul(empty(rows, hidden, dtype=kernels.dtype), gate_up)
+    kernels.linear(x, kernels.pack(quantized(scheme, hidden, inner)))
+
+
+def run_quantized_experts(kernels, scheme, rows):
+    routing = kernels.route(empty(rows, 128), 8, normalize=True)
+    gate_up, down = (quantized(scheme, 128, *shape) for shape in ((1536, 2048), (2048, 768)))
+    x = empty(rows, 2048, dtype=kernels.dtype)
+    x = kernels.experts_silu_mul(x, routing, kernels.pack_experts(gate_up))
+    kernels.experts_sum(x, routing, kernels.pack_experts(down))
+
+
+def run_lora(kernels, rows, k=3584, part_sizes=(3584, 512, 512), slots=8, max_rank=16):
+    out, x = (empty(rows, width, dtype=kernels.dtype) for width in (sum(part_sizes), k))
+    kernels.add_lora(out, x, kernels.new_lora(slots, max_rank, k, part_sizes), table(rows))
 
 
 def batch_of(rows, levels, table_width=16384):
@@ -280,7 +317,7 @@ def spilled_bytes(binary):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def check_binary(binary, architecture, mma_depth):
+def check_binary(binary, architecture, mma_depth, is_narrow=False):
     """`mma_depth` is the K of its tensor-core instructions, or None if it may have none."""
     name, ptx = binary.name, binary.asm["ptx"]
     assert binary.asm["cubin"]
@@ -294,7 +331,7 @@ def check_binary(binary, architecture, mma_depth):
         return
     assert products, f"{name} does not use tensor cores"
     instruction = TENSOR_CORE.get(architecture, WARP_MMA).format(mma_depth)
-    is_narrow = binary.metadata.num_warps < 4  # the wider instructions take four warps
+    is_narrow |= binary.metadata.num_warps < 4  # the wider instructions take four warps and 64 rows
     instruction = WARP_MMA.format(mma_depth) if is_narrow else instruction
     assert all(re.match(instruction, product) for product in products), name
     if name in ("matmul_kernel", "attention_kernel", "experts_kernel"):
@@ -317,7 +354,8 @@ def test_every_kernel_and_candidate_compiles(compiled, architecture):
         run_model(kernels, model, 8192)
     if EXHAUSTIVE:
         run_model(meta_kernels(torch.float16, architecture), models[0], 8192)
-    assert set(compiled) == defined_kernels() - {"quantize_kernel"} - ONLY_IN_HYBRIDS
+    elsewhere = {"quantize_kernel"} | ONLY_IN_HYBRIDS | ONLY_WITH_ADAPTERS
+    assert set(compiled) == defined_kernels() - elsewhere
     project(kernels, 8, 3584, 9472, operation="partial_sums", part_length=4736)
     launched, only_largest = list(kernels.choices.launched), architecture != 90 and not EXHAUSTIVE
     references = {name: len(compiled[name]) for name in WITH_MMA}
@@ -381,6 +419,60 @@ def test_int8_multiplies_on_the_tensor_cores(compiled, architecture):
     check_all(compiled, architecture, {"matmul_kernel": 32, "quantize_kernel": 16})
 
 
+def check_unpacking(compiled, architecture):
+    binaries = [*compiled["matmul_kernel"].values(), *compiled["experts_kernel"].values()]
+    assert binaries
+    check_all(compiled, architecture, {"matmul_kernel": 16, "experts_kernel": 16})
+    for binary in binaries:
+        name, ir = f"{binary.name} {binary.src.constants}", binary.asm["ttgir"]
+        assert "e4m3" not in binary.asm["ptx"], f"{name} needs FP8 instructions"
+        assert spilled_bytes(binary) <= 64, name
+        if architecture != 100:  # whose tensor cores read no registers
+            unpacked = re.search(r"local_alloc %.*-> !ttg.memdesc<\d+x\d+xb?f16", ir)
+            assert not unpacked, f"{name} passes unpacked weights through shared memory"
+
+
+def test_quantized_weights_are_unpacked_in_registers(compiled, architecture):
+    """fp8 on sm_80, which has no instructions for it, and int4 on sm_90.
+
+    MMSERVE_TEST_EXHAUSTIVE=1 adds every architecture and scheme, float16, experts and candidates.
+    """
+    kernels = meta_kernels(torch.bfloat16, architecture)
+    if EXHAUSTIVE:
+        for scheme in SCHEMES:
+            run_quantized_mlp(kernels, scheme, 8192)
+        run_quantized_mlp(kernels, SCHEMES[0], 8192, hidden=3420, inner=3420)
+        for scheme in SCHEMES[:2]:
+            run_quantized_mlp(meta_kernels(torch.float16, architecture), scheme, 8192)
+            run_quantized_experts(kernels, scheme, 8192)
+        for kind in dict.fromkeys(map(type, launched := list(kernels.choices.launched))):
+            run_candidates(kernels, [shape for shape in launched if type(shape) is kind][:4])
+    elif architecture in (80, 90):
+        matrix = kernels.pack(quantized(SCHEMES[architecture == 80], 4608, 3584))
+        kernels.linear(empty(8, 3584, dtype=kernels.dtype), matrix)
+    else:
+        pytest.skip("needs MMSERVE_TEST_EXHAUSTIVE=1")
+    check_unpacking(compiled, architecture)
+
+
+def test_lora_multiplies_on_the_tensor_cores(compiled, architecture):
+    """On sm_90. MMSERVE_TEST_EXHAUSTIVE=1 adds every architecture, float16 and other layers."""
+    if architecture != 90 and not EXHAUSTIVE:
+        pytest.skip("needs MMSERVE_TEST_EXHAUSTIVE=1")
+    run_lora(meta_kernels(torch.bfloat16, architecture), 8)
+    for dtype in (torch.bfloat16, torch.float16) if EXHAUSTIVE else ():
+        for k, part_sizes in (18944, [3584]), (1280, [3420, 3420]), (3420, [1280]):
+            run_lora(meta_kernels(dtype, architecture), 8, k, part_sizes)
+    assert set(compiled) == ONLY_WITH_ADAPTERS
+    for binary in compiled["lora_shrink_kernel"].values():
+        check_binary(binary, architecture, 16)
+        assert "cp.async" in binary.asm["ptx"], "shrink does not fetch ahead"
+        assert spilled_bytes(binary) <= 64
+    for binary in compiled["lora_expand_kernel"].values():
+        check_binary(binary, architecture, 16, is_narrow=True)
+        assert spilled_bytes(binary) <= 64
+
+
 @pytest.mark.parametrize(("architecture", "dtype"), [(89, torch.float32), (75, torch.float16)])
 def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture, dtype):
     kernels, model = meta_kernels(dtype, architecture), MODELS["Qwen2-VL-7B"]
@@ -390,6 +482,10 @@ def test_float32_and_old_cards_keep_off_the_tensor_cores(compiled, architecture,
     if EXHAUSTIVE:
         run_model(kernels, model, 8192)
         run_hybrid(kernels, HYBRIDS["Qwen3.5-27B"], 8192)
+        run_lora(kernels, 8)
+        for scheme in SCHEMES:
+            run_quantized_mlp(kernels, scheme, 8192)
+        run_quantized_experts(kernels, SCHEMES[1], 8192)
     assert set(compiled) > set(WITH_MMA)
     check_all(compiled, architecture, {})
 
@@ -405,6 +501,22 @@ def test_no_row_count_or_alignment_needs_a_binary_of_its_own(monkeypatch, name):
         run(kernels, model, rows)
     assert needed == before
     assert sum(kernel == "attention_kernel" for kernel, *_ in needed) == 1
+
+
+def test_no_batch_or_adapter_needs_a_binary_of_its_own(monkeypatch):
+    needed, kernels = watch_specialisations(monkeypatch), meta_kernels(torch.bfloat16, 90)
+
+    def run(rows, **lora):
+        run_quantized_mlp(kernels, SCHEMES[0], rows)
+        run_quantized_experts(kernels, SCHEMES[0], rows)
+        run_lora(kernels, rows, **lora)
+
+    run(8192)
+    before = set(needed)
+    for rows, slots, max_rank in (1, 1, 1), (16, 16, 512), (17, 3, 20), (1025, 8, 64):
+        run(rows, slots=slots, max_rank=max_rank)
+    assert needed == before
+    assert {kernel for kernel, *_ in needed} > ONLY_WITH_ADAPTERS
 
 
 def test_one_sequence_is_shared_out_within_bounds(monkeypatch):

@@ -25,7 +25,7 @@ from mmserve.kernels.triton.matmul import (
 from mmserve.kernels.triton.quantize import quantize_rows
 from mmserve.kernels.triton.routing import SortedRouting
 from mmserve.kernels.triton.tiles import Tile, Tiles, block_size_for, cdiv
-from mmserve.kernels.triton.weight_only import locate_weights, scheme_constants
+from mmserve.kernels.triton.weight_only import launch_options, locate_weights
 
 
 class ExpertsShape(NamedTuple):
@@ -154,7 +154,7 @@ def experts_matmul(
         routing.starts, num_pairs // len(x), n // n_unit, k // k_unit, cdiv(length, step),
         NUM_EXPERTS=shape.num_experts, EXPERTS=block_size_for(shape.num_experts), N_UNIT=n_unit,
         K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns, STEP=step, STEPS=tile.steps,
-        LOOPS_OVER_PARTS=length < k, GATED=gated, **scheme_constants(shape.scheme), **tile.options,
+        LOOPS_OVER_PARTS=length < k, GATED=gated, **launch_options(tile, shape.scheme),
     )  # fmt: skip
     return out
 

@@ -23,9 +23,9 @@ from mmserve.kernels.triton.quantize import quantize_rows
 from mmserve.kernels.triton.tiles import MatmulTiles, Tile, Tiles, block_size_for, cdiv
 from mmserve.kernels.triton.weight_only import (
     K_MULTIPLE,
+    launch_options,
     load_weights,
     locate_weights,
-    scheme_constants,
 )
 
 # Tiles run in groups of this many row tiles, few enough for their activations to stay in L2.
@@ -316,7 +316,7 @@ def matmul(
         num_tiles, num_rows, n // n_unit, k // k_unit, cdiv(shape.part_length, step),
         N_UNIT=n_unit, K_UNIT=k_unit, ROWS=tile.rows, COLUMNS=tile.columns, STEP=step,
         STEPS=tile.steps, LOOPS_OVER_PARTS=shape.num_parts > 1 and not split, TMA=tile.tma,
-        GATED=gated, PERSISTENT=tile.persistent, **scheme_constants(shape.scheme), **tile.options,
+        GATED=gated, PERSISTENT=tile.persistent, **launch_options(tile, shape.scheme),
     )  # fmt: skip
     if tile.split_k:
         accumulate = residual is not None

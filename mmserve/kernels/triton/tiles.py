@@ -229,7 +229,7 @@ def _weight_only_candidates(capability: int) -> tuple[Tile, ...]:
     # A step's weights are few bytes, so the small tiles take more steps or more outputs at once.
     small = [
         Tile(16, 64, stages=4, steps=4),
-        Tile(16, 128, warps=8, stages=4, steps=2),
+        Tile(16, 128, stages=4, steps=2),
         Tile(32, 64, stages=4, steps=2),
     ]
     tiles = [*small, Tile(64, 64, stages=4)]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmserve.kernels.interface import Matrix
 from mmserve.kernels.quantized import GROUP_MULTIPLE, MIDDLE_CODES, QuantizedWeight, Scheme
-from mmserve.kernels.triton.tiles import cdiv
+from mmserve.kernels.triton.tiles import Tile, cdiv
 
 PANEL = tl.constexpr(8)
 WORDS = tl.constexpr(4)  # of one output in one block
@@ -48,10 +48,13 @@ def _panels(values: Tensor, width: int, device: torch.device) -> Tensor:
     return padded.view(-1, PANEL.value, width)
 
 
-def scheme_constants(scheme: Scheme | None) -> dict[str, str | int | None]:
-    """The constants that tell a matmul kernel how its weights are held."""
-    code_type, group_size = scheme[:2] if scheme else (None, 0)
-    return {"CODE_TYPE": code_type, "GROUP": group_size}
+def launch_options(tile: Tile, scheme: Scheme | None) -> dict[str, str | int | None]:
+    """The tile's options, and the constants that tell a matmul kernel how its weights are held."""
+    if scheme is None:
+        return {**tile.options, "CODE_TYPE": None, "GROUP": 0}
+    # With only one thread for each output, Triton would unpack through shared memory.
+    options = tile.options | {"num_warps": max(tile.warps, tile.columns // 16)}
+    return {**options, "CODE_TYPE": scheme.code_type, "GROUP": scheme.group_size}
 
 
 @triton.constexpr_function
