@@ -48,7 +48,7 @@ class StoredLayer:
             codes = self._unpack(kind, words, 4, rows, self.out_features)
             return codes.view(rows, -1, 8)[:, :, _AWQ_NIBBLES].flatten(1).T
 
-        scales = self._need("scales")
+        scales = self._matrix("scales")
         codes = unpack("qweight", words, self.in_features)
         return self._weight(
             "int4", codes, scales.T, unpack("qzeros", self._need("qzeros"), len(scales))
@@ -57,7 +57,7 @@ class StoredLayer:
     def _gptq(self, words: Tensor) -> QuantizedWeight:
         if not self.config.method.startswith("gptq"):
             raise self._error(f"has a qweight, which {self.config.method} does not have")
-        bits, scales, zeros = self._bits(len(words)), self._need("scales"), self._need("qzeros")
+        bits, scales, zeros = self._bits(len(words)), self._matrix("scales"), self._need("qzeros")
         if self.config.method == "gptq":
             # The first version stores each zero point less one, and a 0 borrows from the next.
             zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
@@ -172,6 +172,12 @@ class StoredLayer:
     def _need(self, kind: str) -> Tensor:
         if (tensor := self.find(kind)) is None:
             raise self._error(f"is quantised, but has no {kind}")
+        return tensor
+
+    def _matrix(self, kind: str) -> Tensor:
+        """[groups, out], as AWQ and GPTQ have it."""
+        tensor = self._need(kind)
+        self._check_shape(kind, tensor, *tensor.shape[:1], self.out_features)
         return tensor
 
     def _error(self, problem: str) -> ConfigError:

@@ -2,7 +2,6 @@
 
 import functools
 import random
-from contextlib import closing
 
 import pytest
 
@@ -13,7 +12,6 @@ from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 from support.reference import TOLERANCES, Reference, assert_matches
-from support.two_ranks import TwoRanks
 
 reference_for = functools.lru_cache(maxsize=1)(Reference)
 
@@ -76,12 +74,6 @@ def test_drafts_and_graphs_change_no_bit(checkpoint, tmp_path, family):
         assert crowd.engine.stats.draft_tokens
         accepted += crowd.engine.stats.accepted_draft_tokens
     assert accepted
-
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    with closing(TwoRanks(tmp_path_factory.mktemp("ranks"))) as ranks:
-        yield ranks
 
 
 @pytest.mark.parametrize("family", FAMILIES)

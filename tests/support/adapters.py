@@ -14,13 +14,14 @@ def load_base(model_folder):
 
 
 def linear_layers(model):
-    """Routed experts are not among them. PEFT's "all-linear" would add those."""
-    modules = model.named_modules()
-    return [name for name, m in modules if isinstance(m, torch.nn.Linear) and name != "lm_head"]
+    layers = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+    if model.config.model_type == "qwen3_moe":  # There PEFT takes an MLP's names for the experts'.
+        layers = [name for name in layers if ".mlp." not in name]
+    return [name for name in layers if name != "lm_head"]
 
 
 def write_adapter(model_folder, folder, seed=0, **lora_config):
-    """By default it changes every linear layer but the LM head, the tower's included."""
+    """By default it changes every linear layer but the LM head and routed experts."""
     import peft
 
     base = load_base(model_folder)

@@ -28,12 +28,12 @@ class TwoRanks:
         for process in self._processes:
             process.start()
 
-    def run(self, harness, requests, **options):
+    def run(self, harness, requests, adapters=None, **options):
         """Run requests together on the harness's model. Returns their deltas, and the stats."""
         config, prompts = harness.model.config, harness.prompts
         options = EngineOptions(str(config.path), tensor_parallel_size=2, device="cpu", **options)
         vocabulary = prompts.token_bytes(), prompts.special_token_bytes()
-        self._connection.send((options, config, vocabulary, requests))
+        self._connection.send((options, config, vocabulary, requests, adapters or {}))
         assert self._connection.poll(_TIMEOUT), "the ranks hang"
         result = self._connection.recv()
         assert not isinstance(result, str), result
@@ -56,11 +56,13 @@ def _run_rank(rank, rendezvous, connection):
 
 def _lead(group, ranks, connection):
     while True:
-        options, config, vocabulary, requests = connection.recv()
+        options, config, vocabulary, requests, adapters = connection.recv()
         group.broadcast(options)
         group.broadcast(config)
         model = load_model(config, options, ranks)
         engine, deltas = Engine(model, options, *vocabulary, broadcast=group.broadcast), []
+        for name, adapter in adapters.items():
+            engine.load_adapter(name, adapter)
         for request in requests:
             engine.add(request)
         while not engine.is_idle:
