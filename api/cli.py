@@ -33,6 +33,8 @@ _CHECK_FLAGS = (
     "quantization",
     "enforce_eager",
     "load_format",
+    "enable_lora",
+    "max_lora_rank",
 )
 
 
