@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from mmserve.check.compare import coarser, matmul_precision
+from mmserve.check.dequantized import DequantizedTwin
 from mmserve.check.machine import free_host_memory
 from mmserve.check.report import Mismatch, Report, Skip, release_memory
 from mmserve.check.rounding import add_rounding
@@ -69,13 +70,15 @@ def _compare(
     report: Report, config: ModelConfig, options: EngineOptions, is_toy: bool = False
 ) -> str:
     prompt = _prompt(config)
-    tokens = _engine_answer(report, config, options, prompt, is_toy)
+    is_quantized = config.quantization or options.quantization == "int4"
+    twin = DequantizedTwin(config) if is_quantized else None
+    tokens = _engine_answer(report, config, options, prompt, is_toy, twin)
     release_memory()
     # Both sides are read at the engine's likeliest tokens, and at the one that it chose.
     pairs = [[(token.id, token.logprob), *token.top_logprobs] for token in tokens]
     ids = torch.tensor([[token_id for token_id, _ in row] for row in pairs])
     actual = torch.tensor([[logprob for _, logprob in row] for row in pairs], dtype=torch.float64)
-    model = load_transformers_model(config)
+    model = twin.load_transformers_model() if twin else load_transformers_model(config)
 
     def reference() -> Tensor:
         report.need_time()
@@ -115,11 +118,16 @@ def _prompt(config: ModelConfig) -> Prompt:
 
 
 def _engine_answer(
-    report: Report, config: ModelConfig, options: EngineOptions, prompt: Prompt, is_toy: bool
+    report: Report,
+    config: ModelConfig,
+    options: EngineOptions,
+    prompt: Prompt,
+    is_toy: bool,
+    twin: DequantizedTwin | None,
 ) -> list[Token]:
     release_memory()
     options, length = replace(options, draft="none"), len(prompt.token_ids) + _ANSWER_TOKENS
-    model = load_model(config, options)
+    model = twin.load_engine_model(options) if twin else load_model(config, options)
     if is_toy:
         keep_reference_tiles(model.kernels)
     engine = Subject(model, options).engine(
@@ -156,5 +164,6 @@ def _num_weights(folder: Path) -> int:
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             names = tensors.keys()
-            count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+            for tensor in map(tensors.get_slice, names):  # An int32 holds up to 8 codes.
+                count += math.prod(tensor.get_shape()) * (8 if tensor.get_dtype() == "I32" else 1)
     return count

@@ -22,6 +22,11 @@ def matmul_precision(kernels: Kernels) -> torch.dtype:
     return torch.float32 if kernels.matmul_dtype == torch.float32 else torch.float16
 
 
+def rounded_precision(kernels: Kernels) -> torch.dtype:
+    """For a matmul that rounds its results, or its unpacked weights, to the activations' type."""
+    return coarser(matmul_precision(kernels), kernels.dtype)
+
+
 def coarser(*dtypes: torch.dtype) -> torch.dtype:
     return max(dtypes, key=_TOLERANCE.__getitem__)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mmserve.check.quantized_layers import QuantizedLayers, common_layers, layers_of
 from mmserve.check.random_model import write_head, write_model
 from mmserve.check.report import release_memory
 from mmserve.check.stopwatch import memory_bandwidth
@@ -69,6 +70,22 @@ class Context:
     def covers_int8(self) -> bool:
         """A named model is checked only as it would be served."""
         return not self.options.model or self.options.quantization == "int8"
+
+    def quantized_layers(self, case: ModelCase) -> QuantizedLayers:
+        """A named model's own, or else the common schemes."""
+        if self.options.model:
+            return self._own_quantized_layers
+        return common_layers(case.config.decoder, with_matrices=case is self.models[0])
+
+    @functools.cached_property
+    def _own_quantized_layers(self) -> QuantizedLayers:
+        """Only its tensors say how each layer is quantised, so the model is loaded."""
+        case = self.models[0]
+        if not case.config.quantization and self.options.quantization != "int4":
+            return QuantizedLayers()
+        layers = layers_of(self.load(case, draft="none").model)
+        release_memory()
+        return layers
 
     @functools.cached_property
     def bandwidth(self) -> float:

@@ -14,9 +14,8 @@ from torch import Tensor
 from mmserve.check.machine import free_host_memory
 from mmserve.check.report import Report, Skip
 from mmserve.check.results import FLOOR, OURS
-from mmserve.check.row_kernels import random_weight
 from mmserve.check.scale import LOADS, SCALES
-from mmserve.check.shapes import cache_traffic, weights_in_a_step
+from mmserve.check.shapes import cache_traffic, weight_traffic, weights_in_a_step
 from mmserve.check.workload import Subject, request
 from mmserve.config import PAGE_SIZE, ConfigError, ModelConfig
 from mmserve.engine.core import Engine
@@ -51,15 +50,13 @@ def time_engine(report: Report, subject: Subject, bandwidth: float) -> None:
         # Twice, since the first run may compile kernels and capture graphs.
         return min(_step_seconds(report, engine(), subject, batch_size) for _ in range(2))
 
-    quantize = subject.options.quantization == "int8"
-    packed = kernels.pack(random_weight(kernels, 64, 64), None, quantize).data
     mean_length = length - scale.answer_tokens / 2
     cache_bytes = cache_traffic(config, mean_length, kernels.cache_dtype.itemsize)
     for batch_size in LOADS:
         report.time(_NAME, batch_size, OURS, measure, batch_size)
         if report.timings[-1].seconds is None:
             engine.cache_clear()  # It may have stopped in the middle of a run.
-        weight_bytes = weights_in_a_step(config, batch_size) * packed.element_size()
+        weight_bytes = weight_traffic(subject.model.holdings["decoder"], config.moe, batch_size)
         floor = (weight_bytes + batch_size * cache_bytes) / bandwidth
         report.time(_NAME, batch_size, FLOOR, float, floor)
 

@@ -1,30 +1,37 @@
 """Checks routing and the experts' matmuls, at the model's shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from mmserve.check import reference
 from mmserve.check.compare import (
-    coarser,
-    matmul_precision,
     require_close,
     require_independent_rows,
     require_same_bits,
+    rounded_precision,
 )
 from mmserve.check.pool import normal
+from mmserve.check.quantized_layers import scheme_name
+from mmserve.check.random_weights import random_quantized_weight, random_weight
 from mmserve.check.report import Mismatch, Report
-from mmserve.check.row_kernels import random_weight
 from mmserve.check.scale import SCALES
 from mmserve.config import MoeConfig
 from mmserve.kernels.interface import Kernels, Matrix, Routing
+from mmserve.kernels.quantized import Scheme, Weight, map_weight
 
 _REFERENCE_ROWS = 6  # Each row reads several experts' weights.
 
 
 def check_expert_kernels(
-    report: Report, kernels: Kernels, moe: MoeConfig, hidden: int, with_int8: bool = False
+    report: Report,
+    kernels: Kernels,
+    moe: MoeConfig,
+    hidden: int,
+    with_int8: bool = False,
+    schemes: Sequence[Scheme] = (),
 ) -> None:
     report.check(f"route, {moe.experts_per_token} of {moe.num_experts}", _route, kernels, moe)
     inner = moe.intermediate_size
@@ -33,6 +40,8 @@ def check_expert_kernels(
         report.check(line, test, kernels, moe, shape, False)
         if with_int8:
             report.check(f"{line}, int8", test, kernels, moe, shape, True)
+        for scheme in schemes:
+            report.check(f"{line}, {scheme_name(scheme)}", test, kernels, moe, shape, False, scheme)
 
 
 def by_dense_kernel(
@@ -40,14 +49,14 @@ def by_dense_kernel(
     operation: Callable[[Tensor, Matrix], Tensor],
     parts: Tensor,
     experts: Tensor,
-    weight: Tensor,
+    weight: Weight,
     quantize: bool,
 ) -> Tensor:
     """[rows, k, out]: `operation` on each of [rows, k, in] parts, with its own expert's weight."""
-    results = {
-        expert: operation(parts[experts == expert], kernels.pack(weight[expert], None, quantize))
-        for expert in set(experts.flatten().tolist())
-    }
+    results = {}
+    for expert in set(experts.flatten().tolist()):
+        matrix = kernels.pack(map_weight(itemgetter(expert), weight), None, quantize)
+        results[expert] = operation(parts[experts == expert], matrix)
     first = next(iter(results.values()))
     out = first.new_empty(*experts.shape, first.shape[1])
     for expert, result in results.items():
@@ -77,7 +86,11 @@ def _routing(kernels: Kernels, moe: MoeConfig, logits: Tensor) -> Routing:
     return kernels.route(logits, moe.experts_per_token, moe.normalize)
 
 
-def _random_experts(kernels: Kernels, count: int, shape: tuple[int, int]) -> Tensor:
+def _random_experts(
+    kernels: Kernels, count: int, shape: tuple[int, int], scheme: Scheme | None
+) -> Weight:
+    if scheme:
+        return random_quantized_weight(kernels, scheme, count, *shape)
     return random_weight(kernels, count * shape[0], shape[1]).view(count, *shape)
 
 
@@ -98,9 +111,14 @@ def _route(kernels: Kernels, moe: MoeConfig) -> str:
 
 
 def _experts_silu_mul(
-    kernels: Kernels, moe: MoeConfig, shape: tuple[int, int], quantize: bool
+    kernels: Kernels,
+    moe: MoeConfig,
+    shape: tuple[int, int],
+    quantize: bool,
+    scheme: Scheme | None = None,
 ) -> str:
-    weight, logits = _random_experts(kernels, moe.num_experts, shape), _router_logits(kernels, moe)
+    weight = _random_experts(kernels, moe.num_experts, shape, scheme)
+    logits = _router_logits(kernels, moe)
     packed, x = kernels.pack_experts(weight, quantize), normal(kernels, len(logits), shape[1])
 
     def run(x: Tensor, logits: Tensor) -> Tensor:
@@ -115,11 +133,18 @@ def _experts_silu_mul(
     if quantize:  # The matmuls' own lines hold the dense kernel to int8's reference.
         return f"the dense kernel's bits; {sameness}"
     expected = reference.experts_silu_mul(x, experts, weight)
-    return f"{require_close(result, expected, expert_precision(kernels))}; {sameness}"
+    return f"{require_close(result, expected, rounded_precision(kernels))}; {sameness}"
 
 
-def _experts_sum(kernels: Kernels, moe: MoeConfig, shape: tuple[int, int], quantize: bool) -> str:
-    weight, logits = _random_experts(kernels, moe.num_experts, shape), _router_logits(kernels, moe)
+def _experts_sum(
+    kernels: Kernels,
+    moe: MoeConfig,
+    shape: tuple[int, int],
+    quantize: bool,
+    scheme: Scheme | None = None,
+) -> str:
+    weight = _random_experts(kernels, moe.num_experts, shape, scheme)
+    logits = _router_logits(kernels, moe)
     packed = kernels.pack_experts(weight, quantize)
     x = normal(kernels, len(logits), moe.experts_per_token * shape[1])
 
@@ -135,8 +160,4 @@ def _experts_sum(kernels: Kernels, moe: MoeConfig, shape: tuple[int, int], quant
     if quantize:
         return f"the dense kernel's bits; {sameness}"
     expected = reference.experts_sum(x, routing.experts, routing.weights, weight)
-    return f"{require_close(result, expected, expert_precision(kernels))}; {sameness}"
-
-
-def expert_precision(kernels: Kernels) -> torch.dtype:
-    return coarser(matmul_precision(kernels), kernels.dtype)
+    return f"{require_close(result, expected, rounded_precision(kernels))}; {sameness}"

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from mmserve.check import reference
-from mmserve.check.compare import require_close
-from mmserve.check.expert_kernels import expert_precision
+from mmserve.check.compare import require_close, rounded_precision
 from mmserve.check.pool import normal
+from mmserve.check.random_weights import random_weight
 from mmserve.check.report import Report
 from mmserve.check.results import FLOOR, OURS
-from mmserve.check.row_kernels import random_weight
 from mmserve.check.scale import LOADS, SCALES
 from mmserve.check.stopwatch import median_seconds, num_copies, seconds_each
 from mmserve.check.tuning import tune_launched
@@ -74,7 +73,7 @@ class _Layer:
     def require_right_result(self, x: Tensor, logits: Tensor) -> None:
         gated, total = (result[[0, -1]] for result in self.run(x, logits))
         experts, weights = reference.route(logits[[0, -1]], self.moe.experts_per_token, True)
-        (gate_up, down), precision = self._weights, expert_precision(self.kernels)
+        (gate_up, down), precision = self._weights, rounded_precision(self.kernels)
         require_close(gated, reference.experts_silu_mul(x[[0, -1]], experts, gate_up), precision)
         require_close(total, reference.experts_sum(gated, experts, weights, down), precision)
 

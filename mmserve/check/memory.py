@@ -45,7 +45,7 @@ def check_memory(report: Report, subject: Subject, with_head: bool) -> str:
             prompts = [
                 _costly_request(_largest_prompt(model, largest, rng), rng, largest, 2) for _ in "ab"
             ]
-            _run(report, engine, decodes, prompts)
+            _run(report, engine, subject.with_adapters(decodes), subject.with_adapters(prompts))
     verdict = f"peak {peak.bytes / GIB:.2f} GiB (plan {planned / GIB:.2f})"
     if peak.bytes > planned:
         raise Mismatch(verdict)

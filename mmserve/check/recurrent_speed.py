@@ -5,9 +5,9 @@ import torch
 from mmserve.check import reference
 from mmserve.check.compare import require_close, require_same_bits
 from mmserve.check.pool import normal
+from mmserve.check.random_weights import random_weight
 from mmserve.check.report import Report
 from mmserve.check.results import FLOOR, OURS
-from mmserve.check.row_kernels import random_weight
 from mmserve.check.scale import LOADS, SCALES
 from mmserve.check.shapes import matrix_shapes, state_traffic
 from mmserve.check.state_pool import Chunk, StatePool

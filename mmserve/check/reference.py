@@ -1,7 +1,8 @@
 """The kernels' arithmetic in plain float64, on the host. The tests use it too."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,10 @@ from mmserve.kernels.interface import (
     Activation,
     DeltaNetWeights,
     Kernels,
+    LoraFactors,
     Penalties,
 )
+from mmserve.kernels.quantized import MIDDLE_CODES, QuantizedWeight, Weight, map_weight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -28,6 +31,36 @@ _HADAMARD_BLOCK = 64
 
 def float64(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.float64, copy=True)
+
+
+def dequantized(weight: Weight) -> Tensor:
+    """The values that a quantised weight stands for, or those of a plain one."""
+    if not isinstance(weight, QuantizedWeight):
+        return float64(weight)
+    scheme, codes, width = weight.scheme, weight.codes.cpu(), weight.shape[-1]
+    groups = torch.arange(width) // (scheme.group_size or width)
+    values = float64(codes.view(torch.float8_e4m3fn) if scheme.code_type == "fp8" else codes)
+    if weight.zero_points is None:
+        values -= MIDDLE_CODES[scheme.code_type]
+    else:
+        values -= float64(weight.zero_points)[..., groups]
+    return values * float64(weight.scales)[..., groups]
+
+
+def add_lora(
+    out: Tensor,
+    x: Tensor,
+    adapters: Sequence[Sequence[LoraFactors | None]],
+    part_sizes: Sequence[int],
+    slots: Tensor,
+) -> Tensor:
+    out, x = float64(out), float64(x)
+    for slot, parts in enumerate(adapters):
+        rows = slots.cpu() == slot
+        for own, part in zip(out.split(list(part_sizes), dim=1), parts, strict=True):
+            if part:
+                own[rows] += part.scale * (x[rows] @ float64(part.a).T @ float64(part.b).T)
+    return out
 
 
 def round_to_int8(x: Tensor, scale_each_block: bool = False) -> Tensor:
@@ -126,21 +159,22 @@ def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
     return experts, weights / weights.sum(1, keepdim=True) if normalize else weights
 
 
-def experts_linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+def experts_linear(x: Tensor, experts: Tensor, weight: Weight) -> Tensor:
     """[rows, k, in] to [rows, k, out], each part in its own expert of [experts, out, in]."""
     x, experts = float64(x), experts.cpu()
     out = x.new_empty(*experts.shape, weight.shape[1])
     for expert in set(experts.flatten().tolist()):
-        out[experts == expert] = x[experts == expert] @ float64(weight[expert]).T
+        own = dequantized(map_weight(itemgetter(expert), weight))
+        out[experts == expert] = x[experts == expert] @ own.T
     return out
 
 
-def experts_silu_mul(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+def experts_silu_mul(x: Tensor, experts: Tensor, weight: Weight) -> Tensor:
     gate_up = experts_linear(x[:, None].expand(-1, experts.shape[1], -1), experts, weight)
     return silu_mul(gate_up.flatten(0, 1)).view(len(x), -1)
 
 
-def experts_sum(x: Tensor, experts: Tensor, weights: Tensor, weight: Tensor) -> Tensor:
+def experts_sum(x: Tensor, experts: Tensor, weights: Tensor, weight: Weight) -> Tensor:
     terms = experts_linear(x.unflatten(1, (experts.shape[1], -1)), experts, weight)
     return (terms * float64(weights)[:, :, None]).sum(1)
 

@@ -16,6 +16,7 @@ from mmserve.check.compare import (
     require_same_bits,
 )
 from mmserve.check.pool import normal
+from mmserve.check.random_weights import random_weight
 from mmserve.check.reference import float64
 from mmserve.check.report import Report
 from mmserve.check.sampling_kernels import check_sampling_kernels
@@ -25,13 +26,7 @@ from mmserve.config import ModelConfig
 from mmserve.kernels.interface import Kernels, Matrix, SumsInParts
 
 _EPS = 1e-2  # large enough to matter
-_REFERENCE_ROWS, _REFERENCE_COLUMNS = 130, 512  # float64 on the host is slow
-
-
-def random_weight(kernels: Kernels, out_features: int, in_features: int) -> Tensor:
-    """In bfloat16, as checkpoints are, and made on the device."""
-    weight = torch.empty(out_features, in_features, dtype=torch.bfloat16, device=kernels.device)
-    return weight.normal_(std=in_features**-0.5)
+REFERENCE_ROWS, REFERENCE_COLUMNS = 130, 512  # float64 on the host is slow
 
 
 def check_row_kernels(
@@ -76,14 +71,14 @@ def _inputs(kernels: Kernels, width: int) -> Tensor:
 def _matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
     weight, bias = random_weight(kernels, out_features, in_features), torch.randn(out_features)
     matrix, x = kernels.pack(weight, bias), _inputs(kernels, in_features)
-    columns = torch.linspace(0, out_features - 1, _REFERENCE_COLUMNS).long()
-    head = x[:_REFERENCE_ROWS]
+    columns = torch.linspace(0, out_features - 1, REFERENCE_COLUMNS).long()
+    head = x[:REFERENCE_ROWS]
     expected = float64(head) @ float64(weight[columns]).T + float64(bias[columns])
     precision = matmul_precision(kernels)
     require_close(kernels.logits(head, matrix)[:, columns], expected, precision)
     result = kernels.linear(head, matrix)[:, columns]
     closeness = require_close(result, expected, coarser(precision, result.dtype))
-    return f"{closeness}; {_matmul_bits(kernels, matrix, x)}"
+    return f"{closeness}; {require_matmul_bits(kernels, matrix, x)}"
 
 
 def _int8_matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
@@ -93,17 +88,17 @@ def _int8_matmul(kernels: Kernels, out_features: int, in_features: int) -> str:
     x *= row_sizes.to(x)
     weight *= column_sizes.to(weight)
     bias = torch.randn(out_features) * column_sizes[:, 0]
-    matrix, head = kernels.pack(weight, bias, quantize=True), x[:_REFERENCE_ROWS]
-    columns = torch.linspace(0, out_features - 1, _REFERENCE_COLUMNS).long()
+    matrix, head = kernels.pack(weight, bias, quantize=True), x[:REFERENCE_ROWS]
+    columns = torch.linspace(0, out_features - 1, REFERENCE_COLUMNS).long()
     expected = reference.int8_matmul(kernels, head, weight[columns]) + float64(bias[columns])
-    sizes = row_sizes[:_REFERENCE_ROWS] * column_sizes[columns].T
+    sizes = row_sizes[:REFERENCE_ROWS] * column_sizes[columns].T
     logits = kernels.logits(head, matrix)[:, columns]
     closeness = require_close_in_int8(float64(logits) / sizes, expected / sizes)
     require_close(kernels.linear(head, matrix)[:, columns], logits)
-    return f"{closeness}; {_matmul_bits(kernels, matrix, x)}"
+    return f"{closeness}; {require_matmul_bits(kernels, matrix, x)}"
 
 
-def _matmul_bits(kernels: Kernels, matrix: Matrix, x: Tensor) -> str:
+def require_matmul_bits(kernels: Kernels, matrix: Matrix, x: Tensor) -> str:
     # `logits` keeps every bit of a sum, where `linear` rounds most differences away.
     sameness = require_independent_rows(lambda x: kernels.logits(x, matrix), x)
     if kernels.dtype != torch.float32:
@@ -114,7 +109,7 @@ def _matmul_bits(kernels: Kernels, matrix: Matrix, x: Tensor) -> str:
 def _linear_silu_mul(kernels: Kernels, out_features: int, in_features: int) -> str:
     matrix = kernels.pack(random_weight(kernels, out_features, in_features))
     x = _inputs(kernels, in_features)
-    head = x[:_REFERENCE_ROWS]
+    head = x[:REFERENCE_ROWS]
     expected = reference.silu_mul(kernels.linear(head, matrix))
     closeness = require_close(kernels.linear_silu_mul(head, matrix), expected)
     sameness = require_independent_rows(partial(kernels.linear_silu_mul, matrix=matrix), x)
@@ -188,6 +183,6 @@ def _activation(
 ) -> str:
     x = _inputs(kernels, width) * 3
     x[0, 0], x[1, 0] = -200, 200  # past where exp overflows
-    head = x[:_REFERENCE_ROWS]
+    head = x[:REFERENCE_ROWS]
     closeness = require_close(operation(head.clone()), expected(float64(head)))
     return f"{closeness}; {require_independent_rows(operation, x)}"

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from mmserve.check.report import Mismatch, Report, Skip
 from mmserve.check.scale import SCALES
 from mmserve.check.workload import Subject, varied_requests
 from mmserve.config import PAGE_SIZE
-from mmserve.request import Token
+from mmserve.request import Request, Token
 
 Answers = dict[str, list[Token]]
 
@@ -26,6 +27,8 @@ def check_same_answer(report: Report, subject: Subject) -> None:
     runs = _Runs(report, subject)
     report.check("engine: each request alone", runs.alone)
     report.check("engine: pixels change the answer", runs.images_matter)
+    if subject.adapters:
+        report.check("engine: an adapter changes only its own answers", runs.adapters_matter)
     tight = {"max_total_tokens": runs.longest + 2 * PAGE_SIZE, "max_num_batched_tokens": 37}
     if subject.model.config.decoder.delta_net:
         tight["max_recurrent_states"] = 4  # so that snapshots are evicted
@@ -41,12 +44,17 @@ class _Runs:
         config, scale = subject.model.config, SCALES[subject.model.kernels.device.type]
         self._tokens = scale.compared_tokens
         context = min(scale.context, config.decoder.max_positions - self._tokens)
-        self._requests = varied_requests(config, context, self._tokens)
+        self._requests = subject.with_adapters(varied_requests(config, context, self._tokens))
+        if config.vision:  # The last two must still differ only in their pixels.
+            adapter = next(iter(subject.adapters), "")
+            self._requests[-2:] = [replace(each, adapter=adapter) for each in self._requests[-2:]]
         self.longest = max(len(r.prompt.token_ids) for r in self._requests) + self._tokens
         self._expected: Answers = {}
 
     def alone(self) -> str:
-        answers = self._run(enforce_eager=True, max_num_seqs=1, enable_prefix_caching=False)
+        answers = self._run(
+            self._requests, enforce_eager=True, max_num_seqs=1, enable_prefix_caching=False
+        )
         for name, tokens in answers.items():
             if not all(t.logprob is not None and math.isfinite(t.logprob) for t in tokens):
                 raise Mismatch(f"the {name} request has a logprob that is not finite")
@@ -61,11 +69,22 @@ class _Runs:
             raise Mismatch("two images gave the same logprobs")
         return "two images give other logprobs"
 
+    def adapters_matter(self) -> str:
+        self._need_expected()
+        requests = [replace(each, adapter="") for each in self._requests]
+        base = self._run(requests, enforce_eager=True, max_num_seqs=1, enable_prefix_caching=False)
+        for each in self._requests:
+            if not each.adapter:
+                _require_same(each.id, self._expected[each.id], base[each.id])
+            elif base[each.id] == self._expected[each.id]:
+                raise Mismatch(f"the {each.id} request got the base model's logprobs")
+        return f"{len(self._subject.adapters)} adapters give other logprobs than the base model"
+
     def crowd(self, is_eager: bool, changes: dict[str, Any]) -> str:
         if self._subject.options.enforce_eager and not is_eager:
             raise Skip("--enforce-eager was given")
         self._need_expected()
-        answers = self._run(enforce_eager=is_eager, **changes)
+        answers = self._run(self._requests, enforce_eager=is_eager, **changes)
         is_promised = self._subject.options.attention != "flashinfer"
         for name, tokens in answers.items():
             (_require_same if is_promised else _require_near)(name, tokens, self._expected[name])
@@ -81,13 +100,13 @@ class _Runs:
         if not self._expected:
             raise Skip("there are no answers to match")
 
-    def _run(self, **changes: Any) -> Answers:
+    def _run(self, requests: list[Request], **changes: Any) -> Answers:
         """A request arrives every other step, so prefills and decodes share the steps."""
-        count = len(self._requests)
+        count = len(requests)
         sizes = {"max_model_len": self.longest, "max_total_tokens": count * self.longest}
         settings: dict[str, Any] = sizes | {"max_num_seqs": count} | changes
         engine = self._subject.engine(overlap=not settings["enforce_eager"], **settings)
-        waiting, answers = list(self._requests), defaultdict[str, list[Token]](list)
+        waiting, answers = list(requests), defaultdict[str, list[Token]](list)
         while waiting or not engine.is_idle:
             self._report.need_time()
             if waiting:
@@ -95,7 +114,7 @@ class _Runs:
             for _ in range(2):
                 for delta in () if engine.is_idle else engine.step():
                     answers[delta.request_id] += delta.tokens
-        for each in self._requests:
+        for each in requests:
             if len(answers[each.id]) != each.max_tokens:
                 raise Mismatch(f"the {each.id} request got {len(answers[each.id])} tokens")
         return answers

@@ -3,6 +3,8 @@
 import math
 
 from mmserve.config import DecoderConfig, DeltaNetConfig, MoeConfig
+from mmserve.kernels.interface import Experts, Matrix
+from mmserve.loading.holdings import Holdings, held_bytes
 
 
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
@@ -44,6 +46,14 @@ def weights_in_a_step(config: DecoderConfig, batch_size: float) -> int:
         width += moe.shared_intermediate_size
         total += round((config.num_layers - dense_layers) * hidden * (3 * width + moe.num_experts))
     return total + dense_layers * 3 * hidden * config.intermediate_size + sizes["lm_head"]
+
+
+def weight_traffic(decoder: Holdings, moe: MoeConfig | None, batch_size: int) -> float:
+    """The bytes of the matrices that a decoding step reads, however each is quantised."""
+    share = experts_in_use(moe, batch_size) / moe.num_experts if moe else 0
+    dense = sum(held_bytes(held) for _, held in decoder.items if isinstance(held, Matrix))
+    experts = sum(held_bytes(held) for _, held in decoder.items if isinstance(held, Experts))
+    return dense + share * experts
 
 
 def experts_in_use(moe: MoeConfig, rows: float) -> float:

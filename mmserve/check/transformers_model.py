@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmserve.check.report import Skip
 from mmserve.config import ModelConfig, VisionConfig
 from mmserve.request import MediaSpan, Prompt
 
@@ -22,13 +23,27 @@ def transformers_knows(family: str) -> bool:
     return family in CONFIG_MAPPING
 
 
-def load_transformers_model(config: ModelConfig) -> Any:
+def load_transformers_model(config: ModelConfig, tensors: dict[str, Tensor] | None = None) -> Any:
+    """`tensors` stand in for the checkpoint's, and are not quantised."""
     import transformers
 
     kind: Any = transformers.AutoModelForCausalLM
     if config.vision:
         kind = transformers.AutoModelForImageTextToText
-    return kind.from_pretrained(config.path, dtype=torch.float32, local_files_only=True).eval()
+    if tensors is None:
+        return kind.from_pretrained(config.path, dtype=torch.float32, local_files_only=True).eval()
+    settings = transformers.AutoConfig.from_pretrained(config.path, local_files_only=True)
+    for level in settings, settings.get_text_config():
+        for key in "quantization_config", "compression_config":
+            vars(level).pop(key, None)
+    with torch.device("meta"):  # Only a model's own class loads without a folder.
+        kind = type(kind.from_config(settings))
+    model, loaded = kind.from_pretrained(
+        None, config=settings, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := loaded["missing_keys"]:
+        raise Skip(f"transformers finds no {min(missing)} among the dequantised weights")
+    return model.eval()
 
 
 @torch.no_grad()

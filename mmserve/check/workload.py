@@ -2,11 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
+from mmserve.adapter import Adapter
 from mmserve.check.random_model import HEAD_VOCABULARY
+from mmserve.check.random_weights import random_adapters
 from mmserve.check.report import release_memory
 from mmserve.config import EngineOptions, ModelConfig, VisionConfig
 from mmserve.engine.core import Engine
@@ -22,6 +26,17 @@ class Subject:
 
     model: Model
     options: EngineOptions
+
+    @cached_property
+    def adapters(self) -> dict[str, Adapter]:
+        """Random ones, which every engine gets, if the model has room for adapters."""
+        slots = self.model.adapters
+        return random_adapters(slots.layers, self.options.max_lora_rank) if slots else {}
+
+    def with_adapters(self, requests: list[Request]) -> list[Request]:
+        """The requests take turns with the adapters and the base model."""
+        names = cycle([*self.adapters, ""])
+        return [replace(each, adapter=next(names)) for each in requests]
 
     def loaded(self, with_head: bool) -> Model:
         return self.model if with_head else replace(self.model, head=None)
@@ -39,7 +54,10 @@ class Subject:
         release_memory()
         token_bytes = [b"."] * self.model.config.decoder.vocab_size
         model, options = self.loaded(with_head), self.settings(with_head, **changes)
-        return Engine(model, options, token_bytes, overlap=overlap, draft_policy=draft_policy)
+        engine = Engine(model, options, token_bytes, overlap=overlap, draft_policy=draft_policy)
+        for name, adapter in self.adapters.items():
+            engine.load_adapter(name, adapter)
+        return engine
 
 
 def request(name: str, prompt: Prompt, tokens: int, **sampling: Any) -> Request:

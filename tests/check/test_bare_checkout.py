@@ -105,6 +105,7 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
     assert {(t["implementation"], t["requests"]) for t in written["timings"]} == {
         *((implementation, requests) for implementation in others for requests in (1, 32, 256)),
         *(("a quarter as many experts", requests) for requests in (1, 32)),
+        *(("the layer's matmul", requests) for requests in (1, 32, 256)),
         ("a dense MLP of equal work", 1),
         ("the layer's two matmuls", 1),
     }
@@ -116,6 +117,11 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
     assert FORMAT_1["setup"].keys() <= written["setup"].keys()
     assert {
         "matmul down, 256 x 512, int8",
+        "matmul 256 x 512, int4 g128 f16 zp",
+        "experts_sum, 256 x 64, fp8 g128 f32 [Qwen3.5-MoE]",
+        "add_lora down, 256 x 512",
+        "engine: a head's trees, overlap [Qwen3.5-MoE int4 LoRA]",
+        "logprobs against transformers [Qwen3.5-MoE int4]",
         "rotate_and_store [Qwen3-VL]",
         "engine: a head's trees, overlap [Qwen3-VL int8]",
         "replay_delta_net [Qwen3.5-MoE]",
@@ -129,6 +135,8 @@ def test_every_section_passes_on_the_cpu_kernels(bare_run, capsys):
     assert {
         "matmul down, 288 rows",
         "matmul down, int8, 288 rows",
+        "matmul 256 x 512, fp8 g128 f32, 300 rows",
+        "add_lora qkv, 300 rows",
         "prefill attention, 300 tokens",
         "tower attention, 2 x 80, 256 patches",
         "tower attention, 2 x 72, 256 patches in windows of 64",

@@ -73,7 +73,8 @@ def test_a_broken_kernel_makes_the_command_fail(damage, small, tmp_path, capsys)
 
 def test_the_default_run_covers_each_family_with_and_without_int8(monkeypatch):
     def engine(report, subject):
-        report.check("", lambda: f"{subject.model.config.family} {subject.options.quantization}")
+        family, adapters = subject.model.config.family, " LoRA" * bool(subject.adapters)
+        report.check("", lambda: f"{family} {subject.options.quantization}{adapters}")
 
     def seeded(report, family, folder, options):
         return f"{family} {options.quantization}"
@@ -83,9 +84,10 @@ def test_the_default_run_covers_each_family_with_and_without_int8(monkeypatch):
     report = command.run_check(EngineOptions("", device="cpu"), None, "engine,transformers")
     details = [check.detail for check in report.checks]
     assert details[:3] == ["qwen2_vl none", "qwen3_vl none", "qwen3_vl int8"]
-    assert details[3:5] == ["qwen3_5_moe none", "qwen3_5_moe int8"]
+    assert details[3:6] == ["qwen3_5_moe none", "qwen3_5_moe int8", "qwen3_5_moe int4 LoRA"]
     families = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe")
-    assert details[5:] == [f"{name} {each}" for each in ("none", "int8") for name in families]
+    assert details[6:-1] == [f"{name} {each}" for each in ("none", "int8") for name in families]
+    assert details[-1] == "qwen3_5_moe int4"
 
 
 @pytest.mark.parametrize("name", command.SECTIONS)
