@@ -103,7 +103,7 @@ class DequantizedTwin(Weights):
         count = self._config.decoder.moe.num_experts
         parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
         layers = [f"{prefix}{_EXPERTS}{expert}.{part}" for expert in range(count) for part in parts]
-        return torch.cat([self._weight(layer) for layer in layers]).unflatten(0, (count, -1))
+        return torch.unflatten(torch.cat([self._weight(layer) for layer in layers]), 0, (count, -1))
 
     def _weight(self, layer: str) -> Tensor:
         weight, scheme = self._readers[layer](), self._schemes[layer]

@@ -234,8 +234,11 @@ def _weight_only_candidates(capability: int) -> tuple[Tile, ...]:
     ]
     tiles = [*small, Tile(64, 64, stages=4)]
     tiles += [replace(tile, split_k=True) for tile in (*small, Tile(64, 128, stages=4))]
-    # Weights are unpacked once for each tile of rows, so the large tiles grow in rows.
-    tiles += [Tile(128, 128, warps=8, stages=3), Tile(256, 128, warps=8, stages=3)]
+    tiles.append(Tile(128, 128, warps=8, stages=3))
+    # Weights are unpacked once for each tile of rows, so more rows help. This many spill, unless
+    # the tensor cores read the rows from shared memory.
+    if capability in (90, 100, 103):
+        tiles.append(Tile(256, 128, warps=8, stages=3))
     return tuple(tile for tile in tiles if _fits(tile, capability, _QUANTIZED_STEP_BYTES))
 
 
