@@ -264,7 +264,7 @@ def test_every_build_gives_the_same_bits_on_quantised_weights_and_adapters(other
 def test_in_float32_a_quantised_weight_gives_the_bits_of_its_dequantised_twin(build, scheme):
     kernels, weight = CpuKernels(torch.float32, build), random_quantized(scheme, 40, 203)
     x, bias = torch.randn(7, 203), torch.randn(40)
-    packed, twin = (kernels.pack(each, bias) for each in (weight, dequantize(weight).float()))
+    packed, twin = (kernels.pack(each, bias) for each in (weight, weight.dequantized()))
     assert_same_bits(kernels.linear(x, packed), kernels.linear(x, twin))
 
 

@@ -86,7 +86,9 @@ class CodeTile {
     }
   }
 
-  INLINE const Codes* words(int vector) const { return lines[vector / kLineVectors] + lane(vector); }
+  INLINE const Codes* words(int vector) const {
+    return lines[vector / kLineVectors] + lane(vector);
+  }
 
   INLINE Ints zero_points(int vector) const {
     return Codes::read_zero_points(zero_points_[vector / kLineVectors], lane(vector));
