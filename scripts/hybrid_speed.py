@@ -5,29 +5,27 @@ of experts follows their number. Each figure is the median of the rounds, with t
 """
 
 import argparse
-import json
-import statistics
-import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
+from engine_timing import (
+    ANSWER_TOKENS,
+    PROMPT_TOKENS,
+    decode_seconds,
+    load,
+    show,
+    step_times,
+    timed,
+)
 
 from mmserve.check.shapes import cache_traffic, weights_in_a_step
-from mmserve.check.workload import Subject, request
-from mmserve.config import EngineOptions
-from mmserve.engine.core import Engine
+from mmserve.check.workload import Subject
 from mmserve.kernels.huge_pages import HugePages
-from mmserve.models.model_config import load_model_config
-from mmserve.request import Prompt
-from mmserve.runner.loading import load_model
 
-PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 32, 32, 1024
+LONG_PROMPT_TOKENS = 1024
 # The settings in which the published models differ from transformers' defaults.
 QWEN35_08B = {
     "hidden_size": 1024,
@@ -46,41 +44,6 @@ EXPERT_LAYERS = {
     "vocab_size": 1024,
 }
 EXPERT_COUNTS = [(32, 8), (256, 8), (256, 32)]  # that exist, and that a token uses
-RANDOM = np.random.default_rng(0)
-
-
-def load(model_type: str, text_config: dict[str, Any], **options: Any) -> Subject:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"model_type": model_type, "text_config": text_config}
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        config = replace(load_model_config(folder), vision=None)
-    options |= {"device": "cpu", "draft": "none", "load_format": "dummy", "max_num_seqs": 1}
-    chosen = EngineOptions(model_type, max_model_len=2048, enable_prefix_caching=False, **options)
-    return Subject(load_model(config, chosen), chosen)
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
-def step_times(engine: Engine, prompt_tokens: int, answer_tokens: int) -> list[float]:
-    prompt = Prompt(RANDOM.integers(1024, size=prompt_tokens).tolist())
-    engine.add(request("timed", prompt, answer_tokens, temperature=1.0))
-    times = []
-    while not engine.is_idle:
-        times.append(timed(engine.step))
-    return times
-
-
-def decode_seconds(engine: Engine) -> float:
-    return statistics.mean(step_times(engine, PROMPT_TOKENS, ANSWER_TOKENS)[1:])
-
-
-def show(name: str, values: list[float], style: str) -> None:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    print(f"{name:<44}{middle:{style}} ({low:{style}} to {high:{style}})", flush=True)
 
 
 def time_one_stream(subject: Subject, rounds: int) -> None:

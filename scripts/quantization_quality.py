@@ -1,4 +1,4 @@
-"""Compares int8, float16 and the default with float32 on real pictures: top-1 agreement and KL.
+"""Compares the lower precisions with float32 on real pictures: top-1 agreement and KL.
 
 The float32 model answers each question about each picture, greedily. Every model then reads those
 answers, and their next-token distributions are compared at every token of them.
@@ -23,7 +23,12 @@ from mmserve.runner.loading import Model, load_model
 
 PHOTOS = Path(__file__).parents[1] / "datasets" / "photos"
 ONE_TILE = {"do_image_splitting": False}
-CANDIDATES = {"int8": {"quantization": "int8"}, "float16": {"dtype": "float16"}, "default": {}}
+CANDIDATES = {
+    "int4": {"quantization": "int4"},
+    "int8": {"quantization": "int8"},
+    "float16": {"dtype": "float16"},
+    "default": {},
+}
 QUESTIONS = [
     "Describe this image in detail.",
     "Describe the colours, the light and the background of this picture at length.",

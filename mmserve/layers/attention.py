@@ -1,5 +1,7 @@
 """Grouped-query attention over the paged KV cache."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from mmserve.config import DecoderConfig
@@ -29,7 +31,7 @@ class Attention:
         k, v = (
             Part(f"{prefix}.{x}_proj", config.num_kv_heads * dim, (width,), kv_shard) for x in "kv"
         )
-        self.qkv = Projection(loader, [q, k, v], config.qkv_bias)
+        self.qkv = Projection(loader, [q, k, replace(v, is_sensitive=True)], config.qkv_bias)
         self.output = Linear(
             loader, f"{prefix}.o_proj", config.hidden_size, q_width, config.output_bias
         )

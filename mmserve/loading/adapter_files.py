@@ -40,8 +40,8 @@ def read_adapter(path: str, config: ModelConfig, max_rank: int) -> Adapter:
     with config_errors(str(folder / _CONFIG)):
         settings = read_json(folder, _CONFIG)
         _check_settings(settings)
-        factors = _read_factors(folder)
-        modules = {short_name(name): _module(name, *factors[name], settings) for name in factors}
+        factors = _read_factors(folder).items()
+        modules = {short_name(name): _module(name, a, b, settings) for name, (a, b) in factors}
     if (rank := max(len(module.a) for module in modules.values())) > max_rank:
         raise ConfigError(f"the adapter has rank {rank}, and max_lora_rank is {max_rank}")
     adapter = Adapter(_digest(modules), modules)

@@ -189,4 +189,4 @@ def _integers(bits: int) -> CodeType:
 
 
 def _unsigned(codes: Tensor, bits: int) -> Tensor:
-    return codes.view(torch.uint8) + 2 ** (bits - 1)
+    return codes.view(torch.uint8) + (1 << bits - 1)

@@ -1,5 +1,6 @@
 """Reads a checkpoint's JSON files into a ModelConfig, and refuses what cannot be served."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,19 @@ from mmserve.models.family import Family, VisionFamily
 from mmserve.models.registry import find_text_family, servable_families
 from mmserve.request import excerpt
 
+logger = logging.getLogger("mmserve")
+
 
 def load_model_config(model: str, *, with_weights: bool = True) -> ModelConfig:
     """`model` is a folder or a hub name. Weights are fetched last, once the model is accepted."""
     folder = find_folder(model)
     with config_errors(model):
         config = _read_config(folder)
+    if config.quantization:
+        logger.info(
+            f"The checkpoint is in {config.quantization.method}. Only its weights are quantised "
+            "here, so any scales for activations or the KV cache are not used"
+        )
     if with_weights:
         fetch_weights(model, folder)
     return config
