@@ -22,6 +22,7 @@ DRAFTERS = {
     "eagle1": (39, {"draft": "eagle1", "draft_steps": 3, "draft_topk": 8, "draft_tokens": 24}),
     "eager": (39, {"draft": "eagle3", "draft_tokens": 8, "enforce_eager": True}),
     "hybrid": (39, {"draft": "auto", "draft_steps": 2, "draft_topk": 2, "draft_tokens": 4}),
+    "int4 and adapters": (23, {"draft": "none", "quantization": "int4", "enable_lora": True}),
 }
 
 
@@ -159,7 +160,9 @@ def test_after_ready_the_plan_holds_and_nothing_new_is_compiled_or_captured(
     assert allocator.num_graphs == graphs_at_ready and bool(graphs_at_ready) == (drafter != "eager")
 
     parts = served.engine.memory_plan.parts
-    fixed = parts["weights"] + parts["kv_pool"] + parts.get("recurrent_states", 0)
+    fixed = sum(
+        parts.get(name, 0) for name in ("weights", "adapters", "kv_pool", "recurrent_states")
+    )
     used = sum(allocator.peaks.values()) - fixed
     planned = sum(parts[name] for name in ("tables", "encoder_cache", "graphs", "largest_step"))
     assert 0.8 * planned < used <= planned

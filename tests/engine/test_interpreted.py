@@ -1,5 +1,6 @@
 """The whole engine on the Triton kernels, under Triton's interpreter."""
 
+import functools
 import json
 import os
 import shutil
@@ -11,12 +12,14 @@ import pytest
 from mmserve import LLM, SamplingParams
 from mmserve.config import GIB
 from mmserve.engine.budgets import BUDGETS
+from support.adapters import merge_into, write_adapter
 from support.edits import with_edited_tensor
 from support.harness import ONE_TILE, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 from support.interpreter import speed_up_interpreter
 from support.pretend_gpu import PretendGpu, pretend_gpu
+from support.quantized_checkpoints import FORMATS, quantize_checkpoint, twin_reference
 from support.reference import Reference, assert_matches
 
 TRITON = {"kernels": "triton", "dtype": "float32", "max_total_tokens": 256}
@@ -52,6 +55,23 @@ def test_an_interpreted_hybrid_with_experts_matches_transformers(checkpoint):
     options = {"draft_steps": 2, "draft_topk": 2, "draft_tokens": 4, "max_num_batched_tokens": 16}
     drafting = Harness(folder, "auto", **TRITON, **options)
     assert drafting.answer(request) == answer and drafting.engine.stats.draft_tokens
+
+
+@interpreted
+def test_an_interpreted_adapter_on_quantised_experts_matches_peft(checkpoint, tmp_path):
+    """Beside it in the batch, the base model has the bits that it has without adapters."""
+    speed_up_interpreter()
+    source, messages = checkpoint("qwen3_5_moe_text"), [user_turn("a cat")]
+    folder = quantize_checkpoint(source, tmp_path / "model", "fp8-block")
+    adapter = write_adapter(source, tmp_path / "adapter")
+    twin = twin_reference(source, folder, FORMATS["fp8-block"])
+    twin.model = merge_into(twin.model, adapter)
+    plain, harness = Harness(folder, **TRITON), Harness(folder, **TRITON, enable_lora=True)
+    request = plain.request(messages, max_tokens=2)
+    beside = harness.load_adapters(tuned=adapter).add(request)
+    harness.request = functools.partial(harness.request, adapter="tuned")
+    assert_matches(harness, twin, messages, 2)
+    assert beside == [plain.answer(request)]
 
 
 @interpreted
@@ -111,4 +131,4 @@ def test_the_engine_answers_through_triton(trained_head):
     command = [sys.executable, "-P", "-m", "pytest", "-q", __file__, "-k", "not through_triton"]
     env["TRAINED_HEAD"] = str(trained_head)
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0 and "6 passed" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "7 passed" in result.stdout, result.stdout + result.stderr

@@ -20,6 +20,7 @@ from support.harness import CHAIN, TREE, Answer, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 from support.next_round import next_round, without_a_tower_tensor
+from support.quantized_checkpoints import quantize_checkpoint
 
 MESSAGE = user_turn(photo("cat", (84, 56)), "a cat " * 20)
 # When noise decides the token, even a random draft head is often right.
@@ -83,6 +84,21 @@ def test_a_reload_gives_the_bits_of_a_fresh_start(checkpoint, tmp_path, family):
     assert queued == [expected]
     assert queued[0].usage == expected.usage  # Nothing was cached, and the drafts were the same.
     assert expected.usage.accepted_draft_tokens
+
+
+@pytest.mark.parametrize("name", ["ct-w4a16-asym", "fp8-block"])
+def test_quantised_weights_are_reloaded_only_in_the_same_scheme(checkpoint, tmp_path, name):
+    source = checkpoint("qwen3_moe")
+    old = quantize_checkpoint(source, tmp_path / "old", name)
+    new = quantize_checkpoint(next_round(source, tmp_path / "trained"), tmp_path / "new", name)
+    other = quantize_checkpoint(source, tmp_path / "other", "ct-w8a8")
+    harness = Harness(old)
+    request = harness.request([5, 6, 7], **SHORT)
+    before = harness.answer(request)
+    (error,) = run_commands(harness, "none", StageWeights(str(other), other))
+    assert "q_proj" in str(error) and harness.answer(request) == before
+    assert run_commands(harness, "none", StageWeights(str(new), new), CommitWeights()) == [None] * 2
+    assert harness.answer(request) == Harness(new).answer(request) != before
 
 
 def test_a_request_keeps_the_adapter_that_it_came_to(qwen, adapters):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mmserve.check.random_weights import random_adapters
 from mmserve.config import GIB, EngineOptions
 from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.engine.budgets import BUDGETS
@@ -161,6 +162,11 @@ class MetaEngine:
         pretend_gpu(monkeypatch, cache_folder, PretendGpu(gib * GIB, 16 * GIB), capturer=capturer)
         self.engine = Engine(self.model, options, list(TOKEN_BYTES))
         self._grammar, self._count = compiled_grammar(TOKEN_BYTES, ANY_TEXT), 0
+        self._adapters = [""]
+        if self.model.adapters:  # Requests then take turns with these and the base model.
+            for name, adapter in random_adapters(self.model.adapters.layers, 2).items():
+                self.engine.load_adapter(name, adapter)
+                self._adapters.append(name)
 
     def add(self, tokens=1, grids=(), grammar=False, **params):
         """A prompt of `tokens` text tokens of its own, and an image for each grid of tokens."""
@@ -175,7 +181,10 @@ class MetaEngine:
         request = make_request(
             Prompt(token_ids, tuple(images)), params, self.model.config, self.engine.info
         )
-        self.engine.add(replace(request, grammar=self._grammar if grammar else None))
+        adapter = self._adapters[self._count % len(self._adapters)]
+        self.engine.add(
+            replace(request, grammar=self._grammar if grammar else None, adapter=adapter)
+        )
         return request.id
 
     def step_until_all_decode(self):
