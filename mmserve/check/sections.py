@@ -84,7 +84,8 @@ def check_memory_plan(report: Report, context: Context) -> None:
 
 
 def check_against_transformers(report: Report, context: Context) -> None:
-    options, name = context.options, "logprobs against transformers"
+    # These requests have no adapter.
+    options, name = replace(context.options, enable_lora=False), "logprobs against transformers"
     if options.model:
         with report.labelled(_label("", options)):
             report.check(name, compare_named_model, report, context.models[0].config, options)
