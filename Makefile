@@ -4,6 +4,7 @@ ARGS ?=
 
 QUICK_START := HuggingFaceTB/SmolVLM-256M-Instruct
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install
 SOURCES := pyproject.toml setup.py $(wildcard mmserve/kernels/csrc/*)
 
 # SmolVLM splits a picture into up to 17 tiles, which takes half a minute on a small CPU.
@@ -37,5 +38,5 @@ install: .venv/installed
 
 .venv/installed: $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@
