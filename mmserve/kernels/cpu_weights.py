@@ -41,7 +41,7 @@ def write_float_panels(weight: Tensor, target: Tensor) -> int:
     # bfloat16 interleaves a panel's two halves: see storage.h.
     panels = halves.permute((0, 3, 2, 1) if target.dtype is torch.bfloat16 else (0, 3, 1, 2))
     target[: panels.numel()].view(panels.shape).copy_(panels)
-    return panels.numel()
+    return weight.numel()
 
 
 def _group_size(scheme: Scheme, depth: int) -> int:
