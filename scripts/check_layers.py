@@ -17,9 +17,9 @@ ROWS = [
     ["loading"],
     ["kernels", "distributed", "finish"],
     ["config", "request", "bounded_cache"],
-    ["adapter"],
+    ["adapter", "reply_format"],
 ]
-WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter"}
+WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter", "reply_format"}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}
 
 

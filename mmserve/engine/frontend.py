@@ -17,14 +17,13 @@ from mmserve.grammar.constraint import constrain, needs_grammar
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Conversation
 from mmserve.inputs.messages import Dialect
+from mmserve.reply_format import Thinking, Tools
 from mmserve.request import (
     ContextExceeded,
     Prompt,
     Request,
     RequestError,
     SamplingParams,
-    Thinking,
-    Tools,
     context_exceeded,
 )
 

@@ -10,16 +10,8 @@ from mmserve.config import EngineOptions
 from mmserve.grammar.regex import whole_text_regex
 from mmserve.grammar.schema import SchemaSet, check_has_keywords
 from mmserve.grammar.xml_calls import XmlCalls
-from mmserve.request import (
-    XML,
-    ReplyFormat,
-    RequestError,
-    SamplingParams,
-    Thinking,
-    Tools,
-    error_context,
-    excerpt,
-)
+from mmserve.reply_format import XML, ReplyFormat, Thinking, Tools
+from mmserve.request import RequestError, SamplingParams, error_context, excerpt
 
 Tag = dict[str, Any]
 

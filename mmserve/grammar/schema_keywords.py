@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from mmserve.request import JSON_TYPES, Cancelled, RequestError, excerpt
+from mmserve.reply_format import JSON_TYPES
+from mmserve.request import Cancelled, RequestError, excerpt
 
 Schema = dict[str, Any]
 

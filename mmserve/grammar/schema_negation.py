@@ -20,7 +20,7 @@ from mmserve.grammar.schema_keywords import (
     nodes_with,
 )
 from mmserve.grammar.schema_scalars import number_range, violated_keyword
-from mmserve.request import JSON_TYPES
+from mmserve.reply_format import JSON_TYPES
 
 if TYPE_CHECKING:
     from mmserve.grammar.schema_resolver import Resolver

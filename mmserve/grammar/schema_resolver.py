@@ -24,7 +24,8 @@ from mmserve.grammar.schema_keywords import (
 from mmserve.grammar.schema_negation import Negator
 from mmserve.grammar.schema_references import References
 from mmserve.grammar.schema_scalars import known_format, violated_keyword
-from mmserve.request import JSON_TYPES, RequestError
+from mmserve.reply_format import JSON_TYPES
+from mmserve.request import RequestError
 
 # The enum or const values of each property. The key None is the value itself.
 _Literals = dict[str | None, dict[str, Any]]

@@ -19,7 +19,7 @@ from mmserve.grammar.schema_keywords import (
     nodes_with,
     without_none,
 )
-from mmserve.request import JSON_TYPES
+from mmserve.reply_format import JSON_TYPES
 
 # A number's EBNF, a string's rule, or the minimum and maximum length of an otherwise free string.
 Terminal = str | StringRule | tuple[int, int | None]

@@ -12,7 +12,8 @@ from mmserve.grammar.regex import CHARACTERS, complement, intersect, spans
 from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_keywords import Schema
 from mmserve.grammar.xml_values import ANY_OBJECT, XmlValues
-from mmserve.request import ParameterTypes, RequestError, ValueTypes
+from mmserve.reply_format import ParameterTypes, ValueTypes
+from mmserve.request import RequestError
 
 _NOT_IN_NAMES = ((0, 0x1F), (ord("<"), ord("<")), (ord(">"), ord(">")), (0xD800, 0xDFFF))
 _NAME = Spelling(intersect(CHARACTERS, complement(_NOT_IN_NAMES)), {}, literal(">\n"), "xml_name")

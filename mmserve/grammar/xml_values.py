@@ -15,7 +15,8 @@ from mmserve.grammar.pattern import Spelling, StringRule, literal
 from mmserve.grammar.regex import CHARACTERS, Ranges, complement, intersect, spans
 from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_keywords import Schema
-from mmserve.request import JSON_TYPES, XML, XML_WORDS, RequestError, ValueTypes
+from mmserve.reply_format import JSON_TYPES, XML, XML_WORDS, ValueTypes
+from mmserve.request import RequestError
 
 ANY_OBJECT = {"type": "object", "additionalProperties": {}}  # As `SchemaSet` rewrites it.
 

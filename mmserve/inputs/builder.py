@@ -18,7 +18,8 @@ from mmserve.inputs.template import ChatTemplate, RenderOptions, find_template
 from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.inputs.tools import Functions, choose_tools, parse_functions
 from mmserve.models.registry import find_text_family
-from mmserve.request import HERMES, Prompt, RequestError, Thinking, Tools
+from mmserve.reply_format import HERMES, Thinking, Tools
+from mmserve.request import Prompt, RequestError
 
 
 class PromptBuilder:

@@ -6,7 +6,8 @@ from typing import Any
 
 from mmserve.inputs.conversation import Message, media_in, texts_in
 from mmserve.inputs.tokenizer import MARK
-from mmserve.request import RequestError, Thinking, excerpt
+from mmserve.reply_format import Thinking
+from mmserve.request import RequestError, excerpt
 
 OPENING, CLOSING = "<think>", "</think>"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

@@ -38,7 +38,8 @@ from mmserve.inputs.tools import (
 from mmserve.loading.folder import read_chat_template, read_json
 from mmserve.models.family import TextFamily
 from mmserve.models.registry import servable_families
-from mmserve.request import HERMES, LLAMA, XML, CallFormat, RequestError
+from mmserve.reply_format import HERMES, LLAMA, XML, CallFormat
+from mmserve.request import RequestError
 
 logger = logging.getLogger("mmserve")
 

@@ -11,7 +11,8 @@ from mmserve.grammar.parameter_types import parameter_types
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Content, Message, concatenate
 from mmserve.inputs.surrogates import refuse_surrogates
-from mmserve.request import XML, CallFormat, RequestError, Tools, excerpt
+from mmserve.reply_format import XML, CallFormat, Tools
+from mmserve.request import RequestError, excerpt
 
 Functions = dict[str, dict[str, Any]]  # OpenAI's definitions, by name
 

@@ -13,7 +13,7 @@ from mmserve.config import DecoderConfig, ModelConfig, VisionConfig
 from mmserve.layers.decoder import Decoder
 from mmserve.loading.loader import Loader
 from mmserve.loading.weights import short_name
-from mmserve.request import HERMES, CallFormat
+from mmserve.reply_format import HERMES, CallFormat
 from mmserve.vision.preprocess import Preprocessor
 from mmserve.vision.tower import Tower
 

@@ -5,7 +5,7 @@ from typing import Any
 from mmserve.config import DecoderConfig
 from mmserve.loading.transformers_config import decoder_config
 from mmserve.models.family import TextFamily
-from mmserve.request import HERMES, LLAMA, CallFormat
+from mmserve.reply_format import HERMES, LLAMA, CallFormat
 
 
 class Llama(TextFamily):

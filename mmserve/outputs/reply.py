@@ -9,7 +9,8 @@ from functools import cached_property
 from mmserve.finish import reply_finish_reason
 from mmserve.outputs import unclosed_reasoning, xml_call
 from mmserve.outputs.scanner import NOT_A_TAG, SPACES, Reading, Scanner
-from mmserve.request import XML, CallFormat, Delta, ReplyPiece, Request, ToolCallPiece
+from mmserve.reply_format import XML, CallFormat
+from mmserve.request import Delta, ReplyPiece, Request, ToolCallPiece
 
 _PROSE = re.compile(r"([^<]*[^<\s])?")  # Stops where a tag, or the space before one, may begin.
 _IN_STRING, _IN_OBJECT = re.compile(r'[^"\\]*'), re.compile(r'[^"{}<]*')

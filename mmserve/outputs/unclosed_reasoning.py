@@ -2,7 +2,7 @@
 
 from mmserve.outputs import xml_call
 from mmserve.outputs.scanner import NOT_A_TAG, SPACES, Reading, Scanner
-from mmserve.request import XML, ReplyFormat
+from mmserve.reply_format import XML, ReplyFormat
 
 
 def read_head(text: Scanner, form: ReplyFormat, read: list[str]) -> Reading[str | None]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from mmserve.outputs.scanner import SPACES, Reading, Scanner
 from mmserve.outputs.xml_value import ValueWriter
-from mmserve.request import XML, ParameterTypes, ValueTypes
+from mmserve.reply_format import XML, ParameterTypes, ValueTypes
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 
-from mmserve.request import JSON_TYPES, XML_WORDS, ValueTypes
+from mmserve.reply_format import JSON_TYPES, XML_WORDS, ValueTypes
 
 _NUMERIC = re.compile(r"[-+.0-9eE]*")
 _LONGEST_WORD = max(map(len, XML_WORDS))

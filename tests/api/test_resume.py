@@ -20,14 +20,13 @@ from mmserve.api.replicas.pool import total_stats
 from mmserve.api.replicas.resume import MAX_ATTEMPTS, ReplicaLost, ResumableRequest
 from mmserve.config import ConfigError
 from mmserve.finish import Finisher, StopCriteria
+from mmserve.reply_format import CallFormat, ReplyFormat
 from mmserve.request import (
-    CallFormat,
     Delta,
     EngineStats,
     Failure,
     MediaSpan,
     Prompt,
-    ReplyFormat,
     Request,
     RequestError,
     SamplingParams,

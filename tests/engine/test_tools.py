@@ -13,7 +13,7 @@ from mmserve.grammar.constraint import constrain
 from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.inputs import PromptBuilder
 from mmserve.inputs.tools import choose_tools, parse_functions
-from mmserve.request import HERMES, LLAMA, XML
+from mmserve.reply_format import HERMES, LLAMA, XML
 from support.images import photo, user_turn
 from support.templates import XML_TOOLS_TEMPLATE
 

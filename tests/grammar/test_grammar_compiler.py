@@ -15,7 +15,8 @@ from mmserve.grammar.compiler import GrammarCompiler
 from mmserve.grammar.constraint import constrain
 from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.inputs.tools import choose_tools, parse_functions
-from mmserve.request import HERMES, Cancelled, EngineError, RequestError, SamplingParams
+from mmserve.reply_format import HERMES
+from mmserve.request import Cancelled, EngineError, RequestError, SamplingParams
 
 TOKENS = [bytes([byte]) for byte in range(256)]
 SLOW = {"choice": [f"{i} is one of many" for i in range(9000)]}

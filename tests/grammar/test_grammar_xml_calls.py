@@ -14,7 +14,8 @@ from mmserve.grammar.constraint import constrain
 from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.inputs.tools import choose_tools, parse_functions
 from mmserve.outputs.reply import ReplyParser
-from mmserve.request import XML, Delta, Prompt, Request, RequestError, SamplingParams
+from mmserve.reply_format import XML
+from mmserve.request import Delta, Prompt, Request, RequestError, SamplingParams
 from support.grammars import json_validator
 from support.random_schemas import random_schema
 

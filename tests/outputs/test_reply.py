@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmserve.outputs.reply import ReplyParser
-from mmserve.request import HERMES, LLAMA, Delta, Prompt, ReplyFormat, Request, SamplingParams
+from mmserve.reply_format import HERMES, LLAMA, ReplyFormat
+from mmserve.request import Delta, Prompt, Request, SamplingParams
 
 AUTO = ReplyFormat("optional", HERMES, ("f", "f2"), calls_follow_text=True)
 CONSTRAINED = replace(AUTO, calls_are_constrained=True)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from mmserve.grammar.parameter_types import parameter_types
 from mmserve.outputs.reply import ReplyParser
-from mmserve.request import HERMES, XML, Delta, Prompt, ReplyFormat, Request, SamplingParams
+from mmserve.reply_format import HERMES, XML, ReplyFormat
+from mmserve.request import Delta, Prompt, Request, SamplingParams
 
 NULL, INTEGER, STRING = {"type": "null"}, {"type": "integer"}, {"type": "string"}
 HEAD = XML.head("f")
