@@ -15,7 +15,8 @@ class Embedding:
         self._ranks, self._dtype = loader.ranks, loader.kernels.dtype
         self._shard_sizes = loader.ranks.split(width)
         table = loader.weights.get("embed_tokens.weight", vocab_size, width)
-        dtype = min(table.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
+        # A CPU computes in float32, which would double the memory of a 16-bit table.
+        dtype = table.dtype if loader.kernels.name == "cpu" else self._dtype
         own = table[:, loader.ranks.shard(self._shard_sizes)]
         self._table = loader.hold("embed_tokens", own, dtype)
 
@@ -60,7 +61,7 @@ class RowParallelLinear:
     def is_cheaper(loader: Loader, out: int, width: int) -> bool:
         """Whether the ranks can own equal numbers of parts, and would then send fewer bytes."""
         kernels, size = loader.kernels, loader.ranks.size
-        # An adapter needs the whole row, as does int8's scale, and groups would not end with parts.
+        # An adapter needs the whole input row, and the kernels cannot split quantised weights.
         is_quantized = loader.rounding != "none" or loader.weights.quantization
         if size == 1 or loader.adapters or is_quantized or not isinstance(kernels, SumsInParts):
             return False

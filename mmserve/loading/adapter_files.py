@@ -31,7 +31,7 @@ _REFUSED = {
 # PEFT turns each variant of LoRA on with a `use_` or `_config` setting. These change nothing else.
 _HARMLESS = ("use_rslora", "eva_config", "megatron_config", "runtime_config")
 # The other ways to initialise an adapter, such as PiSSA, change the base weights too.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_adapter(path: str, config: ModelConfig, max_rank: int) -> Adapter:
@@ -68,7 +68,7 @@ def _check_settings(settings: dict[str, Any]) -> None:
         is_variant = name not in _HARMLESS and re.search("^use_|_config$", name)
         if value and (name in _REFUSED or is_variant):
             meaning = _REFUSED.get(name, "a variant of LoRA")
-            raise ConfigError(f"an adapter with {name} ({meaning}) is not supported")
+            raise ConfigError(f"an adapter with {name} ({meaning}) is not supported: merge it")
     if (bias := settings.get("bias")) not in (None, "none"):
         raise ConfigError(f"an adapter with bias {bias!r} is not supported, only 'none'")
     if (start := settings.get("init_lora_weights")) not in _PLAIN_STARTS:
@@ -118,8 +118,10 @@ def _module(
             f"{_CONFIG} gives {name} the rank {rank!r}, but its lora_A has {len(a)} rows and its "
             f"lora_B has {b.shape[1]} columns"
         )
-    if not math.isfinite(alpha):
-        raise ConfigError(f"{_CONFIG} gives {name} the lora_alpha {alpha}")
+    if not (alpha and math.isfinite(alpha)):  # verl's exporter writes 0 if it does not know.
+        raise ConfigError(
+            f"{_CONFIG} gives {name} a lora_alpha of {alpha:g}: set it as it was in training"
+        )
     return LoraModule(a, b, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank))
 
 

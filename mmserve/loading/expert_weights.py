@@ -30,7 +30,7 @@ class ExpertWeights:
         transposed = [(self._count, hidden, 2 * inner), (self._count, inner, hidden)]
         self._is_transposed = shapes == transposed
         self._is_separate = weights.has_layer(f"{prefix}.0.gate_proj") or (
-            weights.quantization is not None and not any(shapes)
+            weights.quantization is not None and not any(shapes)  # as random weights are made
         )
 
     def gate_up(self, shard: slice) -> Weight:

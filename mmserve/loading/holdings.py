@@ -43,10 +43,10 @@ class StagedHoldings(Holdings):
 
     def keep(self, name: str, value: AnyHeld) -> AnyHeld:
         _, current = next(self._current)
-        if _layout(value) != _layout(current):
+        if not isinstance(value, Tensor) and _layout(value) != _layout(current):
             raise ConfigError(
-                f"{name} is {_kind(value)} in the new weights and {_kind(current)} in those being "
-                "served, or is fused with other layers: that takes a restart"
+                f"the matrix that starts with {name} is {_kind(value)} in the new weights, and "
+                f"{_kind(current)} in those being served: that takes a restart"
             )
         self._copies += zip(_tensors(current), (new.cpu() for new in _tensors(value)), strict=True)
         assert isinstance(current, type(value))
@@ -55,7 +55,10 @@ class StagedHoldings(Holdings):
     def commit(self) -> None:
         while self._copies:
             target, new = self._copies.pop()
-            target.copy_(new)
+            if target.dtype == new.dtype:
+                target.copy_(new)
+            else:  # A CPU's embedding table follows the files' type, and no tape has its address.
+                target.data = new
 
 
 def held_bytes(value: Held) -> int:
@@ -79,4 +82,5 @@ def _layout(value: Held) -> object:
 
 
 def _kind(value: Held) -> str:
-    return str(_scheme(value) or _tensors(value)[0].dtype)
+    data = _tensors(value)[0]
+    return f"{data.nbytes} bytes of {_scheme(value) or data.dtype}"

@@ -15,6 +15,8 @@ _EVERY_LAYER = ("",)
 _DECODER_LAYERS = (r"model\.layers\.",)
 _LM_HEAD = r"lm_head$"
 _STORED_PREFIXES = ("", "model.", "model.language_model.", "model.text_model.")
+# Each tool's setting for weights that are right only if the activations are rotated too.
+_ROTATIONS = ("transform_config", "rotation", "rotation_config", "spinquant_config")
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -25,12 +27,16 @@ def quantization_config(*levels: Settings) -> QuantizationConfig | None:
     if settings is None:
         return None
     readers = {"fp8": _fp8, "awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors}
-    if (method := str(settings.get("quant_method")).lower()) not in readers:
+    if not (method := str(settings.get("quant_method") or "").lower()):
+        raise ConfigError("the quantization_config has no quant_method, so its format is unknown")
+    if method not in readers:
         variant = settings.get("quant_algo") or settings.get("packing_format")
         raise ConfigError(
             f"the quant_method {method!r}{f' ({variant})' if variant else ''} is not supported; "
             f"these are: {', '.join(readers)}"
         )
+    if key := next(filter(settings.get, _ROTATIONS), None):
+        raise ConfigError(f"{method} with a {key} (rotated weights) is not supported")
     config = readers[method](settings)
     for group in config.groups:
         check_group_size(method, group.block[1])
@@ -124,8 +130,6 @@ def _gptq(settings: Settings) -> QuantizationConfig:
 
 def _compressed_tensors(settings: Settings) -> QuantizationConfig:
     name = "compressed-tensors"
-    if settings.get("transform_config"):
-        raise ConfigError(f"{name} with a transform_config (rotated weights) is not supported")
     _require(f"{name}' sparsity", settings.get("sparsity_config") or {}, "format", "dense")
     groups = []
     for group in (settings.get("config_groups") or {}).values():

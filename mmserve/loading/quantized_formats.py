@@ -45,8 +45,10 @@ class StoredLayer:
 
     def _awq(self, words: Tensor) -> QuantizedWeight:
         def unpack(kind: str, words: Tensor, rows: int) -> Tensor:
-            codes = self._unpack(kind, words, 4, rows, self.out_features)
-            return codes.view(rows, -1, 8)[:, :, _AWQ_NIBBLES].flatten(1).T
+            self._check_words(kind, words, 4, rows, self.out_features)
+            by_output = words.T.contiguous()
+            planes = [(by_output >> 4 * nibble).to(torch.uint8) & 15 for nibble in _AWQ_NIBBLES]
+            return torch.stack(planes, dim=1).flatten(0, 1)[: self.out_features]
 
         scales = self._matrix("scales")
         codes = unpack("qweight", words, self.in_features)
@@ -72,7 +74,7 @@ class StoredLayer:
 
     def _pack_quantized(self, words: Tensor) -> QuantizedWeight:
         bits, scales = self._bits(words.shape[-1]), self._need("weight_scale")
-        self.find("weight_shape")  # The model's config gives that too.
+        self.find("weight_shape")  # This only marks it as read. The config gives the shape.
         codes = self._unpack("weight_packed", words, bits, self.out_features, self.in_features)
         if (zeros := self.find("weight_zero_point")) is not None:
             if zeros.dtype == torch.int8:  # Older releases left them unpacked.
@@ -147,13 +149,16 @@ class StoredLayer:
 
     def _unpack(self, kind: str, words: Tensor, bits: int, rows: int, columns: int) -> Tensor:
         """[rows, columns] codes, from int32 words that hold their first code in the lowest bits."""
-        if words.dtype != torch.int32:
-            raise self._error(f"has a {kind} of {words.dtype}, not of int32")
-        self._check_shape(kind, words, rows, -(-columns * bits // 32))
+        self._check_words(kind, words, bits, rows, columns)
         codes = words.reshape(-1).view(torch.uint8).view(rows, -1)
         if bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
         return codes[:, :columns]
+
+    def _check_words(self, kind: str, words: Tensor, bits: int, rows: int, columns: int) -> None:
+        if words.dtype != torch.int32:
+            raise self._error(f"has a {kind} of {words.dtype}, not of int32")
+        self._check_shape(kind, words, rows, -(-columns * bits // 32))
 
     def _check_order(self, kind: str, scheme: Scheme) -> None:
         groups = self.find(kind)

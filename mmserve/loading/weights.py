@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmserve.config import ConfigError, QuantizationConfig
+from mmserve.config import MIB, ConfigError, QuantizationConfig
 from mmserve.kernels.quantized import QuantizedWeight, Weight
 from mmserve.loading.quantization_config import declared_scheme
 from mmserve.loading.quantized_formats import ACTIVATION_SCALES, FLOAT_TYPES, StoredLayer
@@ -28,6 +28,7 @@ _WEIGHT_KINDS = "weight", "weight_packed", "qweight"
 # Older releases of transformers saved these buffers, which follow from the config.
 _SAVED_BUFFERS = ("*rotary*.inv_freq", "*.position_ids")
 _MAX_NAMES_SHOWN = 6
+_MAX_RESIDENT_BYTES = 256 * MIB
 
 
 def short_name(name: str) -> str:
@@ -87,9 +88,10 @@ class StoredWeights(Weights):
         self.quantization, self._shapes_only = quantization, shapes_only
         self._entries: dict[str, _Entry] = {}
         self._read: set[_Entry] = set()
+        safetensors = _SafetensorsReader()
         for file in files:
             self._folder = file.parent
-            readers = _open_pickle(file) if file.suffix == ".bin" else _open_safetensors(file)
+            readers = _open_pickle(file) if file.suffix == ".bin" else safetensors.open(file)
             self._entries |= {rename(n): _Entry(file, n, read) for n, read in readers.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -135,6 +137,11 @@ class StoredWeights(Weights):
         return self.get(f"{layer}.weight", out_features, *in_shape).flatten(1)
 
     def fused_experts(self, name: str, shape: tuple[int, int, int], transposed: bool) -> Weight:
+        if f"{name}_scale" in self:
+            raise ConfigError(
+                f"{name} holds all experts with a {name}_scale, which is not supported: quantised "
+                "experts must be separate layers, or fp8 in blocks"
+            )
         if not (self.quantization and f"{name}_scale_inv" in self):
             return super().fused_experts(name, shape, transposed)
         tensors = self._take(name), self._take(f"{name}_scale_inv")
@@ -204,19 +211,34 @@ class StoredWeights(Weights):
         return self._entries[name]
 
 
-def _open_safetensors(file: Path) -> dict[str, Callable[[], Tensor]]:
-    def read(name: str) -> Tensor:
-        # Opened again for each tensor, so that the file's pages do not stay resident.
-        with safe_open(file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
+class _SafetensorsReader:
+    """Keeps files open, since parsing a header for each of 50,000 tensors would take minutes.
+
+    It closes them now and then, so that the pages that have been read do not stay resident.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._num_bytes = 0
+
+    def open(self, file: Path) -> dict[str, Callable[[], Tensor]]:
+        names = self._handle(file).keys()
+        return {name: partial(self._read, file, name) for name in names}
+
+    def _read(self, file: Path, name: str) -> Tensor:
+        tensor: Tensor = self._handle(file).get_tensor(name)
+        self._num_bytes += tensor.nbytes
+        if self._num_bytes > _MAX_RESIDENT_BYTES:
+            self._files, self._num_bytes = {}, 0
         return tensor
 
-    try:
-        with safe_open(file, "pt") as tensors:
-            names = tensors.keys()
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{file} cannot be read: {error}") from error
-    return {name: partial(read, name) for name in names}
+    def _handle(self, file: Path) -> Any:
+        if file not in self._files:
+            try:
+                self._files[file] = safe_open(file, "pt")
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(f"{file} cannot be read: {error}") from error
+        return self._files[file]
 
 
 def _open_pickle(file: Path) -> dict[str, Callable[[], Tensor]]:

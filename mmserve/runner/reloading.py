@@ -49,7 +49,7 @@ def _config_in(folder: Path, served: ModelConfig) -> ModelConfig:
     """The front end has compared the architectures. What may differ is read from the folder."""
     settings = read_json(folder, "config.json")
     levels = settings, settings.get("text_config") or settings
-    # Where the config does not say, tensors without an LM head can only be tied.
     flags = [level.get("tie_word_embeddings") for level in levels]
-    decoder = replace(served.decoder, tie_word_embeddings=any(flags) or flags == [None, None])
+    is_tied = served.decoder.tie_word_embeddings if flags == [None, None] else any(flags)
+    decoder = replace(served.decoder, tie_word_embeddings=is_tied)
     return replace(served, path=folder, decoder=decoder, quantization=quantization_config(*levels))

@@ -1,8 +1,9 @@
 """Decides which LoRA adapter each slot on the device holds. The runner holds the tensors."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 
 from mmserve.adapter import Adapter
+from mmserve.scheduler.sequence import Sequence
 
 AdapterLoad = tuple[int, Adapter]  # a slot, and the adapter to copy there before the step
 
@@ -13,7 +14,7 @@ class AdapterPool:
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # by digest, in LRU order
-        self._num_users = Counter[int]()  # by slot
+        self._users: list[set[Sequence]] = [set() for _ in range(num_slots)]
         # Within one step:
         self._draining: int | None = None
         self._evicted: set[bytes] = set()
@@ -25,8 +26,8 @@ class AdapterPool:
     def admits(self, adapter: Adapter) -> bool:
         """Whether a sequence with this adapter may start. Ask in the order of the queue.
 
-        Once one must wait, the slot with the fewest users takes no later sequence, so that it
-        empties. The other slots and the base model go on.
+        Once one must wait, the slot that is sure to empty soonest takes no later sequence. The
+        other slots and the base model go on.
         """
         if adapter.digest in self._slots:
             return self._slots[adapter.digest] != self._draining
@@ -34,10 +35,10 @@ class AdapterPool:
             return False  # An image that is half encoded with its old slot must be dropped first.
         if len(self._slots) < self._num_slots or self._oldest_unused():
             return True
-        self._draining = min(range(self._num_slots), key=self._num_users.__getitem__)
+        self._draining = min(range(self._num_slots), key=self._most_tokens_left)
         return False
 
-    def acquire(self, adapter: Adapter, loads: list[AdapterLoad]) -> int:
+    def acquire(self, sequence: Sequence, adapter: Adapter, loads: list[AdapterLoad]) -> None:
         if adapter.digest not in self._slots:
             slot = len(self._slots)
             if slot == self._num_slots:
@@ -46,15 +47,18 @@ class AdapterPool:
             self._slots[adapter.digest] = slot
             loads.append((slot, adapter))
         self._slots.move_to_end(adapter.digest)
-        self._num_users[self._slots[adapter.digest]] += 1
-        return self._slots[adapter.digest]
+        sequence.adapter_slot = self._slots[adapter.digest]
+        self._users[sequence.adapter_slot].add(sequence)
 
-    def release(self, slot: int) -> None:
-        self._num_users[slot] -= 1
+    def release(self, sequence: Sequence) -> None:
+        self._users[sequence.adapter_slot].remove(sequence)
 
     def clear(self) -> None:
         """Forget what the slots hold. No sequence may be running."""
         self._slots.clear()
 
     def _oldest_unused(self) -> bytes:
-        return next((key for key, slot in self._slots.items() if not self._num_users[slot]), b"")
+        return next((key for key, slot in self._slots.items() if not self._users[slot]), b"")
+
+    def _most_tokens_left(self, slot: int) -> int:
+        return max(sequence.finisher.remaining for sequence in self._users[slot])

@@ -182,7 +182,7 @@ class Scheduler:
         if self.states:
             self.states.free(sequence)
         if sequence.group.adapter:
-            self.adapters.release(sequence.adapter_slot)
+            self.adapters.release(sequence)
         self._free_req_indexes.append(sequence.req_index)
         self._num_running[sequence.client_id] -= 1
         if not self._num_running[sequence.client_id]:
@@ -349,7 +349,7 @@ class Scheduler:
             slots = self.states.allocate(sequence, hit.num_computed, len(hit.pages))
             sequence.state_slot, sequence.snapshot_slot = slots
         if adapter := sequence.group.adapter:
-            sequence.adapter_slot = self.adapters.acquire(adapter, state.batch.adapter_loads)
+            self.adapters.acquire(sequence, adapter, state.batch.adapter_loads)
         sequence.num_published_pages = len(hit.pages)
         sequence.num_shared_tokens = len(hit.pages) * PAGE_SIZE
         num_cached = hit.num_computed * PAGE_SIZE

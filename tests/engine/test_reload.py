@@ -20,7 +20,7 @@ from support.harness import CHAIN, TREE, Answer, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
 from support.next_round import next_round, without_a_tower_tensor
-from support.quantized_checkpoints import quantize_checkpoint
+from support.quantized_checkpoints import quantize_checkpoint, read_tensors, write_copy
 
 MESSAGE = user_turn(photo("cat", (84, 56)), "a cat " * 20)
 # When noise decides the token, even a random draft head is often right.
@@ -99,6 +99,14 @@ def test_quantised_weights_are_reloaded_only_in_the_same_scheme(checkpoint, tmp_
     assert "q_proj" in str(error) and harness.answer(request) == before
     assert run_commands(harness, "none", StageWeights(str(new), new), CommitWeights()) == [None] * 2
     assert harness.answer(request) == Harness(new).answer(request) != before
+
+
+def test_a_trainers_float32_copy_can_follow_16_bit_weights(qwen, trained, tmp_path):
+    harness = Harness(shutil.copytree(qwen, tmp_path / "old"))
+    tensors = {name: tensor.float() * 1.001 for name, tensor in read_tensors(trained).items()}
+    new, request = write_copy(trained, tmp_path / "new", tensors), harness.request(MESSAGE, **SHORT)
+    assert run_commands(harness, "none", StageWeights(str(new), new), CommitWeights()) == [None] * 2
+    assert harness.answer(request) == Harness(new).answer(request)
 
 
 def test_a_request_keeps_the_adapter_that_it_came_to(qwen, adapters):

@@ -165,20 +165,20 @@ def test_an_adapter_without_a_slot_waits_but_does_not_starve(checkpoint, adapter
     family = "qwen2_5_vl"
     harness = with_adapters(checkpoint(family), adapter, family, max_loras=2)
 
-    def add(name):
-        return harness.add(harness.request([5, 6, 7], adapter=name, max_tokens=8, ignore_eos=True))[
-            0
-        ]
+    def add(name, max_tokens=8):
+        request = harness.request([5, 6, 7], adapter=name, max_tokens=max_tokens, ignore_eos=True)
+        return harness.add(request)[0]
 
-    add("whole"), add("other")
+    long = add("whole", max_tokens=60)
+    add("other"), add("other")
     harness.step()
     waiting, base = add("attention"), add("")
     harness.step()
     assert base.tokens and not waiting.tokens
-    for _ in range(12):  # The first two adapters never stop getting requests.
-        add("whole"), add("other")
+    for _ in range(12):  # The adapter with short answers never stops getting requests.
+        add("other")
         harness.step()
-    assert waiting.tokens
+    assert waiting.tokens and not long.reason
     harness.finish()
 
 
@@ -215,6 +215,7 @@ def with_layer(layer, out, width):
         ({"target_parameters": ["mlp.experts.down_proj"]}, None, "target_parameters"),
         ({"init_lora_weights": "pissa_niter_4"}, None, "pissa"),
         ({"arrow_config": {"top_k": 2}}, None, "arrow_config"),
+        ({"lora_alpha": 0}, None, "lora_alpha of 0"),
         ({"r": 8}, None, "rank 8"),
         ({"lora_alpha": "much"}, None, "misstates"),
         ({"alpha_pattern": {"(": 2}}, None, "misstates"),

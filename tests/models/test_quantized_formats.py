@@ -191,6 +191,8 @@ def compressed(weights=None, **settings):
         (lambda: {"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         (lambda: {"quant_method": "gptq", "dynamic": {"+:.*mlp": {"bits": 2}}}, "bits 2"),
         (lambda: {"quant_method": "gptq", "dynamic": {"-:(": {}}}, "misstates"),
+        (lambda: {"quant_method": "gptq", "rotation": "hadamard"}, "rotated"),
+        (lambda: {"bits": 4, "group_size": 64}, "no quant_method"),
         (lambda: {"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (lambda: compressed(format="nvfp4-pack-quantized"), "nvfp4"),
         (lambda: compressed(format="int-quantized"), "num_bits 4"),
