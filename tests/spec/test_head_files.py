@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mmserve.config import ConfigError, EngineOptions
+from mmserve.kernels.interface import Matrix
 from mmserve.loading.loader import Loader
 from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
@@ -192,7 +193,8 @@ def load_published(head_class, target_name, folder, config, shapes):
     target = load_model_config(str(PUBLISHED_CONFIGS / target_name), with_weights=False)
     tensors = {name: torch.empty(shape, device="meta").half() for name, shape in shapes.items()}
     write_head(folder, "eagle3", config, tensors | vocabulary_maps(config))
-    kernels = SimpleNamespace(device="meta", dtype=torch.float16, pack=lambda weight, *_: weight)
+    kernels = SimpleNamespace(name="meta", device="meta", dtype=torch.float16)
+    kernels.pack = lambda weight, bias, _: Matrix(weight, bias, *weight.shape)
     decoder = SimpleNamespace(config=target.decoder, embed=None, lm_head=None)
     config, weights = read_head(folder, target, EngineOptions(target_name))
     return head_class(config, weights, decoder, Loader(weights, kernels))

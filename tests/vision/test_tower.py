@@ -143,7 +143,7 @@ def test_no_slice_is_much_more_than_its_share(checkpoint, family):
 class MetaKernels(SimpleNamespace):
     """Shapes alone, on a device that refuses to mix with the host's tensors."""
 
-    device, dtype = torch.device("meta"), torch.bfloat16
+    name, device, dtype = "meta", torch.device("meta"), torch.bfloat16
     attended = 0
 
     def pack(self, weight, bias, quantize):
