@@ -63,12 +63,14 @@ def _find_folder(path: str) -> Path:
 
 def _check_settings(settings: dict[str, Any]) -> None:
     if (kind := str(settings.get("peft_type", "LORA"))).upper() != "LORA":
-        raise ConfigError(f"an adapter of the peft_type {kind} is not supported, only LORA")
+        raise ConfigError(f"an adapter of the peft_type {kind!r} is not supported, only LORA")
     for name, value in settings.items():
         is_variant = name not in _HARMLESS and re.search("^use_|_config$", name)
         if value and (name in _REFUSED or is_variant):
             meaning = _REFUSED.get(name, "a variant of LoRA")
             raise ConfigError(f"an adapter with {name} ({meaning}) is not supported: merge it")
+    if (value := settings.get("use_rslora")) not in (True, False, None):
+        raise ConfigError(f"{_CONFIG} has use_rslora {value!r}, which must be true or false")
     if (bias := settings.get("bias")) not in (None, "none"):
         raise ConfigError(f"an adapter with bias {bias!r} is not supported, only 'none'")
     if (start := settings.get("init_lora_weights")) not in _PLAIN_STARTS:

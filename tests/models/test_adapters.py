@@ -216,6 +216,7 @@ def with_layer(layer, out, width):
         ({"init_lora_weights": "pissa_niter_4"}, None, "pissa"),
         ({"arrow_config": {"top_k": 2}}, None, "arrow_config"),
         ({"lora_alpha": 0}, None, "lora_alpha of 0"),
+        ({"use_rslora": "false"}, None, "true or false"),
         ({"r": 8}, None, "rank 8"),
         ({"lora_alpha": "much"}, None, "misstates"),
         ({"alpha_pattern": {"(": 2}}, None, "misstates"),
