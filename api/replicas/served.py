@@ -16,9 +16,8 @@ class ServedWeights:
 
 @dataclass(frozen=True)
 class SharedAdapter:
-    key: (
-        str  # Its name in the replicas' engines. It follows the contents, unlike the clients' name.
-    )
+    # Its name in the replicas' engines. It follows the contents, unlike the clients' name.
+    key: str
     contents: Awaitable[Adapter]  # in Ray's object store, for a replica that does not have it yet
 
 

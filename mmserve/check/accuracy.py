@@ -12,6 +12,7 @@ from torch import Tensor
 from mmserve.check.compare import coarser, matmul_precision
 from mmserve.check.dequantized import DequantizedTwin
 from mmserve.check.machine import free_host_memory
+from mmserve.check.quantized_layers import has_quantized_layers
 from mmserve.check.report import Mismatch, Report, Skip, release_memory
 from mmserve.check.rounding import add_rounding
 from mmserve.check.seeded_checkpoint import write_seeded_checkpoint
@@ -70,8 +71,7 @@ def _compare(
     report: Report, config: ModelConfig, options: EngineOptions, is_toy: bool = False
 ) -> str:
     prompt = _prompt(config)
-    is_quantized = config.quantization or options.quantization == "int4"
-    twin = DequantizedTwin(config) if is_quantized else None
+    twin = DequantizedTwin(config) if has_quantized_layers(config, options) else None
     tokens = _engine_answer(report, config, options, prompt, is_toy, twin)
     release_memory()
     # Both sides are read at the engine's likeliest tokens, and at the one that it chose.

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from mmserve.check.quantized_layers import QuantizedLayers, common_layers, layers_of
+from mmserve.check.quantized_layers import (
+    QuantizedLayers,
+    common_layers,
+    has_quantized_layers,
+    layers_of,
+)
 from mmserve.check.random_model import write_head, write_model
 from mmserve.check.report import release_memory
 from mmserve.check.stopwatch import memory_bandwidth
@@ -81,7 +86,7 @@ class Context:
     def _own_quantized_layers(self) -> QuantizedLayers:
         """Only its tensors say how each layer is quantised, so the model is loaded."""
         case = self.models[0]
-        if not case.config.quantization and self.options.quantization != "int4":
+        if not has_quantized_layers(case.config, self.options):
             return QuantizedLayers()
         layers = layers_of(self.load(case, draft="none").model)
         release_memory()

@@ -53,9 +53,8 @@ class DequantizedTwin(Weights):
         first_layers = {name: x.scheme for name, x in held if isinstance(x, Matrix)}
         experts = {_experts_of(name): x.matrix.scheme for name, x in held if isinstance(x, Experts)}
         scheme = None
-        for (
-            layer
-        ) in self._readers:  # A matrix is named after the first of the layers that it fuses.
+        # A matrix is named after the first of the layers that it fuses.
+        for layer in self._readers:
             scheme = first_layers.get(layer, experts.get(_experts_of(layer), scheme))
             self._schemes[layer] = scheme
         return model

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from mmserve.check.shapes import matrix_shapes
-from mmserve.config import DecoderConfig
+from mmserve.config import DecoderConfig, EngineOptions, ModelConfig
 from mmserve.kernels.interface import Experts, Matrix
 from mmserve.kernels.quantized import Scheme
 from mmserve.runner.loading import Model
@@ -37,6 +37,11 @@ def scheme_name(scheme: Scheme) -> str:
     group = f"g{scheme.group_size}" if scheme.group_size else "channel"
     scales = str(scheme.scale_dtype).removeprefix("torch.").replace("float", "f")
     return f"{scheme.code_type} {group} {scales}" + " zp" * scheme.has_zero_points
+
+
+def has_quantized_layers(config: ModelConfig, options: EngineOptions) -> bool:
+    """Whether any layer has a Scheme. Those of quantization int8 have kernels of their own."""
+    return bool(config.quantization) or options.quantization == "int4"
 
 
 def layers_of(model: Model) -> QuantizedLayers:

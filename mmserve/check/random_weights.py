@@ -10,13 +10,12 @@ from torch import Tensor
 
 from mmserve.adapter import Adapter, LoraModule
 from mmserve.kernels.interface import Kernels, LoraFactors
-from mmserve.kernels.quantized import QuantizedWeight, Scheme
+from mmserve.kernels.quantized import FP8_NAN, QuantizedWeight, Scheme
 from mmserve.loading.parts import Part
 
 _TYPICAL_VALUE = {"int4": 6, "int8": 100, "fp8": 100}  # of a code, less its zero point
 # Below 1, to leave room in the tolerances for a GPU's rounding of unpacked weights and of a @ x.
 _RESULT_SIZE = 0.55
-_FP8_NAN = 0x7F
 
 
 def random_weight(kernels: Kernels, out_features: int, in_features: int) -> Tensor:
@@ -31,7 +30,7 @@ def random_quantized_weight(kernels: Kernels, scheme: Scheme, *shape: int) -> Qu
     levels = 16 if scheme.code_type == "int4" else 256
     codes = torch.randint(levels, shape, dtype=torch.uint8, device=device)
     if scheme.code_type == "fp8":
-        codes.masked_fill_(codes & _FP8_NAN == _FP8_NAN, 0)
+        codes.masked_fill_(codes & FP8_NAN == FP8_NAN, 0)
     scales = (torch.rand(groups, device=device) + 0.5) * torch.randn(groups, device=device).sign()
     scales *= _RESULT_SIZE / _TYPICAL_VALUE[scheme.code_type] / shape[-1] ** 0.5
     zero_points = None

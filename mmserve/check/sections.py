@@ -15,7 +15,7 @@ from mmserve.check.lora_speed import time_lora
 from mmserve.check.matmul_speed import time_matmul, time_quantized_matmul
 from mmserve.check.memory import check_memory
 from mmserve.check.quantized_kernels import check_quantized_kernels
-from mmserve.check.quantized_layers import QuantizedLayers
+from mmserve.check.quantized_layers import QuantizedLayers, has_quantized_layers
 from mmserve.check.recurrent_kernels import check_recurrent_kernels
 from mmserve.check.recurrent_speed import time_recurrence
 from mmserve.check.report import Report, Skip, release_memory
@@ -136,7 +136,7 @@ def measure_speed(report: Report, context: Context) -> None:
 
 def _quantized_layers(report: Report, context: Context, case: ModelCase) -> QuantizedLayers:
     with report.guard("finding the quantised layers"):
-        if case.config.quantization or case.options.quantization == "int4":
+        if has_quantized_layers(case.config, case.options):
             report.need_time()  # They may need the model loaded.
         return context.quantized_layers(case)
     return QuantizedLayers()

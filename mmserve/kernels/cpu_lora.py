@@ -41,7 +41,7 @@ class LoraPacker:
 
 
 def fill_slot(lora: LoraSlots, slot: int, parts: Sequence[LoraFactors | None]) -> None:
-    _check_factors(lora, parts)
+    lora.check_fit(parts)
     free_a, free_b = lora.a[slot], lora.b[slot]
     for index, factors in enumerate(parts):
         lora.ranks[slot, index] = 0 if factors is None else len(factors.a)
@@ -49,19 +49,3 @@ def fill_slot(lora: LoraSlots, slot: int, parts: Sequence[LoraFactors | None]) -
         if factors is not None and len(factors.a):
             free_a = free_a[write_float_panels(factors.a, free_a) :]
             free_b = free_b[write_float_panels(factors.b, free_b) :]
-
-
-def _check_factors(lora: LoraSlots, parts: Sequence[LoraFactors | None]) -> None:
-    if len(parts) != len(lora.part_sizes):
-        raise ValueError(f"factors for {len(parts)} parts of a matrix of {len(lora.part_sizes)}")
-    for factors, size in zip(parts, lora.part_sizes, strict=True):
-        if factors is None:
-            continue
-        rank = len(factors.a)
-        if rank > lora.max_rank:
-            raise ValueError(f"factors of rank {rank} for slots of rank {lora.max_rank}")
-        if (factors.a.shape, factors.b.shape) != ((rank, lora.in_features), (size, rank)):
-            raise ValueError(
-                f"factors of {tuple(factors.a.shape)} and {tuple(factors.b.shape)} for a layer "
-                f"from {lora.in_features} features to {size}"
-            )

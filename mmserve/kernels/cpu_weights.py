@@ -11,7 +11,7 @@ from torch import Tensor
 from mmserve.kernels.huge_pages import HugePages
 from mmserve.kernels.interface import Matrix
 from mmserve.kernels.native import STORAGE_CODES, address, pack_struct
-from mmserve.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, Scheme, Weight
+from mmserve.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, Scheme, Weight, map_weight
 
 PANEL_WIDTH = 16
 _BLOCK_DEPTH = 64
@@ -74,8 +74,7 @@ class WeightPacker:
         columns = weight.shape[0]
         if bias is not None:
             bias = F.pad(bias.float(), (0, -columns % PANEL_WIDTH))
-        stack = weight[None] if isinstance(weight, Tensor) else weight.map(lambda part: part[None])
-        return self._pack(stack, bias, columns, dtype)
+        return self._pack(map_weight(lambda part: part[None], weight), bias, columns, dtype)
 
     def pack_stack(self, weights: Weight, dtype: torch.dtype) -> PackedMatrix:
         """One matrix of [count, out, in] weights, in which each starts on a panel."""

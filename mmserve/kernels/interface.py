@@ -71,6 +71,19 @@ class LoraSlots:
     in_features: int
     part_sizes: tuple[int, ...]  # each part's output features, in order
 
+    def check_fit(self, parts: Sequence["LoraFactors | None"]) -> None:
+        for factors, size in zip(parts, self.part_sizes, strict=True):
+            if factors is None:
+                continue
+            rank, a, b = len(factors.a), tuple(factors.a.shape), tuple(factors.b.shape)
+            if rank > self.max_rank:
+                problem = f"rank {rank} for slots of rank {self.max_rank}"
+            elif (a, b) != ((rank, self.in_features), (size, rank)):
+                problem = f"{a} and {b} for a layer from {self.in_features} features to {size}"
+            else:
+                continue
+            raise ValueError(f"LoRA factors do not fit a layer: {problem}")
+
 
 class LoraFactors(NamedTuple):
     a: Tensor  # float32 [rank, in], on the host

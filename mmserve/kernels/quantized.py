@@ -9,6 +9,7 @@ from torch import Tensor
 
 CodeType = Literal["int4", "int8", "fp8"]
 GROUP_MULTIPLE = 32
+FP8_NAN = 0x7F  # with either sign bit
 # The code that stands for zero, where weights have no zero points of their own.
 MIDDLE_CODES: dict[CodeType, int] = {"int4": 8, "int8": 128, "fp8": 0}
 

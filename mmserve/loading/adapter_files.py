@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mmserve.adapter import Adapter, LoraModule
 from mmserve.config import ConfigError, ModelConfig
-from mmserve.loading.folder import download, read_json
+from mmserve.loading.folder import download, is_local_path, read_json
 from mmserve.loading.transformers_config import config_errors
 from mmserve.loading.weights import StoredWeights, short_name
 
@@ -44,16 +44,15 @@ def read_adapter(path: str, config: ModelConfig, max_rank: int) -> Adapter:
         modules = {short_name(name): _module(name, a, b, settings) for name, (a, b) in factors}
     if (rank := max(len(module.a) for module in modules.values())) > max_rank:
         raise ConfigError(f"the adapter has rank {rank}, and max_lora_rank is {max_rank}")
-    adapter = Adapter(_digest(modules), modules)
     if not config.vision and any(re.search("visual|vision", name) for name in modules):
         raise ConfigError("the adapter changes a vision tower, and this model has none")
-    return adapter
+    return Adapter(_digest(modules), modules)
 
 
 def _find_folder(path: str) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        if path.startswith(("/", ".", "~")) or path.count("/") != 1 or folder.exists():
+        if path.count("/") != 1 or is_local_path(path):
             raise ConfigError(f"the adapter {path} is not a folder")
         folder = download(path, [_CONFIG, *_WEIGHT_FILES])
     if not (folder / _CONFIG).exists():

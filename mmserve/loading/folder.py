@@ -28,11 +28,16 @@ _SMALL_FILES = (
 )
 
 
+def is_local_path(name: str) -> bool:
+    """Whether the user means a path, so that the hub is not to be asked for it."""
+    return name.startswith(("/", ".", "~")) or Path(name).exists()
+
+
 def find_folder(model: str) -> Path:
     """The folder of `model`, with every file but the weights."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        if model.startswith(("/", ".", "~")) or folder.exists():
+        if is_local_path(model):
             raise ConfigError(f"the model {model} is not a folder")
         folder = download(model, list(_SMALL_FILES))
     if not (folder / "config.json").exists():

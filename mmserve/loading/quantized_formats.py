@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import ConfigError, QuantizationConfig
-from mmserve.kernels.quantized import CodeType, QuantizedWeight, Scheme
+from mmserve.kernels.quantized import FP8_NAN, CodeType, QuantizedWeight, Scheme
 from mmserve.loading.quantization_config import check_group_size
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -20,7 +20,6 @@ ACTIVATION_SCALES = (
     *("*.[qkv]_scale", "*.[qkv]_zero_point", "*.kv_scale"),
 )
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
-_FP8_NAN = 0x7F
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class StoredLayer:
             return self._weight("int8", _unsigned(codes, 8), scales, zeros)
         codes = codes.view(torch.uint8)
         if not codes.is_meta:
-            if (codes & _FP8_NAN).max() == _FP8_NAN:
+            if (codes & FP8_NAN).max() == FP8_NAN:
                 raise self._error("has weights that are NaN")
             if zeros is not None and zeros.float().any():
                 raise self._error("is fp8 with zero points, which is not supported")

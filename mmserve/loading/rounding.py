@@ -14,7 +14,7 @@ INT8 = Scheme("int8", 0, torch.float32, has_zero_points=True)
 _WEIGHTS_AT_ONCE = 2**18  # so that the temporary tensors stay in the cache
 
 
-def empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -> QuantizedWeight:
+def _empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -> QuantizedWeight:
     groups = *shape[:-1], scheme.num_groups(shape[-1])
     return QuantizedWeight(
         scheme,
@@ -26,7 +26,7 @@ def empty_weight(scheme: Scheme, shape: tuple[int, ...], device: torch.device) -
 
 def round_weight(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     """`weight` is [..., out, in]. Each group's codes span its range of values."""
-    result = empty_weight(scheme, weight.shape, weight.device)
+    result = _empty_weight(scheme, weight.shape, weight.device)
     if weight.is_meta:
         return result
     rows, targets = weight.flatten(0, -2), result.map(lambda tensor: tensor.flatten(0, -2))

@@ -125,3 +125,9 @@ def _has_sliding_window(config: Any, recurrent_layers: Sequence[int]) -> bool:
     # A model ignores the setting unless its config class declares it.
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     return bool(window and window < config.max_position_embeddings)
+
+
+def ties_embeddings(*levels: dict[str, Any], default: bool) -> bool:
+    """A VLM may state the flag beside its text_config, or inside it. Either one counts."""
+    flags = [level.get("tie_word_embeddings") for level in levels]
+    return default if all(flag is None for flag in flags) else any(flags)

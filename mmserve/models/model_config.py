@@ -10,7 +10,7 @@ from mmserve.loading.eos_tokens import eos_token_ids
 from mmserve.loading.folder import fetch_weights, find_folder, read_json
 from mmserve.loading.generation_config import default_sampling
 from mmserve.loading.quantization_config import quantization_config
-from mmserve.loading.transformers_config import config_errors, parse_config
+from mmserve.loading.transformers_config import config_errors, parse_config, ties_embeddings
 from mmserve.models.family import Family, VisionFamily
 from mmserve.models.registry import find_text_family, servable_families
 from mmserve.request import excerpt
@@ -68,11 +68,9 @@ def _read_config(folder: Path) -> ModelConfig:
     text_config = config.text_config if is_vlm else config
     # Read model_type from the class: in some checkpoints, the instance has the VLM's.
     text_family = find_text_family(type(text_config).model_type)
-    # A VLM may state the flag beside its text_config, or inside it. Either one counts.
-    flags = [level.get("tie_word_embeddings") for level in (settings, text_settings)]
-    if flags == [None, None]:
-        flags = [getattr(level, "tie_word_embeddings", False) for level in (config, text_config)]
-    decoder = replace(text_family.decoder_config(text_config), tie_word_embeddings=any(flags))
+    by_default = any(getattr(each, "tie_word_embeddings", False) for each in (config, text_config))
+    is_tied = ties_embeddings(settings, text_settings, default=by_default)
+    decoder = replace(text_family.decoder_config(text_config), tie_word_embeddings=is_tied)
 
     generation = read_json(folder, "generation_config.json")
     generation = {name: value for name, value in generation.items() if value is not None}

@@ -11,6 +11,7 @@ from mmserve.loading.folder import read_json
 from mmserve.loading.holdings import StagedHoldings
 from mmserve.loading.loader import Loader, Rounding
 from mmserve.loading.quantization_config import quantization_config
+from mmserve.loading.transformers_config import ties_embeddings
 from mmserve.models.checkpoint import check_all_read, open_weights
 from mmserve.runner.loading import Model, load_decoder, load_tower
 from mmserve.spec.head import MtpHead
@@ -49,7 +50,6 @@ def _config_in(folder: Path, served: ModelConfig) -> ModelConfig:
     """The front end has compared the architectures. What may differ is read from the folder."""
     settings = read_json(folder, "config.json")
     levels = settings, settings.get("text_config") or settings
-    flags = [level.get("tie_word_embeddings") for level in levels]
-    is_tied = served.decoder.tie_word_embeddings if flags == [None, None] else any(flags)
+    is_tied = ties_embeddings(*levels, default=served.decoder.tie_word_embeddings)
     decoder = replace(served.decoder, tie_word_embeddings=is_tied)
     return replace(served, path=folder, decoder=decoder, quantization=quantization_config(*levels))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmserve.config import ConfigError, DecoderConfig, EngineOptions, ModelConfig, RopeConfig
 from mmserve.layers.decoder import FINAL_STATE
-from mmserve.loading.folder import download, read_json
+from mmserve.loading.folder import download, is_local_path, read_json
 from mmserve.loading.rope_config import rope_config, rope_parameters
 from mmserve.loading.transformers_config import config_errors
 from mmserve.loading.weights import StoredWeights, short_name
@@ -88,7 +88,7 @@ def find_head(name: str) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    if name.startswith(("/", ".", "~")) or name.count("/") != 1 or folder.exists():
+    if name.count("/") != 1 or is_local_path(name):
         raise ConfigError("it is none of auto, none, ngram, a folder and a hub name")
     for file in _WEIGHT_FILES:
         if ((folder := download(name, ["config.json", file])) / file).exists():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from mmserve.check.logit_edits import random_penalties
 from mmserve.check.pool import TREE, Pool, span, tree_query
-from mmserve.check.reference import ACTIVATIONS
+from mmserve.check.reference import ACTIVATIONS, dequantized
 from mmserve.check.state_pool import AcceptedPath, Chunk, StatePool
 from mmserve.config import ConfigError, DeltaNetConfig
 from mmserve.kernels import load_kernels
@@ -26,7 +26,6 @@ from support.kernel_checks import (
 )
 from support.random_quantized import (
     SCHEMES,
-    dequantize,
     random_factors,
     random_quantized,
     scheme_name,
@@ -279,7 +278,7 @@ def test_the_largest_sums_of_codes_do_not_overflow(build, code_type, top):
     kernels = CpuKernels(torch.float16, build)
     matrix = kernels.pack(weight)
     for rows in (x, x[:1], x[6:7]):
-        expected = float64(rows) @ dequantize(weight).T
+        expected = float64(rows) @ dequantized(weight).T
         actual = float64(kernels.linear(rows, matrix))
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mmserve.check.expert_kernels import require_ordered_sum
+from mmserve.check.reference import dequantized
 from mmserve.kernels.quantized import QuantizedWeight, Scheme
 from support.kernel_checks import (
     assert_close,
@@ -14,7 +15,7 @@ from support.kernel_checks import (
     float64,
     normal,
 )
-from support.random_quantized import SCHEMES, dequantize, random_quantized, scheme_name
+from support.random_quantized import SCHEMES, random_quantized, scheme_name
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=scheme_name)
 each_code_type = pytest.mark.parametrize("scheme", SCHEMES[1::3], ids=scheme_name)
@@ -30,7 +31,7 @@ def assert_matmul_close(kernels, actual, expected):
 def test_linear_and_logits_match_float64(kernels, scheme):
     for rows, n, k in [(1, 40, 108), (7, 17, 264), (3, 1, 5)]:
         x, weight, bias = normal(kernels, rows, k), random_quantized(scheme, n, k), torch.randn(n)
-        matrix, product = kernels.pack(weight), float64(x) @ dequantize(weight).T
+        matrix, product = kernels.pack(weight), float64(x) @ dequantized(weight).T
         assert (matrix.out_features, matrix.in_features, matrix.scheme) == (n, k, scheme)
         logits = kernels.logits(x, matrix)
         linear = kernels.linear(x, kernels.pack(weight, bias))
@@ -48,7 +49,7 @@ def test_every_code_has_its_value(kernels, scheme):
     weight = QuantizedWeight(scheme, codes, torch.ones(16, 1))
     x = torch.eye(16).to(kernels.device, kernels.dtype)
     values = float64(kernels.logits(x, kernels.pack(weight))).T
-    torch.testing.assert_close(values, dequantize(weight), rtol=1e-6, atol=0)
+    torch.testing.assert_close(values, dequantized(weight), rtol=1e-6, atol=0)
 
 
 @each_code_type

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mmserve.check.reference import dequantized
 from support.kernel_checks import assert_close, assert_same_bits, normal
-from support.random_quantized import SCHEMES, dequantize, random_quantized, scheme_name
+from support.random_quantized import SCHEMES, random_quantized, scheme_name
 
 Tile = pytest.importorskip("mmserve.kernels.triton.tiles").Tile
 
@@ -67,7 +68,7 @@ def test_tiles_and_parts_change_no_bit_of_a_quantized_weight(triton_kernels, sch
     assert others
     for result in others:
         assert_same_bits(result, first)
-    assert_close(first, x.cpu().double() @ dequantize(weight).T + bias, kernels.dtype)
+    assert_close(first, x.cpu().double() @ dequantized(weight).T + bias, kernels.dtype)
     with pytest.raises(ValueError, match="cannot be summed in parts"):
         kernels.partial_sums(x, matrix, 64)
 
@@ -78,7 +79,7 @@ def test_a_scale_below_the_range_of_float16_is_not_lost(triton_kernels):
     weight.scales.fill_(2e-7)  # float16 would round this by a tenth
     x = torch.full((1, 32), 256.0).to(triton_kernels.device, triton_kernels.dtype)
     result = triton_kernels.logits(x, triton_kernels.pack(weight))
-    assert_close(result, x.cpu().double() @ dequantize(weight).T, triton_kernels.dtype)
+    assert_close(result, x.cpu().double() @ dequantized(weight).T, triton_kernels.dtype)
 
 
 @pytest.mark.parametrize("fusion", ["gate", "residual"])

@@ -3,7 +3,7 @@
 import torch
 
 from mmserve.kernels.interface import LoraFactors
-from mmserve.kernels.quantized import MIDDLE_CODES, QuantizedWeight, Scheme
+from mmserve.kernels.quantized import QuantizedWeight, Scheme
 
 # Each kind of code meets each type of scale, and groups of a half, one and several blocks of 64.
 SCHEMES = [
@@ -37,17 +37,6 @@ def random_quantized(scheme, *shape):
     scales = (torch.rand(groups) + 0.5) * torch.randn(groups).sign() * size
     zero_points = torch.randint(levels, groups).byte() if scheme.has_zero_points else None
     return QuantizedWeight(scheme, codes, scales.to(scheme.scale_dtype), zero_points)
-
-
-def dequantize(weight):
-    """In float64, which is exact."""
-    scheme, depth = weight.scheme, weight.shape[-1]
-    group = torch.arange(depth) // (scheme.group_size or depth)
-    values = weight.codes.view(torch.float8_e4m3fn) if scheme.code_type == "fp8" else weight.codes
-    zero_points = MIDDLE_CODES[scheme.code_type]
-    if scheme.has_zero_points:
-        zero_points = weight.zero_points[..., group].double()
-    return (values.double() - zero_points) * weight.scales[..., group].double()
 
 
 def random_factors(rank, in_features, out_features, scale=0.7):

@@ -45,19 +45,12 @@ def new_lora(
 
 def set_lora(lora: LoraSlots, slot: int, parts: Sequence[LoraFactors | None]) -> None:
     """What an earlier adapter left beyond the new ranks stays, and is never read."""
-    ranks = [0 if part is None else len(part.a) for part in parts]
-    for part, rank, size in zip(parts, ranks, lora.part_sizes, strict=True):
-        shapes = (rank, lora.in_features), (size, rank)
-        if part is not None and (rank > lora.max_rank or (part.a.shape, part.b.shape) != shapes):
-            raise ValueError(
-                f"LoRA factors of {list(part.a.shape)} and {list(part.b.shape)} do not fit a layer "
-                f"of {[size, lora.in_features]} with a rank of at most {lora.max_rank}"
-            )
+    lora.check_fit(parts)
     for a, b, part in zip(lora.a[slot], lora.b[slot].split(lora.part_sizes, 1), parts, strict=True):
         if part is not None:
             a[: len(part.a)].copy_(part.a)
             b[: len(part.a)].copy_(part.b.T)
-    lora.ranks[slot].copy_(torch.tensor(ranks))
+    lora.ranks[slot].copy_(torch.tensor([0 if part is None else len(part.a) for part in parts]))
     lora.scales[slot].copy_(torch.tensor([0.0 if part is None else part.scale for part in parts]))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmserve.config import PAGE_SIZE, DeltaNetConfig
 from mmserve.kernels.interface import READ, STATE_COLUMNS, WRITE, AttentionBatch, Experts, Matrix
-from mmserve.kernels.quantized import MIDDLE_CODES, QuantizedWeight, Scheme
+from mmserve.kernels.quantized import FP8_NAN, MIDDLE_CODES, QuantizedWeight, Scheme
 from mmserve.kernels.triton.attention import AttentionShape
 from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.choices import KernelShape
@@ -79,7 +79,7 @@ class Workload(ABC):
         middle, groups = MIDDLE_CODES[scheme.code_type], scheme.num_groups(k)
         codes = torch.empty((n, k), dtype=torch.uint8, device=self._kernels.device)
         # fp8's codes are the positive ones below NaN.
-        _mirror(codes.random_(2 * middle or 0x7F, generator=self._generator))
+        _mirror(codes.random_(2 * middle or FP8_NAN, generator=self._generator))
         scales = self._normal(n, 1, std=64 / (middle or 128)).to(scheme.scale_dtype)
         zero_points = codes[:, :1].expand(n, groups) if scheme.has_zero_points else None
         return QuantizedWeight(scheme, codes, scales.expand(n, groups), zero_points)
