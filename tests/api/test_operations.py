@@ -33,6 +33,8 @@ def test_a_regex_puts_no_warning_in_the_log(server):
 
 def test_metrics_count_a_request(server):
     body = {"prompt": [7] * 40, "max_tokens": 5, "ignore_eos": True}
+    # With no token repeated, no n-gram draft is accepted, so each token takes one step.
+    body |= {"temperature": 0, "repetition_penalty": 100}
     server.http.post("/v1/completions", json=body)
     increases = {
         "prompt_tokens_total": 40,
@@ -40,6 +42,7 @@ def test_metrics_count_a_request(server):
         "prefix_cache_queries_total": 40,
         "prefix_cache_hits_total": 32,
         "num_preemptions_total": 0,
+        "spec_decode_num_accepted_tokens_total": 0,
         "time_to_first_token_seconds_count": 1,
         "inter_token_latency_seconds_count": 4,
         "request_time_per_output_token_seconds_count": 1,

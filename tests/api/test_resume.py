@@ -102,7 +102,7 @@ step_sizes = st.lists(st.integers(1, 9), min_size=1, max_size=5)
 cut_runs = st.tuples(step_sizes, st.floats(0, 1), st.booleans())
 
 
-@settings(deadline=None, max_examples=100)
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
 @given(st.lists(cut_runs, min_size=1, max_size=MAX_ATTEMPTS - 1), step_sizes)
 def test_a_client_cannot_tell_that_replicas_died(lost_runs, last_sizes):
     runs = []
