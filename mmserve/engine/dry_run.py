@@ -23,8 +23,9 @@ from mmserve.kernels.triton.backend import TritonKernels
 from mmserve.kernels.triton.launches import launches_skipped
 from mmserve.kernels.triton.matmul import MAX_SPLIT_K_BYTES
 from mmserve.kernels.triton.tiles import Tiles
+from mmserve.loading.dummy_weights import MetaWeights
 from mmserve.loading.folder import has_weights
-from mmserve.loading.weights import MetaWeights, Weights
+from mmserve.loading.weights import Weights
 from mmserve.models.checkpoint import open_weights
 from mmserve.runner.grammar_walk import MAX_ROWS_RESAMPLED
 from mmserve.runner.graphs import Graphs

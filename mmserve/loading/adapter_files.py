@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from mmserve.adapter import Adapter, LoraModule
 from mmserve.config import ConfigError, ModelConfig
 from mmserve.loading.folder import download, is_local_path, read_json
+from mmserve.loading.stored_weights import StoredWeights
 from mmserve.loading.transformers_config import config_errors
-from mmserve.loading.weights import StoredWeights, short_name
+from mmserve.loading.weights import short_name
 
 _CONFIG = "adapter_config.json"
 _WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mmserve.config import ModelConfig
 from mmserve.loading.folder import weight_files
-from mmserve.loading.weights import StoredWeights
+from mmserve.loading.stored_weights import StoredWeights
 from mmserve.models.registry import all_families
 
 

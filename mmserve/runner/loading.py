@@ -14,9 +14,10 @@ from mmserve.kernels.interface import Kernels
 from mmserve.kernels.quantized import Scheme
 from mmserve.layers.decoder import Decoder
 from mmserve.loading.adapter_slots import AdapterSlots
+from mmserve.loading.dummy_weights import DummyWeights
 from mmserve.loading.holdings import Holdings
 from mmserve.loading.loader import Loader, Rounding
-from mmserve.loading.weights import DummyWeights, Weights
+from mmserve.loading.weights import Weights
 from mmserve.models.checkpoint import check_all_read, open_weights
 from mmserve.models.registry import all_families, find_text_family, vision_family
 from mmserve.spec.head import DraftHead, Eagle1Head, Eagle3Head, MtpHead

@@ -12,7 +12,7 @@ from mmserve.layers.linear import Embedding, Linear
 from mmserve.layers.mlp import Mlp
 from mmserve.layers.moe import Moe
 from mmserve.loading.loader import Loader
-from mmserve.loading.weights import StoredWeights
+from mmserve.loading.stored_weights import StoredWeights
 from mmserve.spec.head_files import HeadConfig, target_token_ids
 
 

@@ -12,8 +12,9 @@ from mmserve.config import ConfigError, DecoderConfig, EngineOptions, ModelConfi
 from mmserve.layers.decoder import FINAL_STATE
 from mmserve.loading.folder import download, is_local_path, read_json
 from mmserve.loading.rope_config import rope_config, rope_parameters
+from mmserve.loading.stored_weights import StoredWeights
 from mmserve.loading.transformers_config import config_errors
-from mmserve.loading.weights import StoredWeights, short_name
+from mmserve.loading.weights import short_name
 
 logger = logging.getLogger("mmserve")
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from mmserve.config import EngineOptions, ModelConfig
 from mmserve.kernels.quantized import QuantizedWeight
+from mmserve.loading.dummy_weights import DummyWeights
 from mmserve.loading.rope_config import rope_config
-from mmserve.loading.weights import DummyWeights
 from mmserve.models.checkpoint import open_weights
 from mmserve.training.answers import AnswerStore
 from mmserve.training.network import ROPE_THETA, TrainableHead

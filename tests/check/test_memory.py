@@ -11,7 +11,7 @@ from mmserve.check.tuning import keep_reference_tiles, tune_for_model, tune_laun
 from mmserve.check.workload import Subject
 from mmserve.config import GIB, EngineOptions
 from mmserve.distributed.ranks import SINGLE_RANK
-from mmserve.loading.weights import MetaWeights
+from mmserve.loading.dummy_weights import MetaWeights
 from mmserve.runner.loading import build_model
 from support.launches import triton, watch_specialisations
 from support.pretend_gpu import META, MadeUpValues, PretendGpu, pretend_gpu, wide_config

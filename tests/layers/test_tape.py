@@ -19,8 +19,8 @@ from mmserve.kernels.interface import (
 from mmserve.kernels.placeholders import Placeholder, Variable
 from mmserve.layers.decoder import FINAL_STATE, Decoder
 from mmserve.layers.decoder_layer import standard_layer
+from mmserve.loading.dummy_weights import DummyWeights
 from mmserve.loading.loader import Loader
-from mmserve.loading.weights import DummyWeights
 from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 from support.checkpoints import FAMILIES

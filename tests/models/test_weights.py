@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from mmserve.config import ConfigError
 from mmserve.loading.folder import weight_files
-from mmserve.loading.weights import StoredWeights
+from mmserve.loading.stored_weights import StoredWeights
 from support.checkpoints import FAMILIES
 from support.harness import Harness
 from support.heads import write_random_head

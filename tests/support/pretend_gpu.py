@@ -14,7 +14,7 @@ from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.engine.budgets import BUDGETS
 from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
-from mmserve.loading.weights import MetaWeights
+from mmserve.loading.dummy_weights import MetaWeights
 from mmserve.models.model_config import load_model_config
 from mmserve.request import MediaSpan, Prompt, SamplingParams
 from mmserve.runner.loading import build_model

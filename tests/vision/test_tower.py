@@ -14,8 +14,9 @@ import torch
 from mmserve.inputs import PromptBuilder
 from mmserve.kernels import load_kernels
 from mmserve.layers.decoder import Decoder
+from mmserve.loading.dummy_weights import DummyWeights, MetaWeights
 from mmserve.loading.loader import Loader
-from mmserve.loading.weights import DummyWeights, MetaWeights, short_name
+from mmserve.loading.weights import short_name
 from mmserve.models.checkpoint import open_weights
 from mmserve.models.model_config import load_model_config
 from mmserve.models.registry import vision_family
