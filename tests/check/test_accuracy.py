@@ -139,7 +139,8 @@ def test_a_family_that_transformers_lacks_is_skipped(monkeypatch):
 def test_the_rounded_reference_has_the_same_experts(checkpoint):
     """Otherwise their difference would widen the limit."""
     model = load_transformers_model(load_model_config(str(checkpoint("qwen3_vl_moe"))))
-    block, x = model.model.language_model.layers[0].mlp, torch.randn(1, 9, HIDDEN_SIZE)
+    block = model.model.language_model.layers[0].mlp
+    x = torch.randn(1, 9, HIDDEN_SIZE, generator=torch.Generator().manual_seed(0))
     expected = block(x)
     add_rounding(model, CpuKernels(torch.float32), torch.bfloat16, int8=False)
     assert 1e-3 < (block(x) - expected).norm() / expected.norm() < 2e-2

@@ -53,7 +53,8 @@ def test_speculation_changes_only_the_steps(qwen, drafters, drafter):
 def test_graphs_padding_and_overlap_change_nothing(qwen, drafters, drafter):
     rng, plain = random.Random(drafter), Harness(qwen, **drafters[drafter])
     requests = random_requests(plain, rng, 8)
-    requests += [plain.request([5, 6, 7], logprobs=False, top_logprobs=0, n=5, temperature=1)]
+    sampling = {"n": 5, "temperature": 1, "seed": 0}
+    requests += [plain.request([5, 6, 7], logprobs=False, top_logprobs=0, **sampling)]
     expected = [plain.add(request) for request in requests]
     plain.finish()
     tight = max(len(r.prompt.token_ids) + r.max_tokens for r in requests) + 64

@@ -29,6 +29,7 @@ def test_it_changes_the_cache_and_not_the_matmul(options, default, name):
     usual, changed = cpu_kernels(**options), cpu_kernels(**options, kv_cache_dtype=name)
     assert usual.new_cache(1, 1, 1, 16).keys.dtype == default
     assert changed.new_cache(1, 1, 1, 16).keys.dtype == getattr(torch, name)
+    torch.manual_seed(0)
     x, weight = torch.randn(3, 70), torch.randn(20, 70)
     assert_same_bits(changed.linear(x, changed.pack(weight)), usual.linear(x, usual.pack(weight)))
 
