@@ -2,10 +2,29 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from mmserve.check.random_model import write_model
 from mmserve.check.scale import SCALES
 from mmserve.kernels.cpu import CpuKernels
 from mmserve.kernels.placeholders import Placeholder
+from mmserve.models.model_config import load_model_config
+
+
+def random_model(tmp_path_factory, family):
+    folder = tmp_path_factory.mktemp("check") / "model"
+    write_model(folder, CpuKernels(torch.float32), family)
+    return load_model_config(str(folder))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return random_model(tmp_path_factory, "qwen2_vl")
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return random_model(tmp_path_factory, "qwen3_5_moe")
 
 
 @pytest.fixture(autouse=True)

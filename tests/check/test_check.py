@@ -29,13 +29,6 @@ from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 
 
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("check") / "model"
-    write_model(folder, CpuKernels(torch.float32), "qwen2_vl")
-    return load_model_config(str(folder))
-
-
 def failures(report):
     return [check.name for check in report.checks if check.status == "failed"]
 

@@ -13,7 +13,6 @@ from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.context import Context
 from mmserve.check.expert_kernels import check_expert_kernels
 from mmserve.check.expert_speed import time_experts
-from mmserve.check.random_model import write_model
 from mmserve.check.recurrent_kernels import check_recurrent_kernels
 from mmserve.check.recurrent_speed import time_recurrence
 from mmserve.check.report import Report
@@ -32,13 +31,6 @@ from mmserve.runner.loading import load_model
 EVERY_STEP = "delta_net: one row in every kind of step"
 CROWDS = ["batched", "n-gram drafts", "a head's trees", "small chunks"]
 SUMS = ["experts_sum, 256 x 64", "experts_sum, 256 x 64, int8"]
-
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("check") / "model"
-    write_model(folder, CpuKernels(torch.float32), "qwen3_5_moe")
-    return load_model_config(str(folder))
 
 
 @pytest.fixture

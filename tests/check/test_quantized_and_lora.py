@@ -13,7 +13,6 @@ from mmserve.check.lora_speed import time_lora
 from mmserve.check.matmul_speed import time_quantized_matmul
 from mmserve.check.quantized_kernels import check_quantized_kernels
 from mmserve.check.quantized_layers import COMMON_SCHEMES, QuantizedMatrix
-from mmserve.check.random_model import write_model
 from mmserve.check.report import Mismatch, Report
 from mmserve.check.results import OURS
 from mmserve.check.same_answer import check_same_answer
@@ -32,13 +31,6 @@ MATRICES = [QuantizedMatrix(scheme, 24, 300) for scheme in COMMON_SCHEMES]
 INT4, INT8, FP8 = "int4 g128 f16 zp", "int8 channel bf16", "fp8 g128 f32"
 LORA = ["add_lora qkv, 384 x 256", "add_lora down, 256 x 512"]
 REPLAY = "add_lora: new slots in a replayed graph"
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("check") / "model"
-    write_model(folder, CpuKernels(torch.float32), "qwen2_vl")
-    return load_model_config(str(folder))
 
 
 @pytest.fixture

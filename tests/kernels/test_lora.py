@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mmserve.check import reference
 from mmserve.kernels.interface import (
     AttentionBatch,
     AttentionMetadata,
@@ -57,12 +58,7 @@ def test_add_lora_matches_float64(kernels, in_features, part_sizes, ranks):
     lora = filled(kernels, adapters, max(map(max, ranks)), in_features, part_sizes)
     slots = [1, -1, 0, 2, 1, *[0] * 8]
     out, x = normal(kernels, 13, sum(part_sizes)), normal(kernels, 13, in_features)
-    expected = float64(out).clone()
-    for row, slot in enumerate(slots):
-        for part, factors in enumerate(adapters[slot] if slot >= 0 else []):
-            if factors is not None:
-                update = factors.b.double() @ (factors.a.double() @ float64(x[row]))
-                expected[row].split(part_sizes)[part].add_(factors.scale * update)
+    expected = reference.add_lora(out, x, adapters, part_sizes, torch.tensor(slots))
     assert kernels.add_lora(out, x, lora, int32(kernels, slots)) is out
     assert_close(out, expected)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mmserve.check.expert_kernels import require_ordered_sum
+from mmserve.check.expert_kernels import by_dense_kernel, require_ordered_sum
 from mmserve.check.reference import dequantized
 from mmserve.kernels.quantized import QuantizedWeight, Scheme
 from support.kernel_checks import (
@@ -101,21 +101,19 @@ def test_a_fused_gate_or_residual_has_the_bits_of_separate_kernels(kernels, sche
 def test_each_expert_gives_the_bits_of_the_dense_kernel(kernels, scheme, hidden, inner):
     routing = kernels.route(normal(kernels, 5, 3, dtype=torch.float32), 2, normalize=True)
 
-    def by_dense_kernel(operation, parts, weights):
-        matrices = [kernels.pack(weights.map(lambda part, i=i: part[i])) for i in range(3)]
-        results = torch.stack([operation(parts, matrix) for matrix in matrices])
-        return results[routing.experts.flatten().long(), torch.arange(10)].view(5, 2, -1)
+    def dense(operation, parts, weights):
+        return by_dense_kernel(kernels, operation, parts, routing.experts, weights, quantize=False)
 
     x, gate_up = normal(kernels, 5, hidden), random_quantized(scheme, 3, 2 * inner, hidden)
     experts = kernels.pack_experts(gate_up)
     assert (experts.num_experts, experts.out_features) == (3, 2 * inner)
     gated = kernels.experts_silu_mul(x, routing, experts)
-    expected = by_dense_kernel(kernels.linear_silu_mul, x.repeat_interleave(2, 0), gate_up)
+    expected = dense(kernels.linear_silu_mul, x[:, None].expand(-1, 2, -1), gate_up)
     assert_same_bits(gated, expected.flatten(1))
 
     down = random_quantized(scheme, 3, hidden, inner).map(lambda part: part.mT.contiguous().mT)
     total = kernels.experts_sum(gated, routing, kernels.pack_experts(down))
-    terms = by_dense_kernel(kernels.logits, gated.view(10, inner), down)
+    terms = dense(kernels.logits, gated.view(5, 2, inner), down)
     require_ordered_sum(total, terms, routing.weights)
 
 

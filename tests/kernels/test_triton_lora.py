@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.kernel_checks import assert_close, assert_same_bits, float64, int32, normal
+from mmserve.check import reference
+from support.kernel_checks import assert_close, assert_same_bits, int32, normal
 from support.random_quantized import random_factors
 
 
@@ -24,11 +25,8 @@ def test_the_division_of_the_work_changes_no_bit(triton_kernels):
         kernels.tiles = replace(kernels.tiles, lora=replace(kernels.tiles.lora, **changes))
         results.append(kernels.add_lora(out.clone(), x, lora, int32(kernels, slots)))
         assert_same_bits(results[-1], results[0])
-    expected = float64(out)
-    for row, slot in enumerate(slots):
-        if slot >= 0:
-            a, b, scale = adapters[slot]
-            expected[row] += scale * b.double() @ (a.double() @ float64(x[row]))
+    by_slot = [[adapters.get(slot)] for slot in range(3)]
+    expected = reference.add_lora(out, x, by_slot, [24], torch.tensor(slots))
     assert_close(results[0], expected, kernels.dtype)
 
 
