@@ -27,11 +27,6 @@ class Holdings:
     def num_bytes(self) -> int:
         return sum(held_bytes(value) for _, value in self.items)
 
-    @property
-    def schemes(self) -> dict[str, Scheme]:
-        """By the name of each quantised matrix's first layer."""
-        return {name: scheme for name, value in self.items if (scheme := _scheme(value))}
-
 
 class StagedHoldings(Holdings):
     """New values for another's holdings. They wait on the host: a GPU has no room for both."""
@@ -71,16 +66,16 @@ def _tensors(value: Held) -> list[Tensor]:
     return (value.matrix if isinstance(value, Experts) else value).tensors
 
 
-def _scheme(value: Held) -> Scheme | None:
+def held_scheme(value: Held) -> Scheme | None:
     if isinstance(value, Tensor):
         return None
     return (value.matrix if isinstance(value, Experts) else value).scheme
 
 
 def _layout(value: Held) -> object:
-    return _scheme(value), [(tensor.shape, tensor.dtype) for tensor in _tensors(value)]
+    return held_scheme(value), [(tensor.shape, tensor.dtype) for tensor in _tensors(value)]
 
 
 def _kind(value: Held) -> str:
     data = _tensors(value)[0]
-    return f"{data.nbytes} bytes of {_scheme(value) or data.dtype}"
+    return f"{data.nbytes} bytes of {held_scheme(value) or data.dtype}"

@@ -11,7 +11,6 @@ from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.distributed.ranks import SINGLE_RANK, Ranks
 from mmserve.kernels import load_kernels
 from mmserve.kernels.interface import Kernels
-from mmserve.kernels.quantized import Scheme
 from mmserve.layers.decoder import Decoder
 from mmserve.loading.adapter_slots import AdapterSlots
 from mmserve.loading.dummy_weights import DummyWeights
@@ -39,10 +38,6 @@ class Model:
     @property
     def weight_bytes(self) -> dict[str, int]:
         return {part: holdings.num_bytes for part, holdings in self.holdings.items()}
-
-    @property
-    def schemes(self) -> dict[str, Scheme]:
-        return {k: v for holdings in self.holdings.values() for k, v in holdings.schemes.items()}
 
 
 def kernels_for(options: EngineOptions) -> Kernels:

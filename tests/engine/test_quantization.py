@@ -8,7 +8,7 @@ import torch
 from mmserve.kernels.cpu import instruction_sets
 from mmserve.kernels.quantized import Scheme
 from mmserve.loading.rounding import INT4, INT8, round_weight
-from support.harness import Harness
+from support.harness import Harness, schemes_of
 from support.images import photo, user_turn
 
 
@@ -44,7 +44,7 @@ def test_the_default_keeps_a_float32_cache_and_rounds_only_in_products(qwen):
 def test_int4_rounds_the_decoder_and_leaves_8_bits_where_4_would_harm_most(checkpoint):
     folder = checkpoint("qwen3_5_moe", published_layout=True)
     int4 = Harness(folder, dtype="float32", quantization="int4", draft="auto")
-    kinds = {name: scheme.code_type for name, scheme in int4.model.schemes.items()}
+    kinds = {name: scheme.code_type for name, scheme in schemes_of(int4.model).items()}
     in_8_bits = re.compile("lm_head|^mtp|v_proj|in_proj_b")
     assert kinds == {name: "int8" if in_8_bits.search(name) else "int4" for name in kinds}
     assert {"lm_head", "mtp.fc", "layers.0.mlp.experts.down_proj"} <= kinds.keys()

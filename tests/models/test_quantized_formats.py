@@ -16,7 +16,7 @@ from mmserve.models.model_config import load_model_config
 from support.checkpoints import FAMILIES, VISION_FAMILIES, make_checkpoint
 from support.crowd import each_alone, in_a_crowd, random_requests
 from support.families import ROWS
-from support.harness import TREE, Harness
+from support.harness import TREE, Harness, schemes_of
 from support.images import photo, user_turn
 from support.quantized_checkpoints import (
     FORMATS,
@@ -81,7 +81,7 @@ def test_it_matches_transformers_on_the_dequantised_twin(source, quantized, fami
     harness = Harness(folder, dtype="float32")
     twin = twin_reference(source(family), folder, FORMATS[name])
     assert_matches(harness, twin, conversation(family), 8, TOLERANCE)
-    layers = " ".join(harness.model.schemes)
+    layers = " ".join(schemes_of(harness.model))
     assert "self_attn.q_proj" in layers and "down_proj" in layers
     assert ("experts.down_proj" in layers) == ("num_experts" in ROWS[family].text)
     assert bool(re.search("visual|vision", layers)) == (family in VISION_FAMILIES)
@@ -103,7 +103,7 @@ def test_a_whole_folder_that_auto_round_wrote(source, tmp_path, export, settings
     )
     harness, twin = Harness(folder, dtype="float32"), twin_reference(base, folder, tool)
     assert_matches(harness, twin, conversation("qwen3_moe"), 8, TOLERANCE)
-    assert "layers.0.mlp.experts.down_proj" in harness.model.schemes
+    assert "layers.0.mlp.experts.down_proj" in schemes_of(harness.model)
 
 
 @pytest.mark.parametrize("name", [*FORMATS, "int4 at load"])
@@ -150,7 +150,7 @@ def test_each_layer_is_decided_from_its_own_tensors(source, tmp_path):
     folder = write_copy(base, tmp_path / "b", read_tensors(mixed), tool.config([]))
     harness = Harness(folder, dtype="float32")
     assert_matches(harness, twin_reference(base, folder, tool), conversation("qwen2"), 8, TOLERANCE)
-    schemes = harness.model.schemes
+    schemes = schemes_of(harness.model)
     assert "lm_head" in schemes and "layers.0.self_attn.v_proj" in schemes
     assert "layers.0.self_attn.k_proj" not in schemes
 
@@ -250,7 +250,7 @@ def test_random_weights_are_quantised_where_the_config_says(quantized, name):
 
     def kinds(model):
         # AWQ's and GPTQ's own configs have no way to say that a tower is quantised.
-        schemes = model.schemes.items()
+        schemes = schemes_of(model).items()
         return {layer: scheme[:2] for layer, scheme in schemes if layer.startswith("layers.")}
 
     assert kinds(dummy) == kinds(real) != {}

@@ -8,6 +8,7 @@ from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
 from mmserve.loading.adapter_files import read_adapter
+from mmserve.loading.holdings import held_scheme
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt, SamplingParams, Usage
 from mmserve.runner.loading import load_model
@@ -44,6 +45,12 @@ def _prompt_builder(name):
 @functools.lru_cache(maxsize=4)
 def _model(name, **options):
     return load_model(load_model_config(name), EngineOptions(name, **options))
+
+
+def schemes_of(model):
+    """By the name of each quantised matrix's first layer."""
+    items = (item for holdings in model.holdings.values() for item in holdings.items)
+    return {name: scheme for name, held in items if (scheme := held_scheme(held))}
 
 
 class Harness:
