@@ -16,7 +16,7 @@ from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.grammar.constraint import constrain, needs_grammar
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Conversation
-from mmserve.inputs.messages import Dialect
+from mmserve.inputs.media_parts import Dialect
 from mmserve.reply_format import Thinking, Tools
 from mmserve.request import (
     ContextExceeded,

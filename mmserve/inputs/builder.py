@@ -11,7 +11,8 @@ from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Conversation, Message
 from mmserve.inputs.images import PromptImages
 from mmserve.inputs.length import LengthCheck
-from mmserve.inputs.messages import Dialect, MessageParser
+from mmserve.inputs.media_parts import Dialect
+from mmserve.inputs.messages import MessageParser
 from mmserve.inputs.renderer import ConversationRenderer
 from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.inputs.template import ChatTemplate, RenderOptions, find_template

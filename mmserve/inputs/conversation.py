@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from PIL import Image
-
-from mmserve.request import Modality
 
 TOOL_RESULT_ROLES = ("tool", "function", "ipython")
 
@@ -18,20 +17,35 @@ class TextPart:
     text: str
 
 
+# A string is a URL or a path. Only data URLs may remain once the prompt is built. It is empty in a
+# data file's placeholder, which the file's reader fills in. A Path is a clip that is read in place.
+Source = Image.Image | bytes | str | Path
+
+
 @dataclass(frozen=True, slots=True)
 class MediaPart:
-    modality: Modality
-    # A string is a URL or a path. Only data URLs may remain once the prompt is built.
-    # It is empty in a data file's placeholder, which the file's reader fills in.
-    source: Image.Image | bytes | str
+    modality: Literal["image", "video", "pdf"]
+    source: Source | tuple[Source, ...]  # A tuple is a video's frames.
     param: str  # Names the part in errors, such as messages[0].content[1].
     detail: str | None = None  # OpenAI's: auto, low, high or original.
-    options: Mapping[str, Any] = field(default_factory=dict)  # For the processor: max_pixels, ...
+    options: Mapping[str, Any] = field(default_factory=dict)  # max_pixels, fps, pages, ...
     frame: int = 0  # The page of a TIFF.
 
     @property
     def low_detail(self) -> bool:
         return self.detail == "low"
+
+    @property
+    def noun(self) -> str:
+        """What errors call it."""
+        return "PDF" if self.modality == "pdf" else self.modality
+
+    @property
+    def files(self) -> tuple["MediaPart", ...]:
+        """The part itself, or an image part for each of its frames."""
+        if not isinstance(self.source, tuple):
+            return (self,)
+        return tuple(MediaPart("image", frame, self.param) for frame in self.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +92,13 @@ class Conversation:
         return tuple(part for message in self.messages for part in media_in(message.content))
 
     def with_sources(self, source_of: Callable[[MediaPart], Any]) -> "Conversation":
-        """Returns a copy in which each media part has the source that `source_of` gives it."""
-        return self.expand_media(lambda part: [replace(part, source=source_of(part))])
+        """Returns a copy in which each file has the source that `source_of` gives it."""
+
+        def replaced(part: MediaPart) -> list[MediaPart]:
+            sources = tuple(map(source_of, part.files))
+            return [replace(part, source=sources if isinstance(part.source, tuple) else sources[0])]
+
+        return self.expand_media(replaced)
 
     def expand_media(self, expand: Callable[[MediaPart], Iterable[MediaPart]]) -> "Conversation":
         """Returns a copy in which each media part, in order, is replaced by `expand(part)`."""

@@ -1,16 +1,14 @@
-"""Converts between OpenAI-style messages and a Conversation. No other code reads content parts.
+"""Converts between OpenAI-style messages and a Conversation.
 
-It must import no torch or transformers, because `mmserve bench` uses it.
+Only this and media_parts.py read content parts. They must import no torch or transformers,
+because `mmserve bench` uses them.
 """
 
 import json
-import os
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from PIL import Image
+from typing import Any
 
 from mmserve.inputs.conversation import (
     TOOL_RESULT_ROLES,
@@ -25,15 +23,9 @@ from mmserve.inputs.conversation import (
     append_text,
     texts_in,
 )
+from mmserve.inputs.media_parts import Dialect, invalid, parse_media, part_type, to_openai_part
 from mmserve.inputs.surrogates import replace_surrogates
-from mmserve.request import RequestError, excerpt
-
-# How a content part may be written:
-# - "openai", for the HTTP API: every part has a type.
-# - "qwen", for `LLM`: the type may be left out, and an image may be an os.PathLike.
-# - "dataset", for data files: the type may be left out, an image may be {"path": ...} or missing,
-#   and null means unset.
-Dialect = Literal["openai", "qwen", "dataset"]
+from mmserve.request import excerpt
 
 # These are kept even if the chat template's source does not mention them.
 STANDARD_MESSAGE_FIELDS = frozenset({"name", "tool_call_id", "reasoning", "thinking"})
@@ -44,8 +36,6 @@ _KNOWN_FIELDS = STANDARD_MESSAGE_FIELDS.union(
     ("role", "content", "refusal", "tool_calls", "function_call", "reasoning_content")
 )
 _TEXT_TYPES = ("text", "refusal", "thinking")
-_IMAGE_TYPES = ("image", "image_url")
-_IMAGE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
 class ParseLimits:
@@ -77,7 +67,7 @@ class MessageParser:
 
     def parse(self, messages: object) -> Conversation:
         if not isinstance(messages, list | tuple) or not messages:
-            raise _invalid("messages", "must be a list of at least one message")
+            raise invalid("messages", "must be a list of at least one message")
         self.limits.check_num_messages(len(messages))
         return Conversation(
             tuple(self.parse_message(one, f"messages[{i}]") for i, one in enumerate(messages))
@@ -85,11 +75,11 @@ class MessageParser:
 
     def parse_message(self, message: object, param: str) -> Message:
         if not isinstance(message, Mapping):
-            raise _invalid(param, "must be an object")
+            raise invalid(param, "must be an object")
         try:
             return self._message(message, param)
         except RecursionError:
-            raise _invalid(param, "is nested too deep") from None
+            raise invalid(param, "is nested too deep") from None
 
     def _message(self, message: Mapping[str, Any], param: str) -> Message:
         # Null fields are dropped, because templates test whether a field is defined.
@@ -100,12 +90,12 @@ class MessageParser:
         }
         if (role := fields.pop("role", None)) not in _ROLES:
             problem = f"must be one of {', '.join(_ROLES)}, not {excerpt(role)}"
-            raise _invalid(f"{param}.role", problem)
+            raise invalid(f"{param}.role", problem)
         for key in ("reasoning_content", "refusal"):
             if not isinstance(fields.get(key, ""), str):
-                raise _invalid(f"{param}.{key}", "must be a string")
+                raise invalid(f"{param}.{key}", "must be a string")
         if "function_call" in fields:
-            raise _invalid(f"{param}.function_call", "is not supported: send it in tool_calls")
+            raise invalid(f"{param}.function_call", "is not supported: send it in tool_calls")
         reasoning = fields.pop("reasoning_content", None)
         if reasoning is None and isinstance(fields.get("reasoning"), str):  # vLLM's newer name
             reasoning = fields["reasoning"]
@@ -127,66 +117,29 @@ class MessageParser:
         if isinstance(content, str):
             return self._text(content, role), []
         if not isinstance(content, list | tuple):
-            raise _invalid(param, "must be a string, a list of parts or null")
+            raise invalid(param, "must be a string, a list of parts or null")
         parts: list[Part] = []
         thoughts: list[str] = []
         for index, part in enumerate(content):
             self.limits.check_cancelled()
             part_param = f"{param}[{index}]"
             if not isinstance(part, Mapping):
-                raise _invalid(part_param, "must be an object with a type")
-            kind = self._part_type(part)
-            if kind in _IMAGE_TYPES:
-                parts.append(self._image(part, kind, part_param))
+                raise invalid(part_param, "must be an object with a type")
+            kind = part_type(part, self.dialect)
+            if media := parse_media(part, kind, part_param, self.dialect):
+                parts.append(media)
             elif kind not in _TEXT_TYPES and self.keeps_opaque_parts:
                 parts.append(OpaquePart(part))
-            elif kind == "video":
-                raise _invalid(part_param, "is a video: only images are supported")
             elif kind not in _TEXT_TYPES:
-                problem = f"has the type {excerpt(kind)}; only text and image_url are supported"
-                raise _invalid(part_param, problem)
+                supported = "only text, image_url, video_url and file are supported"
+                raise invalid(part_param, f"has the type {excerpt(kind)}; {supported}")
             elif not isinstance(text := part.get(kind), str):
-                raise _invalid(part_param, f"needs a string in {kind}")
+                raise invalid(part_param, f"needs a string in {kind}")
             elif kind == "thinking" and role == "assistant":
                 thoughts.append(text)
             else:
                 parts.append(TextPart(self._text(text, role)))
         return tuple(parts) or "", thoughts
-
-    def _part_type(self, part: Mapping[str, Any]) -> Any:
-        """Returns the part's type, which is also the key that holds its text or its source."""
-        if self.dialect == "openai" or part.get("type") == "text":
-            return part.get("type")
-        if self.dialect == "dataset":
-            source_key = next((key for key in _IMAGE_TYPES if part.get(key)), None)
-            if part.get("type") in _IMAGE_TYPES or ("type" not in part and source_key):
-                return source_key or "image"
-        else:
-            from qwen_vl_utils import extract_vision_info  # It imports torch.
-
-            is_video = "video" in part or part.get("type") == "video"
-            if not is_video and extract_vision_info([{"content": [part]}]):
-                return "image_url" if "image_url" in part and "image" not in part else "image"
-        return "video" if "video" in part else part.get("type", "text")
-
-    def _image(self, part: Mapping[str, Any], key: str, param: str) -> MediaPart:
-        source, detail = part.get(key), part.get("detail")
-        if isinstance(source, Mapping):
-            detail = source.get("detail", detail)
-        options = {name: part[name] for name in _IMAGE_OPTIONS if name in part}
-        if self.dialect == "dataset":
-            source = dataset_image_source(source) if source else ""
-            options = {name: value for name, value in options.items() if value is not None}
-        elif isinstance(source, Mapping):
-            source = source.get("url")
-        if self.dialect == "qwen" and isinstance(source, os.PathLike):
-            source = os.fspath(source)
-        if not isinstance(source, Image.Image | bytes | str):
-            raise _invalid(param, f"needs a data URL in {key}")
-        if detail not in (None, "auto", "low", "high", "original"):
-            problem = f"has the detail {excerpt(detail)}, which is not auto, low or high"
-            raise _invalid(param, problem)
-        return MediaPart("image", source, param, detail, options)
 
     def _text(self, text: str, role: str) -> str:
         # A template may trim the text and drop the reasoning in it, so neither is counted.
@@ -197,12 +150,12 @@ class MessageParser:
     def _tool_calls(self, calls: object, param: str) -> tuple[ToolCall, ...]:
         """Templates expect each call's arguments as an object, whereas OpenAI sends JSON text."""
         if not isinstance(calls, list | tuple):
-            raise _invalid(param, "must be a list")
+            raise invalid(param, "must be a list")
         parsed = []
         for index, call in enumerate(calls):
             function = call.get("function") if isinstance(call, Mapping) else None
             if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-                raise _invalid(f"{param}[{index}]", "needs a function with a name")
+                raise invalid(f"{param}[{index}]", "needs a function with a name")
             name, arguments = function["name"], function.get("arguments") or {}
             if isinstance(arguments, str):
                 self.limits.check_json_text(arguments)
@@ -232,14 +185,6 @@ class MessageParser:
         return replace_surrogates(value, self.limits.check_cancelled)
 
 
-def dataset_image_source(image: object) -> str:
-    """Returns a path or URL. OpenAI wraps it as {"url": ...}, and Hugging Face as {"path": ...}."""
-    source = image.get("url") or image.get("path") if isinstance(image, Mapping) else image
-    if not isinstance(source, str):
-        raise RequestError("a picture must be given as a path or a URL")
-    return source
-
-
 def to_openai(
     conversation: Conversation, urls_of: Callable[[MediaPart], Iterable[object]]
 ) -> list[dict[str, Any]]:
@@ -250,11 +195,7 @@ def to_openai(
             return [{"type": "text", "text": part.text}]
         if isinstance(part, OpaquePart):
             return [dict(part.fields)]
-        detail = {"detail": part.detail} if part.detail else {}
-        return [
-            {**part.options, "type": "image_url", "image_url": {"url": url, **detail}}
-            for url in urls_of(part)
-        ]
+        return [to_openai_part(part, url) for url in urls_of(part)]
 
     def call(call: ToolCall) -> dict[str, Any]:
         arguments = call.arguments
@@ -274,7 +215,3 @@ def to_openai(
         return result
 
     return [fields(message) for message in conversation.messages]
-
-
-def _invalid(param: str, problem: str) -> RequestError:
-    return RequestError(f"{param} {problem}", param)

@@ -15,7 +15,8 @@ from mmserve.inputs.conversation import (
     as_parts,
     texts_in,
 )
-from mmserve.inputs.messages import MessageParser, dataset_image_source
+from mmserve.inputs.media_parts import dataset_source
+from mmserve.inputs.messages import MessageParser
 from mmserve.request import RequestError
 
 MESSAGE_FIELDS = {"messages", "conversations", "system", "images", "image"}
@@ -90,7 +91,7 @@ def _place_images(conversation: Conversation, images: list[Any]) -> Conversation
 
     If the messages have no image at all, the images go at the start of the first user message.
     """
-    sources = [dataset_image_source(image) for image in images]
+    sources = [dataset_source(image) for image in images]
     messages = [_split_at_image_tags(message) for message in conversation.messages]
     conversation = Conversation(tuple(messages))
     if conversation.media and [part.source for part in conversation.media] == sources:
