@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
 from mmserve.config import ConfigError, EngineOptions, TrainingOptions
 from mmserve.request import EngineError
 
+from .batch.options import BatchOptions
 from .bench.options import DEFAULT_URL, BenchOptions
 from .lora_modules_flag import LoraModulesAction
 from .options import API_KEY_VARIABLE, ServerOptions
@@ -23,7 +24,19 @@ if TYPE_CHECKING:
 
 Options = TypeVar("Options", bound="DataclassInstance")
 
+_INTERRUPTED = "mmserve: interrupted; run the same command again to resume"
 _LORA_FLAGS = ("enable_lora", "lora_modules", "max_loras", "max_lora_rank")
+_HTTP_FLAGS = (
+    "host",
+    "port",
+    "api_key",
+    "enable_admin_routes",
+    "max_loaded_adapters",
+    "max_open_requests",
+    "max_unread_chunks",
+    "client_timeout",
+    "drain_timeout",
+)
 _CHECK_FLAGS = (
     "device",
     "kernels",
@@ -57,6 +70,19 @@ def build_parser() -> argparse.ArgumentParser:
     _add_flags(serve, "server options", ServerOptions)
     _add_engine_flags(serve)
     serve.set_defaults(run=_serve)
+
+    batch = commands.add_parser(
+        "run-batch", help="answer a file of requests, or a folder of media", allow_abbrev=False
+    )
+    for short, name, metavar, description in (
+        ("-i", "--input-file", "IN", "JSONL in OpenAI's batch format, or with --prompt a folder"),
+        ("-o", "--output-file", "OUT", "the results, as JSONL; run again with it to resume"),
+    ):
+        batch.add_argument(short, name, type=Path, required=True, metavar=metavar, help=description)
+    _add_flags(batch, "batch options", BatchOptions)
+    _add_flags(batch, "server options", ServerOptions, without=_HTTP_FLAGS)
+    _add_engine_flags(batch)
+    batch.set_defaults(run=_run_batch)
 
     plan = commands.add_parser("plan", help="show what fits on a GPU", allow_abbrev=False)
     plan.add_argument(
@@ -124,6 +150,19 @@ def _serve(args: argparse.Namespace) -> None:
     serve(read_options(EngineOptions, args), read_options(ServerOptions, args))
 
 
+def _run_batch(args: argparse.Namespace) -> None:
+    options = read_options(EngineOptions, args), read_options(ServerOptions, args)
+    batch = read_options(BatchOptions, args)
+    from .batch.command import run_batch
+    from .launch import set_up_process
+
+    try:
+        set_up_process(*options)
+        run_batch(*options, batch)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
 def _plan(args: argparse.Namespace) -> None:
     options = read_options(EngineOptions, args)
     from mmserve.engine.plan_command import run_plan
@@ -144,7 +183,7 @@ def _train(args: argparse.Namespace) -> None:
     try:
         train_head(*options, args.data, args.out)
     except KeyboardInterrupt:
-        sys.exit("mmserve: interrupted; run the same command again to resume")
+        sys.exit(_INTERRUPTED)
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -1,4 +1,7 @@
-"""Runs `mmserve serve`: binds the port, starts the engine, serves, and cleans up."""
+"""Runs `mmserve serve`: binds the port, starts the engine, serves, and cleans up.
+
+`mmserve run-batch` starts its engine in the same way.
+"""
 
 import contextlib
 import gc
@@ -19,42 +22,60 @@ from .options import ServerOptions
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM, and raises EngineError if the engine dies."""
+    set_up_process(engine_options, options)
+    host, port = options.host, options.port
+
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _bind(host, port) as listener,
+        started_frontend(engine_options, options) as frontend,
+    ):
+        # Imported late, so that the engine's process need not wait for FastAPI's import.
+        from .server import HttpServer
+
+        server = HttpServer(frontend, engine_options, options)
+        _drop_stalled_readers(listener, options.client_timeout)
+        # Until now connections were refused, which every health check reads as "not ready".
+        with _explaining_address_errors(host, port):
+            listener.listen()
+        resume_gc()
+        server.serve_until_stopped(listener)
+
+
+def set_up_process(engine_options: EngineOptions, options: ServerOptions) -> None:
+    """Under torchrun, every rank but the first becomes a worker here, and never returns."""
     if (place := torchrun_place(engine_options)) and options.replicas:
         raise ConfigError("replicas are placed by Ray: start the server without torchrun")
     if place and place[0]:
         from mmserve.engine.worker import run_worker
 
         run_worker(*place)
-    # Until the HTTP server takes over the signals, both unwind the stack and so end the engine.
+    # Until an event loop takes over the signals, both unwind the stack and so end the engine.
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     _allow_many_connections()
-    gc.disable()  # until the server is ready: imports make many objects, and little garbage
-    host, port = options.host, options.port
 
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        _bind(host, port) as listener,
-        contextlib.closing(
-            Frontend(engine_options, _engine_client(engine_options, options))
-        ) as frontend,
-    ):
-        # Imported late, so that the engine's process need not wait for FastAPI's import.
+
+@contextlib.contextmanager
+def started_frontend(engine_options: EngineOptions, options: ServerOptions) -> Iterator[Frontend]:
+    """Loads the model. The caller must call `resume_gc` once its own imports are done."""
+    gc.disable()  # Imports make many objects, and little garbage.
+    client = _engine_client(engine_options, options)
+    with contextlib.closing(Frontend(engine_options, client)) as frontend:
         import torch
-
-        from .server import HttpServer
 
         # Otherwise each image thread starts its own OpenMP pool, which spins on the engine's cores.
         torch.set_num_threads(1)
         limit_cached_memory()
         # A small request acquires the GIL hundreds of times, and may wait this long for each.
         sys.setswitchinterval(0.001)
-        server = HttpServer(frontend, engine_options, options)
-        _drop_stalled_readers(listener, options.client_timeout)
-        # Until now connections were refused, which every health check reads as "not ready".
-        with _explaining_address_errors(host, port):
-            listener.listen()
-        server.serve_until_stopped(listener)
+        yield frontend
+
+
+def resume_gc() -> None:
+    # A full garbage collection over torch's and transformers' objects would stall all clients.
+    gc.freeze()
+    gc.enable()
 
 
 def _engine_client(engine_options: EngineOptions, options: ServerOptions) -> EngineClient:

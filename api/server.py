@@ -1,7 +1,6 @@
 """Runs the routes under uvicorn until a signal comes or the engine dies."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -64,9 +63,6 @@ class HttpServer(uvicorn.Server):
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop_signal, self.handle_exit)
         self._frontend.engine.on_death(self._on_engine_death)
-        # A full garbage collection over torch's and transformers' objects would stall all clients.
-        gc.freeze()
-        gc.enable()
         self.run([listener])
         if self._engine_died:
             raise EngineError("the engine's process died")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import mmserve.api
+from mmserve.api.batch.options import BatchOptions
 from mmserve.api.cli import build_parser, read_options
 from mmserve.api.options import ServerOptions
 from mmserve.config import ConfigError, EngineOptions
@@ -89,3 +90,14 @@ def test_help_lists_every_option_without_importing_torch():
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "mmserve.config" in imported
     assert not imported & {"torch", "transformers", "fastapi"}
+
+
+def test_run_batch_takes_vllms_flags_and_no_flags_for_http(capsys):
+    command = ["run-batch", "org/model", "--input-file", "in", "--output-file", "out"]
+    args = build_parser().parse_args([*command, "--max-num-seqs=8", "--fetch-timeout=3"])
+    assert read_options(BatchOptions, args) == BatchOptions(Path("in"), Path("out"))
+    assert read_options(EngineOptions, args) == EngineOptions("org/model", max_num_seqs=8)
+    assert read_options(ServerOptions, args) == ServerOptions(fetch_timeout=3)
+    with pytest.raises(SystemExit):
+        build_parser().parse_args([*command, "--port=8000"])
+    assert "unrecognized arguments: --port" in capsys.readouterr().err
