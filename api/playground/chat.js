@@ -1,10 +1,11 @@
 // The conversation: sends each turn, and hands it back to the composer if no answer begins.
 
 import { Answer } from "./answer.js";
+import { asContentPart, pageRange } from "./attachments.js";
 import { fetchModelName, streamChat } from "./client.js";
-import { byId, element, thumbnail } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { DRAFT, clearError, clearErrorOf, showError } from "./errors.js";
-import { PictureTray } from "./pictures.js";
+import { preview, releasePreviewsExcept } from "./previews.js";
 import { followTheEnd } from "./scrolling.js";
 import {
   SettingError,
@@ -15,11 +16,17 @@ import {
   settingsSnapshot,
 } from "./settings.js";
 import { ChatStorage } from "./storage.js";
+import { Tray } from "./tray.js";
+
+const TOO_LARGE = "Each request carries every file of the chat: remove one, or press New chat.";
 
 const message = byId("message");
 const storage = new ChatStorage(snapshot);
-const tray = new PictureTray(() => storage.save());
-let turns = []; // each is {question: {text, pictures}, answer, node}
+const tray = new Tray(() => {
+  releaseUnusedPreviews();
+  storage.save();
+});
+let turns = []; // each is {question: {text, attachments}, answer, node}
 let running = null; // the AbortController of the turn in progress
 
 async function send() {
@@ -30,8 +37,8 @@ async function send() {
   try {
     await Promise.all([restored, tray.finishReading()]);
     const settings = readSettings();
-    const question = { text: message.value, pictures: tray.pictures };
-    if (!question.text.trim() && question.pictures.length === 0) return;
+    const question = { text: message.value, attachments: tray.attachments };
+    if (!question.text.trim() && question.attachments.length === 0) return;
     const turn = addTurn(question, new Answer());
     message.value = "";
     tray.show([]);
@@ -70,7 +77,7 @@ function addTurn(question, answer) {
   const questionNode = element(
     "article",
     { className: "question", ariaLabel: "Your message" },
-    element("div", { className: "pictures" }, ...question.pictures.map(thumbnail)),
+    element("div", { className: "attachments" }, ...question.attachments.map(sentPreview)),
     element("div", { className: "text" }, question.text),
   );
   const node = element("div", { className: "turn" }, questionNode, answer.node);
@@ -80,8 +87,20 @@ function addTurn(question, answer) {
   return turns.at(-1);
 }
 
-function asMessages({ question: { text, pictures }, answer }) {
-  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+function sentPreview(attachment) {
+  const node = preview(attachment);
+  const pages = pageRange(attachment);
+  if (pages) node.querySelector("figcaption").append(element("small", {}, `Pages: ${pages}`));
+  return node;
+}
+
+function releaseUnusedPreviews() {
+  const holders = [...turns.map(({ question }) => question), tray];
+  releasePreviewsExcept(holders.flatMap(({ attachments }) => attachments));
+}
+
+function asMessages({ question: { text, attachments }, answer }) {
+  const parts = attachments.map(asContentPart);
   return [
     { role: "user", content: text ? [...parts, { type: "text", text }] : parts },
     { role: "assistant", content: answer.text },
@@ -89,16 +108,16 @@ function asMessages({ question: { text, pictures }, answer }) {
 }
 
 /** Goes in front of whatever was typed or attached in the meantime. */
-function handBack({ text, pictures }) {
+function handBack({ text, attachments }) {
   message.value = [text, message.value].filter(Boolean).join("\n");
-  tray.show([...pictures, ...tray.pictures]);
+  tray.show([...attachments, ...tray.attachments]);
 }
 
 function snapshot() {
   return {
     settings: settingsSnapshot(),
     turns: turns.map(({ question, answer }) => ({ question, answer: answer.snapshot() })),
-    draft: { text: message.value, pictures: tray.pictures },
+    draft: { text: message.value, attachments: tray.attachments },
   };
 }
 
@@ -127,21 +146,26 @@ async function newChat() {
   stop();
   turns = [];
   byId("turns").replaceChildren();
+  releaseUnusedPreviews();
   clearError();
   storage.startAfresh();
   message.focus();
 }
 
 function report(error) {
-  const [, index, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
-  // A refused question is back in the tray, in front of any newer pictures.
-  const picture = (turns[index / 2]?.question ?? tray).pictures[part];
+  const [path, index, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
+  // A refused question is back in the tray, in front of any newer attachments.
+  const attachment = (turns[index / 2]?.question ?? tray).attachments[part];
   if (error.status === 401) {
     showError(error.message, byId("api-key"));
-  } else if (picture) {
-    showError(error.message.split(error.param).join(picture.name), tray.itemOf(picture));
+  } else if (attachment) {
+    // The path may go on to a field of the part, as in ".file.pages".
+    const text = error.message.replaceAll(`${path}.file.`, `${path}: `);
+    showError(text.split(path).join(attachment.name), tray.itemOf(attachment));
+  } else if (error.status === 413) {
+    showError(`${error.message}\n${TOO_LARGE}`, DRAFT);
   } else {
-    const blamesDraft = error.status === 413 || error.param?.startsWith("messages");
+    const blamesDraft = error.param?.startsWith("messages");
     showError(error.message, error.field ?? fieldOf(error.param) ?? (blamesDraft ? DRAFT : null));
   }
 }

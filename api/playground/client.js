@@ -18,7 +18,7 @@ export async function* streamChat(body, apiKey, signal) {
   const response = await request("v1/chat/completions", apiKey, {
     method: "POST",
     signal,
-    body: JSON.stringify({
+    body: toJson({
       ...body,
       stream: true,
       stream_options: { include_usage: true, continuous_usage_stats: true, include_tokens: true },
@@ -31,6 +31,15 @@ export async function* streamChat(body, apiKey, signal) {
     yield chunk;
   }
   throw new ServerError("The connection closed before the answer ended.");
+}
+
+function toJson(body) {
+  try {
+    return JSON.stringify(body);
+  } catch {
+    // Several large clips can pass the browser's limit for the length of a string.
+    throw new ServerError("The request is too large for the browser to send.", 413);
+  }
 }
 
 async function request(path, apiKey, options = {}) {

@@ -6,7 +6,3 @@ export function element(tag, properties = {}, ...children) {
   node.append(...children);
   return node;
 }
-
-export function thumbnail({ name, url }) {
-  return element("img", { src: url, alt: name, title: name });
-}

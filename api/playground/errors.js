@@ -2,10 +2,10 @@
 
 import { byId } from "./dom.js";
 
-/** Stands for the message and its pictures together. Any change to them may mend the error. */
+/** Stands for the message and its attachments together. Any change to them may mend the error. */
 export const DRAFT = Symbol("draft");
 
-let culprit = null; // DRAFT, a settings field or an attached picture's item
+let culprit = null; // DRAFT, a settings field or an attachment's item
 
 export function showError(text, blamed = null) {
   mark(false);

@@ -1,14 +1,15 @@
 // Keeps a tab's chat across reloads. The text is in sessionStorage, which can still be written
-// while the page closes. The pictures would not fit there, so they are in IndexedDB.
+// while the page closes. The attached files would not fit there, so they are in IndexedDB.
 
 import { byId } from "./dom.js";
 
-const VERSION = 1; // of the text
+const VERSION = 2; // of the text
 const DATABASE_VERSION = 1;
 const KEY = `mmserve-playground ${location.pathname}`; // a proxy may put several on one origin
 const DELAY_MS = 250;
-// A closing tab cannot be told from a reloading one, so its pictures are deleted by a later visit.
-const PICTURE_LIFE_MS = 7 * 24 * 60 * 60 * 1000;
+// A closing tab cannot be told from a reloading one, so its files are deleted by a later visit.
+const FILE_LIFE_MS = 7 * 24 * 60 * 60 * 1000;
+const STORE_IS_FULL = "The browser has no room for it.";
 const LEFT_ALONE = "It is left as it is, and nothing else is saved until you press New chat.";
 
 export class ChatStorage {
@@ -16,12 +17,13 @@ export class ChatStorage {
   #timer = null;
   #written = null;
   #storedIds = new Set();
+  #unsaved = new Map(); // for each file that the browser would not store, its id and a warning
   #database = null;
   #warnings = {};
   #isLoaded = false;
   #holdsUnreadableChat = false; // which a later release, or a reload, may still read
 
-  /** `snapshot` gives the chat as plain data, in which each picture is {id, name, url}. */
+  /** `snapshot` gives the chat as plain data, with each attachment's file in its `url`. */
   constructor(snapshot) {
     this.#snapshot = snapshot;
     addEventListener("pagehide", () => this.save());
@@ -38,12 +40,12 @@ export class ChatStorage {
     let text = null;
     try {
       text = sessionStorage.getItem(KEY);
-      const chat = JSON.parse(text);
+      const chat = migrate(JSON.parse(text));
       if (chat && chat.version !== VERSION) {
-        throw new Error(`It has version ${chat.version}, and this page reads ${VERSION}.`);
+        throw new Error(`It has version ${chat.version}, and this page reads up to ${VERSION}.`);
       }
       if (chat) {
-        await this.#loadPictures(chat);
+        await this.#loadFiles(chat);
         restore(chat);
       }
     } catch (error) {
@@ -70,7 +72,7 @@ export class ChatStorage {
       sessionStorage.setItem(KEY, text);
       this.#written = text;
       this.#warn("text", "");
-      this.#savePictures(picturesOf(chat)); // only now, as the text before may need other ones
+      this.#saveFiles(attachmentsOf(chat)); // only now, as the text before may need other ones
     } catch (error) {
       this.#warn("text", notSaved(error));
     }
@@ -87,41 +89,56 @@ export class ChatStorage {
     this.#warn("load", "");
   }
 
-  async #savePictures(pictures) {
+  #saveFiles(attachments) {
     const before = this.#storedIds;
-    const ids = (this.#storedIds = new Set(pictures.map(({ id }) => id)));
-    const added = pictures.filter(({ id }) => !before.has(id));
-    const removed = [...before].filter((id) => !ids.has(id));
-    if (pictures.length === 0) this.#warn("pictures", "");
-    if (added.length + removed.length === 0) return;
+    this.#storedIds = new Set(attachments.map(({ id }) => id));
+    for (const id of before) if (!this.#storedIds.has(id)) this.#deleteFile(id);
+    for (const attachment of attachments) if (!before.has(attachment.id)) this.#putFile(attachment);
+  }
+
+  /** Each file has its own transaction, so that a clip that does not fit takes no other with it. */
+  async #putFile({ id, name, url }) {
     try {
       await this.#transact((urls, lastUses) => {
-        for (const id of removed) [urls, lastUses].forEach((store) => store.delete(id));
-        for (const { id, url } of added) {
-          urls.put(url, id);
-          lastUses.put(Date.now(), id);
-        }
+        urls.put(url, id);
+        lastUses.put(Date.now(), id);
       });
     } catch (error) {
-      if (added.length === 0) return;
-      this.#warn("pictures", `Pictures cannot be saved, so a reload loses them. ${error.message}`);
+      if (!this.#storedIds.has(id)) return;
+      const reason = error.name === "QuotaExceededError" ? STORE_IS_FULL : error.message;
+      this.#unsaved.set(id, `${name} cannot be saved, so a reload loses it. ${reason}`);
+      this.#warnOfUnsavedFiles();
     }
   }
 
-  async #loadPictures(chat) {
-    const pictures = picturesOf(chat);
-    if (pictures.length === 0) return;
-    await this.#transact((urls, lastUses) => {
-      for (const picture of pictures) {
-        urls.get(picture.id).onsuccess = ({ target }) => (picture.url = target.result);
-        lastUses.put(Date.now(), picture.id);
+  #deleteFile(id) {
+    this.#unsaved.delete(id);
+    this.#warnOfUnsavedFiles();
+    // If this fails, the file expires.
+    this.#transact((...stores) => stores.forEach((store) => store.delete(id))).catch(() => {});
+  }
+
+  #warnOfUnsavedFiles() {
+    this.#warn("files", [...this.#unsaved.values()].join("\n"));
+  }
+
+  async #loadFiles(chat) {
+    const attachments = attachmentsOf(chat);
+    if (attachments.length === 0) return;
+    // Reading and writing are apart, so that a full store still gives its files back.
+    await this.#transact((urls) => {
+      for (const attachment of attachments) {
+        urls.get(attachment.id).onsuccess = ({ target }) => (attachment.url = target.result);
       }
     }).catch(() => {}); // those without a URL are named below
-    this.#storedIds = new Set(pictures.map(({ id }) => id));
+    this.#transact((_, lastUses) => {
+      for (const { id } of attachments) lastUses.put(Date.now(), id);
+    }).catch(() => {});
+    this.#storedIds = new Set(attachments.map(({ id }) => id));
     for (const message of messagesOf(chat)) {
-      message.pictures = message.pictures.filter(({ url }) => url);
+      message.attachments = message.attachments.filter(({ url }) => url);
     }
-    const lost = pictures.filter(({ url }) => !url).map(({ name }) => name);
+    const lost = attachments.filter(({ url }) => !url).map(({ name }) => name);
     if (lost.length > 0) {
       this.#warn("load", `Not restored, and no longer sent to the model: ${lost.join(", ")}.`);
     }
@@ -147,7 +164,17 @@ export class ChatStorage {
 const notSaved = (error) =>
   `This chat cannot be saved, so a reload loses what you add. ${error.message}`;
 const messagesOf = ({ turns, draft }) => [...turns.map(({ question }) => question), draft];
-const picturesOf = (chat) => messagesOf(chat).flatMap(({ pictures }) => pictures);
+const attachmentsOf = (chat) => messagesOf(chat).flatMap(({ attachments }) => attachments);
+
+/** In version 1, a message had `pictures` in place of `attachments`. */
+function migrate(chat) {
+  if (chat?.version !== 1) return chat;
+  for (const message of messagesOf(chat)) {
+    message.attachments = message.pictures.map((picture) => ({ ...picture, kind: "picture" }));
+    delete message.pictures;
+  }
+  return { ...chat, version: 2 };
+}
 
 function openDatabase() {
   return new Promise((resolve, reject) => {
@@ -162,7 +189,7 @@ function openDatabase() {
 
 function deleteExpired(urls, lastUses) {
   lastUses.openCursor().onsuccess = ({ target: { result: cursor } }) => {
-    if (cursor?.value < Date.now() - PICTURE_LIFE_MS) {
+    if (cursor?.value < Date.now() - FILE_LIFE_MS) {
       urls.delete(cursor.key);
       cursor.delete();
     }

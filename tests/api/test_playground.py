@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import re
 from pathlib import Path
 
@@ -38,12 +39,30 @@ HOLD_ANSWERS = """() => {
 }"""
 TWO_FRAMES = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 SAVED = "sessionStorage.getItem('mmserve-playground /')"
-COUNT_SAVED_PICTURES = """() => new Promise((done) => {
+COUNT_SAVED_FILES = """() => new Promise((done) => {
     indexedDB.open("mmserve-playground").onsuccess = ({target: {result: database}}) => {
         const count = database.transaction("urls").objectStore("urls").count();
         count.onsuccess = () => done(count.result);
     };
 })"""
+
+# As the release that wrote version 1 stored a picture.
+SAVE_PICTURE_OF_VERSION_1 = """([id, url]) => new Promise((done) => {
+    const request = indexedDB.open("mmserve-playground", 1);
+    request.onupgradeneeded = () => {
+        request.result.createObjectStore("urls").put(url, id);
+        request.result.createObjectStore("lastUses").put(Date.now(), id);
+    };
+    request.onsuccess = () => done();
+})"""
+DROP_FILES_OF_SIZES = """(sizes) => {
+    const dataTransfer = new DataTransfer();
+    for (const [name, size] of Object.entries(sizes)) {
+        const file = new File(["x"], name, {type: name.endsWith("avi") ? "video/x-msvideo" : ""});
+        dataTransfer.items.add(Object.defineProperty(file, "size", {value: size}));
+    }
+    document.dispatchEvent(new DragEvent("drop", {dataTransfer, cancelable: true}));
+}"""
 
 
 def png_bytes(part):
@@ -66,7 +85,8 @@ class Playground:
         self.message = page.get_by_label("Message", exact=True)
         self.error = page.get_by_role("alert")
         self.warning = page.get_by_role("status")
-        self.attachments = page.get_by_label("Attached pictures").get_by_role("img")
+        self.attachments = page.get_by_label("Attached files").get_by_role("img")
+        self.cards = page.get_by_label("Attached files").get_by_role("figure")
         self.answers = page.get_by_label("Answer", exact=True)
         self.content = self.answers.last.locator(".content")
         self.figures = self.answers.last.get_by_role("listitem")
@@ -79,7 +99,7 @@ class Playground:
 
     def pick(self, name, data):
         with self.page.expect_file_chooser() as chooser:
-            self.button("Add pictures").press("Enter")
+            self.button("Add files").press("Enter")
         chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
 
     def deliver(self, kind, name, data, mime_type="image/png"):
@@ -102,8 +122,8 @@ class Playground:
         expect(self.content).to_contain_text(text)
         self.page.evaluate(TWO_FRAMES)
 
-    def wait_for_saved_pictures(self, count):
-        wait_for(lambda: self.page.evaluate(COUNT_SAVED_PICTURES) == count, "saved pictures")
+    def wait_for_saved_files(self, count):
+        wait_for(lambda: self.page.evaluate(COUNT_SAVED_FILES) == count, "saved files")
 
     def ask(self, text):
         """Returns the text of the finished answer."""
@@ -137,7 +157,9 @@ def page(browser, server):
         page.on("pageerror", lambda error: exceptions.append(error))
         page.on("console", lambda message: console.append(message.text))
         yield page
-    assert all(url.startswith(f"{server.url}/") and "?" not in url for url in urls), urls
+    # The last two are the browser's own PDF viewer.
+    allowed = (f"{server.url}/", f"blob:{server.url}/", "chrome://", "chrome-extension://")
+    assert all(url.startswith(allowed) and "?" not in url for url in urls), urls
     assert not exceptions
     assert not [line for line in console if "Content Security Policy" in line]
 
@@ -188,9 +210,41 @@ def test_dropped_pasted_and_picked_pictures_are_sent_in_order(ui, server):
     expect(ui.page.get_by_label("Your message").get_by_role("img")).to_have_count(3)
 
 
+def test_every_refused_file_is_named_and_the_rest_are_attached(ui):
+    sizes = {"long.mp4": 96 * 2**20, "old.avi": 1, "fits.mp4": 96 * 2**20 - 1, "blank.pdf": 0}
+    ui.page.evaluate(DROP_FILES_OF_SIZES, sizes)
+    expect(ui.error).to_have_text(
+        "long.mp4 is too large: it has 96 MiB, and must be under 96 MiB. "
+        "old.avi is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF. "
+        "blank.pdf is empty."
+    )
+    expect(ui.cards).to_contain_text(["fits.mp4"])
+
+    ui.page.route(CHAT, lambda route: route.fulfill(status=413, body="<h1>Too large</h1>"))
+    ui.send("describe")
+    expect(ui.error).to_contain_text("remove one, or press New chat")
+    ui.button("Remove fits.mp4").click()
+    expect(ui.error).to_be_empty()
+
+
+def test_a_web_page_named_as_a_pdf_goes_to_the_viewer_and_leaves_the_focus(ui):
+    if not ui.page.evaluate("navigator.pdfViewerEnabled"):
+        pytest.skip("this Chromium has no PDF viewer")
+    ui.message.focus()
+    ui.deliver("drop", f"{MARKUP}.pdf", f"<!doctype html>{MARKUP}".encode(), "text/html")
+    expect(ui.cards.get_by_role("link")).to_have_text(f"{MARKUP}.pdf")
+    frame = ui.cards.locator("iframe")
+    expect(frame).to_have_js_property("contentDocument.contentType", "application/pdf")
+    # As the viewer does when it reports the damage.
+    frame.evaluate("frame => frame.contentWindow.focus()")
+    expect(ui.message).to_be_focused()
+
+
 def test_markup_stays_text(ui, force):
     ui.deliver("drop", MARKUP, b"words", "text/plain")
-    expect(ui.error).to_have_text(f"{MARKUP} is not a picture.")
+    expect(ui.error).to_have_text(
+        f"{MARKUP} is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF."
+    )
 
     ui.add_to_requests(logit_bias=force("<tool_call>"))
     assert ui.ask(MARKUP) == "<tool_call>" * 12
@@ -461,7 +515,7 @@ def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(ui, server, fo
     answer = {"role": "assistant", "content": ui.ask(MARKUP)}
     shown = ui.page.get_by_role("log").inner_html()
     ui.deliver("drop", "blue.png", png_bytes(BLUE))
-    ui.wait_for_saved_pictures(2)
+    ui.wait_for_saved_files(2)
     ui.message.fill("and this")
 
     def leave_and_come_back():
@@ -482,7 +536,7 @@ def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(ui, server, fo
     assert (body["seed"], body["temperature"], body["max_tokens"]) == (7, 0, 12)
 
     ui.button("New chat").click()
-    ui.wait_for_saved_pictures(0)
+    ui.wait_for_saved_files(0)
     assert "cat" not in ui.page.evaluate(SAVED)
 
 
@@ -523,8 +577,24 @@ def test_a_chat_of_version_1_opens_and_a_missing_picture_is_named(page, server):
     expect(page.get_by_label("Temperature")).to_have_value("0.5")
 
 
+def test_a_chat_of_version_1_keeps_its_picture_when_saved_as_version_2(page, server):
+    page.goto(f"{server.url}/health")
+    page.evaluate(SAVE_PICTURE_OF_VERSION_1, ["1-2-3-4", RED["image_url"]["url"]])
+    saved = Path(__file__).with_name("playground_chat_v1.json").read_text()
+    ui = open_with_saved_chat(page, server, saved)
+    expect(page.get_by_alt_text("cat.png")).to_have_js_property("naturalWidth", 56)
+    page.reload()
+    expect(ui.message).to_have_value("And its name?")
+    assert json.loads(page.evaluate(SAVED))["version"] == 2
+    expect(ui.warning).to_be_empty()
+    with page.expect_request(CHAT) as sent:
+        ui.message.press("Enter")
+    history = [user("What is this?", RED), {"role": "assistant", "content": "A cat"}]
+    assert sent.value.post_data_json["messages"] == [*history, user("And its name?")]
+
+
 def test_a_chat_that_cannot_be_read_is_not_written_over(page, server):
-    for saved in ('{"version": 2, "chats": []}', '{"version": 1, "tur'):
+    for saved in ('{"version": 3, "chats": []}', '{"version": 1, "tur'):
         ui = open_with_saved_chat(page, server, saved)
         expect(ui.warning).to_contain_text("The saved chat cannot be restored")
         ui.message.fill("hello")
@@ -551,10 +621,27 @@ def test_a_full_store_is_named_until_there_is_room(ui):
     assert "hello" in ui.page.evaluate(SAVED)
 
 
+def test_a_clip_that_the_store_has_no_room_for_is_named_and_the_chat_is_kept(ui, server):
+    quota = {"origin": server.url, "quotaSize": 2**19}
+    ui.page.context.new_cdp_session(ui.page).send("Storage.overrideQuotaForOrigin", quota)
+    ui.page.reload()
+    ui.pick("long.mp4", random.Random(0).randbytes(2**20))
+    ui.pick("red.png", png_bytes(RED))
+    ui.message.fill("hello")
+    expect(ui.warning).to_have_text(
+        "long.mp4 cannot be saved, so a reload loses it. The browser has no room for it."
+    )
+    ui.wait_for_saved_files(1)
+    ui.page.reload()
+    expect(ui.warning).to_have_text("Not restored, and no longer sent to the model: long.mp4.")
+    expect(ui.attachments).to_have_attribute("alt", "red.png")
+    expect(ui.message).to_have_value("hello")
+
+
 def test_the_chat_works_where_a_store_is_blocked(page, server):
     blocked = "{get() { throw new DOMException('Access is denied.', 'SecurityError'); }}"
     ui, expected = Playground(page), api_text(server, [user("hello", RED)])
-    for store, lost in (("indexedDB", "Pictures"), ("sessionStorage", "This chat")):
+    for store, lost in (("indexedDB", "red.png"), ("sessionStorage", "This chat")):
         page.add_init_script(f"Object.defineProperty(window, '{store}', {blocked})")
         page.goto(server.url)
         for label, value in (("API key", KEY), ("Temperature", 0), ("Max tokens", 12)):
