@@ -56,9 +56,11 @@ class Client:
         self.options = options
 
     def encode(self, samples: Sequence[Sample], cache_buster: str) -> list[bytes]:
-        """Encodes all bodies before the clock starts. `cache_buster` seeds the images' tint."""
+        """Encodes all bodies before the clock starts. `cache_buster` seeds the media's tint."""
         tint_rng = None if self.options.reuse_images else random.Random(cache_buster)
-        bodies = map(self._body, samples)
+        # Clips can take minutes to encode.
+        progress = tqdm(samples, "encoding", unit="request", leave=False, disable=None, delay=1)
+        bodies = map(self._body, progress)
         return [json.dumps(body, default=lambda p: p.url(tint_rng)).encode() for body in bodies]
 
     def _body(self, sample: Sample) -> dict[str, Any]:

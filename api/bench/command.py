@@ -12,7 +12,7 @@ from pathlib import Path
 from mmserve.config import ConfigError
 
 from .client import Target, connect, parse_target
-from .data import load_dataset, token_limit
+from .data import has_pdf, load_dataset, synthetic_clips, token_limit
 from .measure import measure, warm_up
 from .options import BenchOptions
 from .page import render_page
@@ -58,9 +58,17 @@ def save(runs: list[Run], options: BenchOptions) -> None:
 
 
 async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: list[Run]) -> None:
-    dataset = load_dataset(options.dataset, options.num_prompts, options.seed)
+    count, seed = options.num_prompts, options.seed
+    if seconds := options.clip_seconds:
+        dataset = synthetic_clips(seconds, options.clip_sides(), options.clip_fps, count, seed)
+    else:
+        dataset = load_dataset(options.dataset, count, seed)
     if cut := sum(options.max_tokens < token_limit(s) < math.inf for s in dataset.samples):
         logger.warning("--max-tokens %d lowers the limit of %d requests", options.max_tokens, cut)
+    if not options.reuse_images and (num_pdfs := sum(map(has_pdf, dataset.samples))):
+        logger.warning(
+            "%d requests have a PDF, which is not made distinct: watch for cache hits", num_pdfs
+        )
     # It does not follow the seed, because a server may have cached the last benchmark's images.
     cache_buster = secrets.token_hex()
     async with contextlib.AsyncExitStack() as stack:

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from mmserve.config import ConfigError
 from mmserve.inputs.conversation import Conversation, MediaPart, Message, TextPart
 from mmserve.inputs.messages import to_openai
 from mmserve.training.data_file import Example, read_examples
 
+from .pdfs import Pdf
 from .pictures import Picture
+from .sources import parse_source
 
 logger = logging.getLogger("mmserve")
 
@@ -28,11 +28,12 @@ BUNDLED = Path(__file__).parents[2] / "datasets"
 STAND_IN = "bundled stand-in for VisionArena"
 HUB_SETS = ("lmarena-ai/vision-arena-bench-v0.1", "lmarena-ai/VisionArena-Chat")
 DESCRIBE = "Describe this image in detail."
+DESCRIBE_CLIP = "Describe this video in detail."
 
 _PROMPT_COLUMNS = ("turns", "conversation")
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".tif", ".tiff", ".bmp", ".heic"}
 
-# A request body, with a Picture in place of each image URL.
+# A request body, with a Picture, a Clip or a Pdf in place of each URL.
 Sample = dict[str, Any]
 PLACE = "place"  # The key of a sample's file and line. It is for errors, and is not sent.
 # Making a sample opens its images to count their pages, so only the chosen ones are made.
@@ -50,9 +51,23 @@ def load_dataset(source: str | None, count: int, seed: int) -> Dataset:
     samples = list(_read(source, count))
     if not samples:
         raise ConfigError(f"{source} has no pictures")
-    random.Random(seed).shuffle(samples)
-    chosen = (make() for make in samples)
-    return Dataset(source or STAND_IN, list(itertools.islice(itertools.cycle(chosen), count)))
+    return Dataset(source or STAND_IN, _choose(samples, count, seed))
+
+
+def synthetic_clips(
+    seconds: float, size: tuple[int, int], fps: int, count: int, seed: int
+) -> Dataset:
+    """One clip for each bundled photograph. Its name holds the settings, for the results."""
+    from .clips import synthetic_clip  # It imports PyAV.
+
+    def about_clip(photo: Path) -> Sample:
+        clip = synthetic_clip(photo, seconds, size, fps)
+        message = Message("user", (MediaPart("video", "", clip.place), TextPart(DESCRIBE_CLIP)))
+        return {"messages": to_openai(Conversation((message,)), lambda _: [clip])}
+
+    samples: list[_LazySample] = [partial(about_clip, p) for p in _files_under(BUNDLED / "photos")]
+    name = f"synthetic clips of {seconds:g} s, {size[0]}x{size[1]}, {fps} fps"
+    return Dataset(name, _choose(samples, count, seed))
 
 
 def about_picture(picture: Picture, prompt: str) -> Sample:
@@ -65,6 +80,17 @@ def token_limit(sample: Sample) -> float:
     """Returns the limit that the sample sets, or infinity."""
     limits: list[float] = [sample.get(n, math.inf) for n in ("max_tokens", "max_completion_tokens")]
     return min(limits)
+
+
+def has_pdf(sample: Sample) -> bool:
+    contents = (message["content"] for message in sample["messages"])
+    return any(part.get("type") == "file" for c in contents if isinstance(c, list) for part in c)
+
+
+def _choose(samples: list[_LazySample], count: int, seed: int) -> list[Sample]:
+    random.Random(seed).shuffle(samples)
+    chosen = (make() for make in samples)
+    return list(itertools.islice(itertools.cycle(chosen), count))
 
 
 def _read(source: str | None, count: int) -> Iterable[_LazySample]:
@@ -106,15 +132,20 @@ def _stand_in() -> Iterator[_LazySample]:
 
 
 def _chat_sample(example: Example) -> Sample:
-    def pages(part: MediaPart) -> list[Picture]:
-        source = str(part.source)
-        if source.startswith(("data:", "http:", "https:")):
-            return Picture(source, example.place).pages()
-        path = url2pathname(urlsplit(source).path) if source.startswith("file:") else source
-        return Picture(Path(path), example.place).pages()
-
-    messages = to_openai(example.conversation, pages)
+    messages = to_openai(example.conversation, partial(_media, place=example.place))
     return {"messages": messages, **example.request_fields, PLACE: example.place}
+
+
+def _media(part: MediaPart, place: str) -> Iterable[object]:
+    """Returns what stands for the URL in each content part that `part` is sent as."""
+    if isinstance(part.source, tuple):  # A video's frames are one part, with a list of URLs.
+        return [[Picture(parse_source(str(frame)), place) for frame in part.source]]
+    source = parse_source(str(part.source))
+    if part.modality == "video":
+        from .clips import Clip  # It imports PyAV.
+
+        return [Clip(source, place)]
+    return [Pdf(source, place)] if part.modality == "pdf" else Picture(source, place).pages()
 
 
 def _is_train(shard: str) -> bool:

@@ -136,6 +136,10 @@ def test_a_missing_server_is_found_before_any_load(bench, mock):
         ("--request-rate=1,,2", "request_rate"),
         ("--max-concurrency=1.5", "max_concurrency"),
         ("--max-concurrency=0", "max_concurrency"),
+        ("--clip-seconds=0", "clip_seconds must be"),
+        ("--clip-seconds=1", "cannot go with dataset"),
+        ("--clip-size=64x64", "need clip_seconds"),
+        ("--clip-size=641x360", "two even numbers"),
         ('--extra-body={"n": 2}', "cannot set n"),
         ("--html=/no/such/folder/a.html", "cannot write"),
     ],
@@ -206,7 +210,7 @@ def test_it_imports_no_torch(mock, tmp_path):
     assert "stand-in" in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "mmserve.api.bench.page" in imported
-    assert not imported & {"torch", "transformers", "fastapi", "pyarrow"}
+    assert not imported & {"torch", "transformers", "fastapi", "pyarrow", "av"}
 
 
 @pytest.mark.parametrize("rate", ["20", "inf"])

@@ -1,0 +1,114 @@
+"""Encodes a benchmark's clips, each tinted so that it misses the server's caches."""
+
+import io
+import mimetypes
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.frame import PictureType
+from PIL import Image, ImageOps
+
+from mmserve.config import ConfigError
+
+from .pictures import TINT_STRENGTH, random_tint
+from .sources import Source, data_url, read_source, unchanged_url
+
+# Other demuxers, such as a playlist's, would open the files and URLs that the data names.
+_DEMUXERS = {"format_whitelist": "mov,matroska"}
+# Keyframes are only where the frames ask for one, since they decide what a server's seek costs.
+_X264_OPTIONS = {"preset": "veryfast", "x264-params": "keyint=infinite:scenecut=0"}
+_PIXEL_FORMAT = "yuv420p"
+_KEYFRAME_SECONDS = 2
+_LAST_MARGIN = 0.2  # The share of each side that a synthetic clip has cropped by its end.
+
+
+@dataclass(frozen=True)
+class Clip:
+    source: Source
+    place: str  # for errors
+
+    def url(self, tint_rng: random.Random | None) -> str:
+        """New metadata would not make a clip distinct: a cache may be keyed by decoded frames."""
+        if tint_rng is None:
+            name = self.source.name if isinstance(self.source, Path) else ""
+            media_type = mimetypes.guess_type(name)[0] or "video/mp4"
+            return unchanged_url(self.source, media_type, self.place)
+        file = io.BytesIO(read_source(self.source, self.place))
+        try:
+            with av.open(file, "r", options=_DEMUXERS, metadata_errors="ignore") as container:
+                if not container.streams.video:
+                    raise ValueError("it has no video track")
+                stream = container.streams.video[0]
+                frames = _tinted(container.decode(stream), tint_rng)
+                return data_url(_encode(frames, stream.average_rate), "video/mp4")
+        except (av.FFmpegError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise ConfigError(
+                f"{self.place}: the clip is damaged, or is not MP4, MOV, WebM or MKV ({cause})"
+            ) from error
+
+
+def synthetic_clip(photo: Path, seconds: float, size: tuple[int, int], fps: int) -> Clip:
+    """A slow zoom into a photograph, so that no frame repeats."""
+    with Image.open(photo) as file:
+        image = ImageOps.fit(file.convert("RGB"), size)
+    count, (width, height) = max(1, round(seconds * fps)), size
+
+    def frame_at(index: int) -> av.VideoFrame:
+        margin = _LAST_MARGIN * index / count
+        box = (width * margin, height * margin, width * (1 - margin), height * (1 - margin))
+        frame = _as_frame(image.resize(size, Image.Resampling.BILINEAR, box))
+        frame.pts, frame.time_base = index, Fraction(1, fps)
+        frame.pict_type = PictureType.NONE if index % (_KEYFRAME_SECONDS * fps) else PictureType.I
+        return frame
+
+    return Clip(_encode(map(frame_at, range(count)), Fraction(fps)), photo.name)
+
+
+def _tinted(frames: Iterator[av.VideoFrame], tint_rng: random.Random) -> Iterator[av.VideoFrame]:
+    """Blends in YUV, which spares each frame two conversions."""
+    tint = None
+    for frame in frames:
+        if tint is None:
+            even_size = (frame.width + frame.width % 2, frame.height + frame.height % 2)
+            tint = _as_frame(random_tint(even_size, tint_rng))  # yuv420p has no odd sides
+        frame.pict_type = PictureType.I if frame.key_frame else PictureType.NONE
+        frame = frame.reformat(tint.width, tint.height, _PIXEL_FORMAT)
+        frame.make_writable()  # The decoder predicts later frames from the original.
+        for plane, colours in zip(_planes(frame), _planes(tint), strict=True):
+            plane[:] = Image.blend(Image.fromarray(plane), Image.fromarray(colours), TINT_STRENGTH)
+        yield frame
+
+
+def _as_frame(image: Image.Image) -> av.VideoFrame:
+    return av.VideoFrame.from_ndarray(np.asarray(image), "rgb24").reformat(format=_PIXEL_FORMAT)
+
+
+def _planes(frame: av.VideoFrame) -> Iterator[np.ndarray]:
+    for plane in frame.planes:
+        rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, plane.line_size)
+        yield rows[:, : plane.width]
+
+
+def _encode(frames: Iterator[av.VideoFrame], rate: Fraction | None) -> bytes:
+    """Returns H.264 in MP4, which every server decodes, with the frames' times and rotation."""
+    if (first := next(frames, None)) is None:
+        raise ValueError("it has no frames")
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate, _X264_OPTIONS)
+        assert isinstance(stream, av.VideoStream) and first.time_base
+        stream.width, stream.height, stream.pix_fmt = first.width, first.height, _PIXEL_FORMAT
+        stream.set_display_rotation(first.rotation)
+        encoder = stream.codec_context
+        encoder.time_base, encoder.color_range = first.time_base, first.color_range
+        for frame in chain([first], frames):
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return file.getvalue()

@@ -1,0 +1,109 @@
+import base64
+import io
+import json
+import random
+
+import av
+import numpy as np
+import pytest
+
+from mmserve.api.bench.clips import Clip
+from mmserve.api.bench.data import DESCRIBE_CLIP
+from support.media import clip_bytes, media_url, pan, pdf_bytes, pdf_part, video_part
+
+
+def frames_of(url):
+    with av.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) as container:
+        return list(container.decode(video=0))
+
+
+def shrunk(frames):
+    return np.array([np.asarray(frame.to_image().resize((28, 28)), int) for frame in frames])
+
+
+def write_request(folder, *parts):
+    file = folder / "requests.jsonl"
+    file.write_text(json.dumps({"messages": [{"role": "user", "content": parts}]}))
+    return file
+
+
+def test_no_frame_of_the_synthetic_clips_repeats_unless_asked(bench, mock):
+    flags = ("--clip-seconds=2.5", "--clip-size=64x48", "--clip-fps=2", "--num-prompts=7")
+    (run,) = bench(mock.url, *flags, dataset=None)
+    assert run.dataset == "synthetic clips of 2.5 s, 64x48, 2 fps"
+    seen = set()
+    for body in mock.bodies:
+        clip, text = body["messages"][0]["content"]
+        url = clip["video_url"]["url"]
+        assert clip == {"type": "video_url", "video_url": {"url": url}}
+        assert url.startswith("data:video/mp4;base64,")
+        assert text == {"type": "text", "text": DESCRIBE_CLIP}
+        frames = frames_of(url)
+        assert [(f.time, f.width, f.height) for f in frames] == [(n / 2, 64, 48) for n in range(5)]
+        assert [frame.time for frame in frames if frame.key_frame] == [0, 2]
+        seen |= {pixels.tobytes() for pixels in shrunk(frames)}
+    assert len(seen) == (1 + 7) * 5
+
+    mock.bodies.clear()
+    bench(mock.url, *flags, "--reuse-media", dataset=None)
+    assert len(set(map(json.dumps, mock.bodies))) == 5  # one for each photograph
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"times": [0, 0.1, 0.5, 0.6, 1.5, 1.6, 1.7], "rotation": (90, False)},
+        {"container": "webm", "codec": "libvpx-vp9", "frames": pan(6, (95, 63))},
+        {"container": "matroska", "pix_fmt": "yuv444p10le", "sound_seconds": 0.5},
+        {"container": "mov", "codec": "mjpeg", "pix_fmt": "yuvj420p"},
+    ],
+    ids=["turned with uneven times", "odd sides", "10 bits with sound", "full range"],
+)
+def test_a_tinted_clip_is_distinct_and_keeps_its_look_times_and_keyframes(options):
+    data = clip_bytes(**{"frames": pan(6), "options": {"g": "4"}} | options)
+    original, rng = frames_of(media_url(data)), random.Random(0)
+    copies = [frames_of(Clip(data, "here").url(rng)) for _ in range(3)]
+
+    def facts(frames):
+        return [(round(frame.time, 3), frame.key_frame, frame.rotation) for frame in frames]
+
+    assert len({pixels.tobytes() for copy in copies for pixels in shrunk(copy)}) == 3 * 6
+    for copy in copies:
+        assert facts(copy) == facts(original)
+        assert np.abs(shrunk(copy) - shrunk(original)).mean() < 4
+
+
+def test_a_data_files_clips_are_tinted_and_its_pdfs_are_not(bench, mock, pictures, caplog):
+    clip, pdf = clip_bytes(pan(3)), pdf_bytes()
+    (pictures / "a.mp4").write_bytes(clip)
+    (pictures / "a.pdf").write_bytes(pdf)
+    data = write_request(
+        pictures,
+        {"type": "video", "video": "a.mp4", "fps": 1},
+        video_part(clip),
+        {"type": "file", "file": {"filename": "document.pdf", "file_data": "a.pdf", "pages": "2"}},
+        {"type": "video", "video": ["white.png", "white.png"]},
+    )
+    bench(mock.url, "--num-prompts=1", "--reuse-images", dataset=data)
+    *sent, _ = mock.bodies[-1]["messages"][0]["content"]
+    assert sent == [video_part(clip, fps=1), video_part(clip), pdf_part(pdf, pages="2")]
+    assert "PDF" not in caplog.text
+
+    bench(mock.url, "--num-prompts=1", dataset=data)
+    first, second, file, listed = mock.bodies[-1]["messages"][0]["content"]
+    urls = [media_url(clip), first["video_url"]["url"], second["video_url"]["url"]]
+    assert len({shrunk(frames_of(url)).tobytes() for url in urls}) == 3
+    assert (first["video_url"]["fps"], file) == (1, sent[2])
+    assert len(set(listed["video_url"]["url"])) == 2
+    assert "1 requests have a PDF, which is not made distinct" in caplog.text
+
+
+def test_a_clip_that_cannot_be_tinted_is_named(bench, mock, tmp_path):
+    for data in (b"text", clip_bytes(pan(2), container="avi")):
+        file = write_request(tmp_path, video_part(data))
+        bench(mock.url, dataset=file, exits=r"requests.jsonl:1: the clip is damaged, or is not MP4")
+    part = {"type": "video_url", "video_url": {"url": f"{mock.url}/cat.mp4"}}
+    bench(mock.url, dataset=write_request(tmp_path, part), exits=r"jsonl:1: .*--reuse-images")
+    assert mock.bodies == []
+    bench(mock.url, "--num-prompts=1", "--reuse-images", dataset=file)
+    assert mock.bodies[-1]["messages"][0]["content"] == [part]
