@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import random
 import re
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import PHONE, chromium, needs_chromium
+from support.media import clip_bytes, media_url, pdf_bytes, pdf_part
+from support.mock_chat import event
 from support.server import image_part, running_server, stream_events, wait_for
 
 pytestmark = needs_chromium
@@ -38,6 +41,7 @@ HOLD_ANSWERS = """() => {
     };
 }"""
 TWO_FRAMES = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+NO_PDF_VIEWER = "void Object.defineProperty(navigator, 'pdfViewerEnabled', {value: false})"
 SAVED = "sessionStorage.getItem('mmserve-playground /')"
 COUNT_SAVED_FILES = """() => new Promise((done) => {
     indexedDB.open("mmserve-playground").onsuccess = ({target: {result: database}}) => {
@@ -208,6 +212,47 @@ def test_dropped_pasted_and_picked_pictures_are_sent_in_order(ui, server):
     assert answer == api_text(server, messages)
     expect(ui.attachments).to_have_count(0)
     expect(ui.page.get_by_label("Your message").get_by_role("img")).to_have_count(3)
+
+
+def test_clips_and_a_pdf_are_shown_sent_and_kept(ui):
+    ui.page.evaluate(NO_PDF_VIEWER)
+    ui.page.add_init_script(NO_PDF_VIEWER)
+    chunk = {"choices": [{"delta": {"content": "A cat"}}], "usage": {"completion_tokens": 1}}
+    ui.page.route(CHAT, lambda route: route.fulfill(body=event(chunk) + b"data: [DONE]\n\n"))
+    clip, pdf = clip_bytes(container="matroska", codec="libvpx-vp9"), pdf_bytes()
+    ui.deliver("drop", "cat.MKV", clip, "")
+    ui.deliver("paste", f"{MARKUP}.mov", b"an unknown codec", "application/octet-stream")
+    ui.pick("document.pdf", pdf)
+    ui.set("Pages of document.pdf", " 2 , 1-1")
+
+    def expect_previews(cards):
+        expect(cards).to_have_text(
+            [
+                f"cat.MKVClip, {math.ceil(len(clip) / 1024)} KiB",
+                f"No preview in this browser{MARKUP}.movClip, 1 KiB",
+                re.compile("No preview in this browserdocument.pdfPDF, 1 KiB"),
+            ]
+        )
+        expect(cards.locator("video[controls]")).to_have_js_property("videoWidth", 96)
+
+    expect_previews(ui.cards)
+    ui.ask("describe")
+    sent_cards = ui.page.get_by_label("Your message").get_by_role("figure")
+    expect_previews(sent_cards)
+    ui.wait_for_saved_files(3)
+    ui.page.reload()
+    expect_previews(sent_cards)
+    expect(sent_cards.last).to_contain_text("Pages: 2,1-1")
+
+    with ui.page.expect_request(CHAT) as sent:
+        ui.ask("go on")
+    urls = [
+        media_url(clip).replace("mp4", "x-matroska", 1),
+        media_url(b"an unknown codec").replace("mp4", "quicktime", 1),
+    ]
+    clips = [{"type": "video_url", "video_url": {"url": url}} for url in urls]
+    question = user("describe", *clips, pdf_part(pdf, pages="2,1-1"))
+    assert sent.value.post_data_json["messages"][0] == question
 
 
 def test_every_refused_file_is_named_and_the_rest_are_attached(ui):
