@@ -31,12 +31,12 @@ class ServerOptions:
     max_unread_chunks: int = option(16384, "how far a stream's client may fall behind")
     client_timeout: float = option(60.0, "seconds that a client may stall, sending or reading")
     drain_timeout: float = option(30.0, "seconds that open requests get after SIGTERM")
-    fetch_images: bool = option(True, "fetch images from http and https URLs")
-    fetch_timeout: float = option(15.0, "seconds to fetch all the images of a request")
-    max_fetch_bytes: int = option(64 * MIB, "one image from a URL or a local file")
-    max_fetch_redirects: int = option(5, "redirects on the way to one image")
+    fetch_images: bool = option(True, "fetch media from http and https URLs")
+    fetch_timeout: float = option(15.0, "seconds to fetch all the media of a request")
+    max_fetch_bytes: int = option(64 * MIB, "one image, video or PDF from a URL or on disk")
+    max_fetch_redirects: int = option(5, "redirects on the way to one file")
     allowed_media_networks: str | None = option(
-        None, "non-public networks that image URLs may lead to, such as 10.1.0.0/16,127.0.0.1"
+        None, "non-public networks that media URLs may lead to, such as 10.1.0.0/16,127.0.0.1"
     )
     allowed_local_media_path: Path | None = option(None, "the folder that file:// URLs may read")
     replicas: int | None = option(None, "run this many engines on Ray Serve; needs mmserve[ray]")

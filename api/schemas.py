@@ -10,10 +10,11 @@ from mmserve.request import SamplingParams
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions only
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),  # These four are refused only on routes that do not have the field.
+    "tools": ([],),  # These five are refused only on routes that do not have the field.
     "tool_choice": ("none", "auto"),
     "continue_final_message": (False,),
     "reasoning_effort": ("none",),
+    "media_io_kwargs": ({},),
     **UNSUPPORTED_FIELDS,
 }
 
@@ -126,6 +127,8 @@ class PromptFields(BaseModel):
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject | None = None
     mm_processor_kwargs: JsonObject | None = None
+    media_io_kwargs: JsonObject | None = None  # vLLM's options for a video
+    video_config: Any = None  # SGLang's
 
     def prompt_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PromptFields.model_fields}

@@ -78,7 +78,7 @@ class EngineOptions:
     )
     gpu_memory_utilization: float = option(0.9, "the share of the GPU's memory to use")
     mm_processor_kwargs: dict[str, Any] | None = option(
-        None, "image processor options as JSON, such as max_pixels or do_image_splitting"
+        None, "processor options as JSON, such as max_pixels, do_image_splitting or fps"
     )
     chat_template: str | None = option(None, "a Jinja file, or a family's name such as qwen2-vl")
     allowed_special_tokens: str | None = option(
@@ -104,8 +104,14 @@ class EngineOptions:
         "how a head counts positions; auto is mrope if its config has mrope_section",
         ("auto", "index", "mrope"),
     )
-    max_images: int = option(256, "images in one request")
+    max_images: int = option(256, "images and pages of PDFs in one request")
     max_image_pixels: int = option(80_000_000, "pixels in one image, before it is resized")
+    max_videos: int = option(16, "videos in one request")
+    max_video_bytes: int = option(GIB, "the size of one video's file")
+    max_video_seconds: float = option(3600.0, "the length of one video")
+    max_video_pixels: int = option(40_000_000, "pixels in one frame, before it is resized")
+    max_pdf_pages: int = option(64, "pages that are read from one PDF")
+    decode_timeout: float = option(60.0, "processor seconds to decode one video or PDF")
     max_n: int = option(128, "choices in one request")
     max_stop_strings: int = option(64, "stop strings in one request")
     max_top_logprobs: int = option(20, "the highest top_logprobs")
@@ -136,8 +142,11 @@ class EngineOptions:
                 raise ConfigError(f"{name} has no use with draft none")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError("gpu_memory_utilization must be above 0 and at most 1")
-        if not 0 < self.grammar_timeout <= 3600:
-            raise ConfigError("grammar_timeout must be above 0 and at most 3600")
+        for name in ("grammar_timeout", "decode_timeout"):
+            if not 0 < getattr(self, name) <= 3600:
+                raise ConfigError(f"{name} must be above 0 and at most 3600")
+        if not 0 < self.max_video_seconds <= 10**6:
+            raise ConfigError("max_video_seconds must be above 0 and at most 1000000")
         if not 2 <= self.rank_timeout <= 3600:
             raise ConfigError("rank_timeout must be from 2 to 3600")
         if not isinstance(self.mm_processor_kwargs, dict | None):
@@ -282,6 +291,18 @@ class VisionConfig:
     window_size: int = 0  # in tokens a side; 0 where every layer sees the whole image
     full_attention_layers: tuple[int, ...] = ()  # the layers that ignore the windows
     deepstack_layers: tuple[int, ...] = ()  # the i-th one's output is added after decoder layer i
+    video_token_id: int | None = None  # set if a video's frames have a placeholder of their own
+    time_positions_per_second: float = 0.0  # in a video's M-RoPE; 0 for one for each span
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of an image's resized pixels."""
+        return 3 * (self.patch_size * self.merge_size) ** 2
+
+    @property
+    def placeholder_ids(self) -> tuple[int, ...]:
+        """The tokens whose embeddings the tower replaces."""
+        return tuple(i for i in (self.image_token_id, self.video_token_id) if i is not None)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from mmserve.reply_format import ReplyFormat, Thinking
 
 MAX_STOP_LENGTH = 1024
 
-Modality = Literal["image"]
+Modality = Literal["image", "video"]
 FinishReason = Literal["stop", "length", "abort"]
 ReplyFinishReason = FinishReason | Literal["tool_calls"]
 
@@ -167,16 +167,17 @@ def _check_ranges(name: str, values: Iterable[float], kind: type, low: float, hi
 class MediaSpan:
     """One input of the vision encoder, and the placeholder tokens that its embeddings replace.
 
-    That is a whole image for Qwen, and one tile of an image for SmolVLM.
+    That is a whole image or a pair of frames for Qwen, and one tile or frame for SmolVLM.
     """
 
     offset: int
     num_tokens: int
     digest: bytes  # A hash of everything that the embeddings depend on.
     pixels: NDArray[np.uint8]  # resized and not yet normalised, in the tower's own layout
-    grid: tuple[int, int, int]  # time, height and width in patches; an image's time is 1
+    grid: tuple[int, int, int]  # time, height and width in patches; time is always 1
     modality: Modality = "image"
     adapter_slot: int = NO_ADAPTER  # The scheduler sets it, if an adapter changes the tower.
+    time: int = 0  # Its M-RoPE time, counted from its video's first span.
 
     @property
     def end(self) -> int:

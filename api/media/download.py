@@ -27,7 +27,7 @@ _ILLEGAL = re.compile(r"[^\w.~:/?\[\]@!$&'()*+,;=%-]|%(?![0-9a-fA-F]{2})", re.AS
 async def download(url: str, options: ServerOptions) -> AsyncGenerator[bytes, None]:
     """Yields the content in pieces, and decompresses only as fast as the caller reads."""
     guard = partial(_socket_if_allowed, options.media_networks())
-    # A session for each image: no connection, cookie or DNS answer outlives it.
+    # A session for each file: no connection, cookie or DNS answer outlives it.
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(socket_factory=guard, resolver=aiohttp.ThreadedResolver()),
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, closing
 from dataclasses import dataclass, field
+from itertools import chain
 
 from mmserve.config import MIB
 from mmserve.inputs.conversation import Conversation
@@ -31,7 +32,7 @@ def survey_media(conversation: Conversation) -> MediaSurvey:
     """It takes time for each part, so a large conversation needs a thread."""
     num_characters = num_links = 0
     links: dict[str, str] = {}
-    for part in conversation.media:
+    for part in chain.from_iterable(media.files for media in conversation.media):
         if isinstance(part.source, str):
             num_characters += len(part.source)
             if _SCHEME.match(part.source, 0, MAX_URL_LENGTH):
@@ -52,7 +53,7 @@ async def fetch_media(
     The files are spooled to disk, and read into memory only once `reserve_memory` returns.
     """
     if survey.num_links > max_images:
-        message = f"the messages have over {max_images} image URLs (--max-images)"
+        message = f"the messages have over {max_images} media URLs (--max-images)"
         raise RequestError(message, "messages")
 
     def with_files() -> Conversation:
@@ -102,9 +103,9 @@ class _Fetcher:
             async for piece in pieces:
                 self.total_bytes += len(piece)
                 if file.size + len(piece) > each:
-                    raise RequestError(f"the image has over {each:,} bytes (--max-fetch-bytes)")
+                    raise RequestError(f"the file has over {each:,} bytes (--max-fetch-bytes)")
                 if self.total_bytes > in_all:
-                    raise RequestError(f"the images have over {in_all:,} bytes (--max-body-bytes)")
+                    raise RequestError(f"the files have over {in_all:,} bytes (--max-body-bytes)")
                 file.write(piece)
 
     async def _pieces(self, url: str) -> AsyncGenerator[bytes, None]:
@@ -119,7 +120,7 @@ class _Fetcher:
                 async for piece in pieces:
                     yield piece
         else:
-            raise RequestError("this server fetches no URLs: send the image as a data URL")
+            raise RequestError("this server fetches no URLs: send the file as a data URL")
 
 
 def _import_download() -> Callable[[str, ServerOptions], AsyncGenerator[bytes, None]]:

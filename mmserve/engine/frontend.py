@@ -220,9 +220,10 @@ class Frontend:
         return self._token_bytes[token_id] or self._prompts.token_name(token_id).encode()
 
     def flush_cache(self) -> Future[None]:
-        self._prompts.image_cache.clear()
+        self._prompts.clear_caches()
         return self.engine.call(FlushCache())
 
     def close(self) -> None:
         self.engine.close()
         self._grammars.close()
+        self._prompts.close()

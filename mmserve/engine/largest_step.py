@@ -9,6 +9,7 @@ from mmserve.request import RequestError
 from mmserve.runner.graphs import padded_size, token_buckets
 from mmserve.runner.loading import Model
 from mmserve.spec.tree import DraftTreeConfig
+from mmserve.vision.video_options import without_video_options
 
 DecodeBatch = tuple[int, DraftTreeConfig]  # a padded batch size, and its draft trees
 
@@ -87,7 +88,8 @@ def _max_image_tokens(config: ModelConfig, options: EngineOptions) -> int | None
     if not any(config.path.glob("*processor_config.json")):
         return None
     try:
-        family = vision_family(config)
-        return family.load_preprocessor(config, options.mm_processor_kwargs or {}).max_span_tokens
+        # A video's frames are never larger than an image may be.
+        image_options = without_video_options(options.mm_processor_kwargs or {})
+        return vision_family(config).load_preprocessor(config, image_options).max_span_tokens
     except RequestError as error:
         raise ConfigError(f"mm_processor_kwargs: {error}") from None

@@ -86,8 +86,9 @@ class LLM:
         """Answer one conversation or a list of them, in OpenAI's or Qwen's format.
 
         `prompt_options` are tools, tool_choice, parallel_tool_calls, mm_processor_kwargs,
-        chat_template_kwargs, add_generation_prompt, continue_final_message, reasoning_effort and
-        cache_salt. If one conversation is invalid, the error names it and none is run.
+        media_io_kwargs, video_config, chat_template_kwargs, add_generation_prompt,
+        continue_final_message, reasoning_effort and cache_salt. If one conversation is invalid, the
+        error names it and none is run.
         """
         is_batch = _is_list(messages) and messages and _is_list(messages[0])
         prepare = partial(self._prepare_chat, **prompt_options)

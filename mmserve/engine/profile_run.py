@@ -87,8 +87,9 @@ def _costliest_batch(runner: Runner, largest: LargestStep, size: int) -> Samplin
 
 
 def _blank_image(vision: VisionConfig, tokens: int) -> MediaSpan:
-    """A nearly square image with at least this many tokens."""
+    """A nearly square span with at least this many tokens, and as many frames as one can have."""
     rows = math.isqrt(tokens)
     columns, merge = -(-tokens // rows), vision.merge_size
-    pixels = np.zeros((rows * columns * merge**2, 3, vision.patch_size**2), np.uint8)
+    width = vision.temporal_patch_size * vision.patch_size**2
+    pixels = np.zeros((rows * columns * merge**2, 3, width), np.uint8)
     return MediaSpan(0, rows * columns, b"dummy", pixels, (1, rows * merge, columns * merge))

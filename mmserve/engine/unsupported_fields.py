@@ -44,7 +44,6 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "kv_transfer_params": ({},),
     "logprob_token_ids": ([],),
     "lora_request": (),
-    "media_io_kwargs": ({},),
     "multi_modal_data": ({},),
     "repetition_detection": ({},),
     "thinking_token_budget": (-1,),

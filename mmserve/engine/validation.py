@@ -12,12 +12,14 @@ from typing import Any
 from mmserve.config import EngineOptions, ModelConfig
 from mmserve.finish import token_limit
 from mmserve.request import (
+    ContextExceeded,
     EngineInfo,
     Prompt,
     Request,
     RequestError,
     SamplingParams,
     Unset,
+    context_exceeded,
     excerpt,
 )
 
@@ -59,9 +61,9 @@ def make_requests(
         cache_salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
     params, client_id, requests = _resolve(params, model), uuid.uuid4().hex, []
     for prompt in prompts:
-        if not (length := len(prompt.token_ids)):
+        if not len(prompt.token_ids):
             raise RequestError("the prompt is empty", "prompt")
-        limit = token_limit(params, length, info.max_model_len, info.max_total_tokens)
+        limit = _token_limit(prompt, params, info)
         check_token_ids("prompt", prompt.token_ids, model.decoder.vocab_size)
         packed = replace(
             prompt, token_ids=array("i", prompt.token_ids)
@@ -72,6 +74,19 @@ def make_requests(
             )
         )
     return requests
+
+
+def _token_limit(prompt: Prompt, params: SamplingParams, info: EngineInfo) -> int:
+    """A long video can take more M-RoPE positions than tokens, and both must fit the context."""
+    num_tokens = len(prompt.token_ids)
+    length = max(num_tokens, 0 if prompt.positions is None else int(prompt.positions.max()) + 1)
+    try:
+        return token_limit(params, length, info.max_model_len, info.max_total_tokens)
+    except ContextExceeded as error:
+        if length == num_tokens:
+            raise
+        problem = f"{error.problem}, counting the positions that a video's length takes"
+        raise context_exceeded(info.capacity, problem, error.param or "") from None
 
 
 def _resolve(params: SamplingParams, model: ModelConfig) -> SamplingParams:

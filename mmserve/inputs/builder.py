@@ -1,4 +1,4 @@
-"""Builds prompts with the chat template, the tokenizer and the image preprocessor."""
+"""Builds prompts with the chat template, the tokenizer and the media loader."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,10 +9,11 @@ from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.inputs import reasoning
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Conversation, Message
-from mmserve.inputs.images import PromptImages
 from mmserve.inputs.length import LengthCheck
+from mmserve.inputs.media import MediaLoader, RequestMedia, video_io_options
 from mmserve.inputs.media_parts import Dialect
 from mmserve.inputs.messages import MessageParser
+from mmserve.inputs.placeholders import Placeholders
 from mmserve.inputs.renderer import ConversationRenderer
 from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.inputs.template import ChatTemplate, RenderOptions, find_template
@@ -31,35 +32,40 @@ class PromptBuilder:
         config: ModelConfig,
         chat_template: str | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
-        max_images: int = EngineOptions.max_images,
-        max_image_pixels: int = EngineOptions.max_image_pixels,
-        allowed_special_tokens: str | None = None,
+        **settings: Any,
     ) -> None:
-        self._config = config
+        """`settings` are other fields of EngineOptions, such as the limits on media."""
+        settings = {
+            "model": str(config.path),
+            "mm_processor_kwargs": mm_processor_kwargs,
+        } | settings
+        self._config, options = config, EngineOptions(**settings)
         source = find_template(config, chat_template)
-        allowed = [name.strip() for name in (allowed_special_tokens or "").split(",")]
+        allowed = [name.strip() for name in (options.allowed_special_tokens or "").split(",")]
         self._tokenizer = Tokenizer(config.path, [name for name in allowed if name])
         image_token = self.token_name(config.vision.image_token_id) if config.vision else None
         if image_token and image_token in allowed:
             raise ConfigError(
                 f"allowed_special_tokens cannot name {image_token}, which stands for an image"
             )
-        family = find_text_family(config.text_family)
-        self._template = None if source is None else ChatTemplate(source, self._tokenizer, family)
-        self._renderer = None
-        if self._template is not None:
-            marked_image_token = image_token and self._tokenizer.mark(image_token)
-            self._renderer = ConversationRenderer(self._template, marked_image_token)
-        self._images = PromptImages(
-            config, self._tokenizer, mm_processor_kwargs or {}, max_images, max_image_pixels
-        )
-        self.image_cache = self._images.cache
+        self._placeholders = Placeholders(config, self._tokenizer)
+        self._template = self._renderer = self._media = None
+        if source is not None:
+            family = find_text_family(config.text_family)
+            video_token = self._placeholders.video_token
+            self._template = ChatTemplate(source, self._tokenizer, family, video_token)
+            self._renderer = ConversationRenderer(self._template, self._placeholders.tokens)
+        if config.vision:
+            self._media = MediaLoader(config, options)
+            if (token := self._media.preprocessor.image_token) != image_token:
+                token_id = config.vision.image_token_id
+                raise ConfigError(f"image_token_id {token_id} is not the id of {token}")
+        elif mm_processor_kwargs:
+            raise ConfigError("mm_processor_kwargs is set, but this model takes only text")
 
     @classmethod
     def from_options(cls, config: ModelConfig, options: EngineOptions) -> "PromptBuilder":
-        limits = options.max_images, options.max_image_pixels
-        allowed = options.allowed_special_tokens
-        return cls(config, options.chat_template, options.mm_processor_kwargs, *limits, allowed)
+        return cls(config, **vars(options))
 
     def parse(
         self,
@@ -81,6 +87,8 @@ class PromptBuilder:
         *,
         functions: Functions | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
+        video_config: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -98,9 +106,11 @@ class PromptBuilder:
         ctx = ctx or PreprocessContext()
         if not isinstance(messages, Conversation):
             messages = self.parse(messages, max_prompt_tokens=max_prompt_tokens, ctx=ctx)
-        conversation = self._images.check_and_split_pages(messages, ctx)
+        video_fields = {"media_io_kwargs": video_io_options(media_io_kwargs)}
+        video_fields["video_config"] = video_config
+        media = self._open_media(messages, mm_processor_kwargs, video_fields, ctx)
+        conversation = media.conversation if media else messages
         length = LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx)
-        image_options = self._images.check_options(mm_processor_kwargs)
         variables = template.check_variables(chat_template_kwargs, length)
         if continue_final_message:
             _check_continuable(conversation.messages, add_generation_prompt)
@@ -123,15 +133,51 @@ class PromptBuilder:
             text += self._tokenizer.mark(reasoning.empty_thought(text))
 
         LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx).add_prompt(text)
-        token_ids = self._encode(text, "messages")
-        prompt = Prompt(token_ids)
-        if self._config.vision is not None:
-            prompt = self._images.insert(
-                token_ids, conversation.media, image_options, max_prompt_tokens, cache_salt, ctx
-            )
+        prompt = Prompt(self._encode(text, "messages"))
+        if media:
+            prompt = self._insert_media(text, prompt, media, max_prompt_tokens, cache_salt, ctx)
         if thinks and continue_final_message:
             prompt = replace(prompt, thinking=reasoning.thinking_within(escaped[-1]))
         return prompt
+
+    def _open_media(
+        self,
+        conversation: Conversation,
+        mm_processor_kwargs: Mapping[str, Any] | None,
+        video_fields: Mapping[str, object],
+        ctx: PreprocessContext,
+    ) -> RequestMedia | None:
+        if self._media:
+            return self._media.open(conversation, mm_processor_kwargs, video_fields, ctx)
+        for part in conversation.media:
+            noun = "an image" if part.modality == "image" else f"a {part.noun}"
+            raise RequestError(
+                f"{part.param} is {noun}, but this model takes only text", part.param
+            )
+        if mm_processor_kwargs:
+            param = "mm_processor_kwargs"
+            raise RequestError(f"{param}: this model takes only text", param)
+        return None
+
+    def _insert_media(
+        self,
+        text: str,
+        prompt: Prompt,
+        media: RequestMedia,
+        max_prompt_tokens: int | None,
+        cache_salt: str,
+        ctx: PreprocessContext,
+    ) -> Prompt:
+        """`text` and `prompt` are the rendered messages, with a placeholder for each part."""
+        assert self._media and self._template
+        placeholders, parts = self._placeholders, media.conversation.media
+        pieces = placeholders.split(text, parts, self._template.shows_video)
+        if not parts:
+            return prompt
+        num_text_tokens = len(prompt.token_ids) - len(parts)
+        loaded = list(self._media.load(media, num_text_tokens, max_prompt_tokens, cache_salt, ctx))
+        filled = placeholders.fill(pieces, loaded)
+        return placeholders.expand(self._encode(filled, "messages"), loaded)
 
     def text(
         self,
@@ -181,6 +227,15 @@ class PromptBuilder:
     def token_name(self, token_id: int) -> str:
         """The vocabulary's own spelling, or "" for an id with no token."""
         return self._tokenizer.token_name(token_id)
+
+    def clear_caches(self) -> None:
+        if self._media:
+            self._media.clear_caches()
+
+    def close(self) -> None:
+        """Stops the processes that decode videos and PDFs."""
+        if self._media:
+            self._media.close()
 
     def _chat_template(self) -> tuple[ChatTemplate, ConversationRenderer]:
         if self._template is None or self._renderer is None:

@@ -1,17 +1,19 @@
 """Reads an image's header, and later decodes it within a memory budget that requests share."""
 
-import hashlib
 import math
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from mmserve.config import MIB, EngineOptions
+from PIL import Image
+
+from mmserve.config import MIB, EngineOptions, VisionConfig
 from mmserve.inputs.budget import Budget, SizeClass
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.image_cache import ImageCache, digest_of
+from mmserve.inputs.pending_media import PendingMedia, salted
 from mmserve.request import Cancelled, RequestError, error_context
 from mmserve.vision.decode import EncodedImage
 from mmserve.vision.image_file import image_errors
@@ -24,7 +26,7 @@ _PROCESSOR_BYTES_PER_PIXEL = 10
 
 
 @dataclass(frozen=True)
-class PendingImage:
+class _Header:
     """An image that was not in the cache, with its header read."""
 
     part: MediaPart
@@ -32,14 +34,16 @@ class PendingImage:
     encoded: EncodedImage
     key: Hashable | None  # Its key in the image cache.
     salt: bytes
-    num_tokens: int  # A lower bound.
     memory: int  # The estimated peak, in bytes, of decoding and resizing it.
 
 
 class ImageLoader:
     """It is thread-safe."""
 
-    def __init__(self, preprocessor: Preprocessor, cache: ImageCache, max_pixels: int) -> None:
+    def __init__(
+        self, config: VisionConfig, preprocessor: Preprocessor, cache: ImageCache, max_pixels: int
+    ) -> None:
+        self._bytes_per_token = config.bytes_per_token
         self._preprocessor, self._cache, self._max_pixels = preprocessor, cache, max_pixels
         self._max_memory = MAX_BYTES_PER_PIXEL * max(max_pixels, EngineOptions.max_image_pixels)
         # Each job takes a core from the engine.
@@ -57,7 +61,7 @@ class ImageLoader:
         salt: bytes,
         digests: dict[int, bytes],
         ctx: PreprocessContext,
-    ) -> PreparedImage | PendingImage:
+    ) -> PendingMedia:
         """Returns the cached image, or reads the header.
 
         `digests` memoises the hash of each source by `id`, as the pages of a TIFF share one.
@@ -65,13 +69,14 @@ class ImageLoader:
         with error_context(f"{part.param}:", part.param):
             options = options | self._preprocessor.check(part.options)
         source, frame = part.source, part.frame
+        assert isinstance(source, Image.Image | bytes | str)
         key = None
         if isinstance(source, str | bytes):  # A PIL image is mutable, so it is never cached.
             if id(source) not in digests:
                 digests[id(source)] = digest_of(source)
             key = digests[id(source)], type(source), frame, repr(options), part.low_detail, salt
             if cached := self._cache.get(key):
-                return cached
+                return PendingMedia.of_cached([cached])
         with image_errors(part.param, self._max_pixels):
             encoded = EncodedImage(source, self._max_pixels, frame, ctx.check_cancelled)
             plan = self._preprocessor.plan(encoded.size, options, part.low_detail)
@@ -87,15 +92,17 @@ class ImageLoader:
                     f"would take {memory // MIB:,} MiB, and the limit is "
                     f"{self._max_memory // MIB:,} (max_image_pixels); send a smaller image"
                 )
-        return PendingImage(part, options, encoded, key, salt, plan.min_tokens, memory)
+        header = _Header(part, options, encoded, key, salt, memory)
+        num_bytes = plan.min_tokens * self._bytes_per_token
+        return PendingMedia(plan.min_tokens, num_bytes, lambda: [self._load(header, ctx)])
 
-    def load(self, image: PendingImage, ctx: PreprocessContext) -> PreparedImage:
+    def _load(self, image: _Header, ctx: PreprocessContext) -> PreparedImage:
         with ctx.hold_slot(self.budget, image.memory):
             # An earlier part, or another request, may have brought the same image.
             if cached := self._cache.get(image.key):
                 return cached
             try:
-                prepared = _salted(self._prepare(image), image.salt)
+                prepared = salted(self._prepare(image), image.salt)
             except (RequestError, Cancelled) as error:
                 # The traceback holds the pixels, which must be freed before the next job starts.
                 error.__cause__ = error.__context__ = None
@@ -104,16 +111,8 @@ class ImageLoader:
                 self._cache.put(image.key, prepared)
             return prepared
 
-    def _prepare(self, image: PendingImage) -> PreparedImage:
+    def _prepare(self, image: _Header) -> PreparedImage:
         part = image.part
         with image_errors(part.param, self._max_pixels):
             decoded = image.encoded.decode()
             return self._preprocessor.prepare(decoded, image.options, part.low_detail)
-
-
-def _salted(image: PreparedImage, salt: bytes) -> PreparedImage:
-    """Mixes the cache salt into the digests, which key the engine's encoder cache."""
-    if not salt:
-        return image
-    spans = [replace(s, digest=hashlib.sha256(salt + s.digest).digest()) for s in image.spans]
-    return replace(image, spans=spans)

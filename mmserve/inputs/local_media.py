@@ -1,4 +1,4 @@
-"""Loads images from any path or URL, for the trusted callers: `LLM` and `mmserve draft train`.
+"""Loads media from any path or URL, for the trusted callers: `LLM` and `mmserve draft train`.
 
 The HTTP server must not use this: it would let a client read the server's files and network.
 """
@@ -21,6 +21,8 @@ _MAX_LOCATION_LENGTH = 500
 
 def load_media(conversation: Conversation) -> Conversation:
     """Returns a copy in which each path or URL is replaced by the file's bytes.
+
+    A video on disk is not copied: its source becomes a Path.
 
     qwen_vl_utils.fetch_image is not used, because it also resizes, by rules that differ from
     transformers'. The size options stay in the part, so that PromptBuilder resizes only once.
@@ -53,12 +55,13 @@ def _loaded_source(part: MediaPart) -> object:
     if not isinstance(part.source, str):
         return part.source
     try:
-        return _load(part.source)
+        return _load(part.source, in_place=part.modality == "video")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise RequestError(f"{part.param}: cannot load the image: {error}", part.param) from error
+        message = f"{part.param}: cannot load the {part.noun}: {error}"
+        raise RequestError(message, part.param) from error
 
 
-def _load(location: str) -> bytes | str:
+def _load(location: str, in_place: bool) -> bytes | str | Path:
     scheme = location[:8].lower()
     if scheme.startswith("data:"):
         return location
@@ -69,7 +72,10 @@ def _load(location: str) -> bytes | str:
         location = location[len("file://") :]
         if not os.path.exists(location):
             location = urllib.request.url2pathname(location)
-    with Path(location).expanduser().open("rb") as file:
+    path = Path(location).expanduser()
+    with path.open("rb") as file:
+        if in_place and path.is_file():  # A pipe can be read only once.
+            return path.resolve()
         data = file.read(MAX_BYTES + 1)
     _check_size(len(data))
     return data

@@ -40,8 +40,8 @@ class _Dropped(TemplateError):
 class ConversationRenderer:
     """Rewrites a conversation only if the template would refuse it or drop part of it."""
 
-    def __init__(self, template: ChatTemplate, image_token: str | None) -> None:
-        self._template, self._image_token = template, image_token
+    def __init__(self, template: ChatTemplate, placeholders: Sequence[str]) -> None:
+        self._template, self._placeholders = template, placeholders
         needed = self._needed_rewrites()
         last_resort: list[Rewrite] = [
             self._tools_as_text,
@@ -131,7 +131,7 @@ class ConversationRenderer:
         if tools and PROBE_TOOL_NAME not in text:
             raise _Dropped("it has no place for them beside these messages", "tools")
         num_images = sum(len(media_in(message.content)) for message in messages)
-        if self._image_token and (placed := text.count(self._image_token)) < num_images:
+        if (placed := sum(map(text.count, self._placeholders))) < num_images:
             raise _Dropped(
                 f"of {num_images} image(s) it placed {placed}; some templates take images only "
                 "from the user"

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ _MANY_PARTS = 1024
 
 _PROBE = "probe text"
 _SYSTEM_PROBE = [Message("system", _PROBE), Message("user", "?")]
+_VIDEO_PROBE = [Message("user", (MediaPart("video", "", ""),))]
 _CALL_ID = "probe0001"  # Some templates insist on nine letters and digits.
 _CALL = ToolCall("probe_call", {}, {"id": _CALL_ID, "type": "function"})
 CALL_PROBE = [
@@ -106,7 +107,10 @@ def _letters_and_digits(name: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, family: TextFamily) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, family: TextFamily, video_token: str = ""
+    ) -> None:
+        """`video_token` is the model's marked placeholder for a video, if it has one."""
         self._apply = tokenizer.pretrained.apply_chat_template
         self._source = tokenizer.mark(source)
         self._token_variables = {
@@ -135,6 +139,9 @@ class ChatTemplate:
             )
 
         self._protect_role_markers(source, tokenizer)
+        # Many templates know only images. For those, a video stands in an image's place.
+        self.shows_video = bool(video_token)  # The probe below reads it.
+        self.shows_video &= video_token in self._probe(_VIDEO_PROBE)
         self.supports_thinking = "think>" in source
         self._supports_system = _PROBE in self._probe(self._adapted(_SYSTEM_PROBE))
         self._concatenates = self._reads_parts and self._concatenates_parts()
@@ -278,7 +285,19 @@ class ChatTemplate:
             ]
         if isinstance(message.content, str):
             return fields | {"content": message.content}
-        return fields | {"content": [_part_as_dict(part) for part in message.content]}
+        return fields | {"content": list(self._parts_as_dicts(message.content))}
+
+    def _parts_as_dicts(self, parts: Sequence[Part]) -> Iterator[dict[str, str]]:
+        for index, part in enumerate(parts):
+            if not isinstance(part, MediaPart):
+                assert isinstance(part, TextPart)
+                yield {"type": "text", "text": part.text}
+            elif part.modality == "video" and not self.shows_video:
+                if index == 0:  # SmolVLM2 has a space before a leading video, but not an image.
+                    yield {"type": "text", "text": ""}
+                yield {"type": "image"}
+            else:
+                yield {"type": part.modality}
 
     def _readable(self, extra: Mapping[str, Any], standard: frozenset[str]) -> dict[str, Any]:
         return {k: v for k, v in extra.items() if k in standard or k in self.identifiers}
@@ -294,10 +313,3 @@ def _call_format_in(text: str, formats: list[CallFormat]) -> CallFormat | None:
 def _printable(error: Exception) -> str:
     """Drops the tokenizer's marks, which are lone surrogates and cannot be sent as JSON."""
     return str(error)[:_MAX_ERROR_LENGTH].encode(errors="ignore").decode()
-
-
-def _part_as_dict(part: Part) -> dict[str, str]:
-    if isinstance(part, MediaPart):
-        return {"type": part.modality}
-    assert isinstance(part, TextPart)
-    return {"type": "text", "text": part.text}

@@ -16,6 +16,7 @@ from mmserve.loading.weights import short_name
 from mmserve.reply_format import HERMES, CallFormat
 from mmserve.vision.preprocess import Preprocessor
 from mmserve.vision.tower import Tower
+from mmserve.vision.video import VideoPreprocessor
 
 
 class Family(ABC):
@@ -62,3 +63,9 @@ class VisionFamily(Family):
     @abstractmethod
     def load_preprocessor(self, config: ModelConfig, options: Mapping[str, Any]) -> Preprocessor:
         """`options` are the server's `mm_processor_kwargs`."""
+
+    def load_video_preprocessor(
+        self, config: ModelConfig, images: Preprocessor
+    ) -> VideoPreprocessor | None:
+        """None if the model takes no video. `images` is what `load_preprocessor` returned."""
+        return None

@@ -1,18 +1,21 @@
 """SmolVLM, SmolVLM2 and Granite-Docling: SigLIP on square tiles, and a linear connector."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from mmserve.config import ModelConfig, VisionConfig
 from mmserve.loading.loader import Loader
 from mmserve.models.family import VisionFamily
+from mmserve.vision.frame_tiles import FrameTiles
 from mmserve.vision.layers import Merger
 from mmserve.vision.preprocess import Preprocessor
 from mmserve.vision.settings import pixel_statistics
 from mmserve.vision.siglip import Siglip, siglip_config
 from mmserve.vision.tiling import TilePreprocessor
 from mmserve.vision.tower import Tower
+from mmserve.vision.video import VideoPreprocessor
 
 
 class Idefics3(VisionFamily):
@@ -46,10 +49,20 @@ class Idefics3(VisionFamily):
 
 
 class SmolVLM2(Idefics3):
-    """For images, it differs only in its name."""
+    """It adds video."""
 
     model_type = "smolvlm"
     title = "SmolVLM2"
+
+    def load_video_preprocessor(
+        self, config: ModelConfig, images: Preprocessor
+    ) -> VideoPreprocessor:
+        from transformers.models.smolvlm import video_processing_smolvlm as source
+
+        assert config.vision
+        processor = source.SmolVLMVideoProcessor.from_pretrained(config.path)
+        output_size = source.get_resize_output_image_size
+        return FrameTiles(config.vision, processor, output_size, _video_markup)
 
 
 def _markup(rows: int, columns: int) -> str:
@@ -60,3 +73,17 @@ def _markup(rows: int, columns: int) -> str:
     ]
     tiles = "\n".join(lines) + "\n\n" if lines else ""
     return f"{tiles}{edge}<global-img><image>{edge}"
+
+
+def _video_markup(times: Sequence[float], length: timedelta) -> str:
+    from num2words import num2words
+    from transformers.models.smolvlm import video_processing_smolvlm as source
+
+    text = source.DEFAULT_VIDEO_INTRO.format(
+        frame_count=num2words(len(times)), video_duration=length
+    )
+    for time in times:
+        minutes, seconds = divmod(int(time), 60)
+        text += source.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minutes:02}:{seconds:02}")
+        text += _markup(0, 0)
+    return text + source.DEFAULT_MEDIA_OUTTRO

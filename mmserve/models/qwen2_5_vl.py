@@ -36,6 +36,7 @@ class Qwen25VL(Qwen2VL):
             activation=activation(vision.hidden_act, gated=True),
             window_size=vision.window_size // (vision.patch_size * vision.spatial_merge_size),
             full_attention_layers=tuple(vision.fullatt_block_indexes),
+            time_positions_per_second=float(vision.tokens_per_second),
         )
 
     def load_tower(self, loader: Loader, config: VisionConfig, output_size: int) -> Tower:

@@ -13,11 +13,13 @@ from mmserve.loading.loader import Loader
 from mmserve.loading.parts import Part
 from mmserve.loading.transformers_config import decoder_config
 from mmserve.models.family import TextFamily, VisionFamily
+from mmserve.vision.frame_pairs import FramePairs
 from mmserve.vision.layers import BlockNames, LayerNorm, Merger, NormType, load_blocks
 from mmserve.vision.native_resolution import NativeResolutionPreprocessor
 from mmserve.vision.preprocess import Preprocessor
 from mmserve.vision.settings import CLIP_MEAN, CLIP_STD, activation, pixel_statistics, rope_theta
 from mmserve.vision.tower import Tower
+from mmserve.vision.video import VideoPreprocessor
 
 
 class Qwen2VLText(TextFamily):
@@ -59,6 +61,12 @@ class Qwen2VL(VisionFamily):
             config, options, processor, source.smart_resize, "<|image_pad|>"
         )
 
+    def load_video_preprocessor(self, config: ModelConfig, images: Any) -> VideoPreprocessor:
+        from transformers import Qwen2VLVideoProcessor
+
+        assert config.vision
+        return FramePairs(config.vision, Qwen2VLVideoProcessor.from_pretrained(config.path), images)
+
 
 def qwen_vision_config(config: Any, folder: Path, **fields: Any) -> VisionConfig:
     """The settings that Qwen's towers share. `fields` are the rest of VisionConfig's."""
@@ -66,6 +74,7 @@ def qwen_vision_config(config: Any, folder: Path, **fields: Any) -> VisionConfig
     mean, std = pixel_statistics(folder, CLIP_MEAN, CLIP_STD)
     return VisionConfig(
         image_token_id=config.image_token_id,
+        video_token_id=config.video_token_id,
         num_layers=vision.depth,
         num_heads=vision.num_heads,
         norm_eps=1e-6,

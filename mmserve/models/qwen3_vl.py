@@ -4,14 +4,16 @@ import math
 from pathlib import Path
 from typing import Any
 
-from mmserve.config import DecoderConfig, VisionConfig
+from mmserve.config import DecoderConfig, ModelConfig, VisionConfig
 from mmserve.loading.loader import Loader
 from mmserve.models.qwen2_vl import Qwen2VL, block_names, load_patch_embedding, qwen_vision_config
 from mmserve.models.qwen3 import Qwen3
+from mmserve.vision.frame_pairs import TimestampedFramePairs
 from mmserve.vision.layers import LayerNorm, Merger, load_blocks
 from mmserve.vision.position_embedding import PositionEmbedding
 from mmserve.vision.settings import activation
 from mmserve.vision.tower import Tower
+from mmserve.vision.video import VideoPreprocessor
 
 
 class Qwen3VLText(Qwen3):
@@ -63,3 +65,10 @@ class Qwen3VL(Qwen2VL):
                 for level in range(len(config.deepstack_layers))
             ],
         )
+
+    def load_video_preprocessor(self, config: ModelConfig, images: Any) -> VideoPreprocessor:
+        from transformers.models.qwen3_vl import video_processing_qwen3_vl as source
+
+        assert config.vision
+        processor = source.Qwen3VLVideoProcessor.from_pretrained(config.path)
+        return TimestampedFramePairs(config.vision, processor, images, source.smart_resize)

@@ -132,14 +132,14 @@ class Sequence:
             yield images[i]
 
     def page_key(self, page: int) -> bytes:
-        """Hashes the salt, the adapter, and the tokens and images up to a full page's end."""
+        """Hashes the salt, the adapter, and the tokens and spans up to a full page's end."""
         prompt_keys, answer_keys = self.group.page_keys, self._answer_keys
         while (next_page := len(prompt_keys) - 1 + len(answer_keys)) <= page:
             start, end = next_page * PAGE_SIZE, (next_page + 1) * PAGE_SIZE
             parent_key = (answer_keys or prompt_keys)[-1]
             key = hashlib.sha256(parent_key + self.token_ids[start:end].tobytes())
             for image in self.images_in(start, end):
-                key.update(image.digest + struct.pack("i", image.offset))
+                key.update(image.digest + struct.pack("ii", image.offset, image.time))
             is_in_prompt = end <= len(self.request.prompt.token_ids)
             (prompt_keys if is_in_prompt else answer_keys).append(key.digest())
         if page + 1 < len(prompt_keys):

@@ -1,6 +1,8 @@
 """The forward pass of EAGLE and MTP draft heads: one decoder layer over a state and a token."""
 
 from abc import ABC, abstractmethod
+from functools import reduce
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -38,9 +40,10 @@ class DraftHead(ABC):
 
     def embed(self, token_ids: Tensor, target_inputs: Tensor | None = None) -> Tensor:
         embeddings = self._embed(token_ids)
-        if target_inputs is None or self.config.image_token_id is None:
+        if target_inputs is None or not self.config.placeholder_ids:
             return embeddings
-        return target_inputs.where((token_ids == self.config.image_token_id)[:, None], embeddings)
+        is_media = reduce(or_, (token_ids == one for one in self.config.placeholder_ids))
+        return target_inputs.where(is_media[:, None], embeddings)
 
     def store(
         self, states: Tensor, embeddings: Tensor, cache: KVCache, cos_sin: Tensor, slots: Tensor

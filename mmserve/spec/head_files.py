@@ -32,7 +32,7 @@ class HeadConfig:
     layer: DecoderConfig  # its vocab_size is the head's own
     aux_hidden_layers: tuple[int, ...]
     flat_positions: bool  # it uses token indexes as positions, and not M-RoPE's
-    image_token_id: int | None  # set if the head reads the target's input at these tokens
+    placeholder_ids: tuple[int, ...]  # The head reads the target's input at these tokens.
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -50,7 +50,7 @@ def mtp_head_config(target: ModelConfig, options: EngineOptions) -> HeadConfig:
         layer=replace(target.decoder, num_layers=1, rope=rope, delta_net=None, recurrent_layers=()),
         aux_hidden_layers=(FINAL_STATE,),
         flat_positions=not any(rope.axes),
-        image_token_id=target.vision.image_token_id if target.vision else None,
+        placeholder_ids=target.vision.placeholder_ids if target.vision else (),
     )
 
 
@@ -166,16 +166,16 @@ def _head_config(
     )
     if layer.num_heads % layer.num_kv_heads:
         raise ConfigError(f"its {layer.num_heads} heads cannot share {layer.num_kv_heads} KV heads")
-    image_token_id = None
+    placeholder_ids: tuple[int, ...] = ()
     if options.draft_image_embeddings == "target" and target.vision:
         _require_equal("hidden_size", hidden, target.decoder.hidden_size)
-        image_token_id = target.vision.image_token_id
+        placeholder_ids = target.vision.placeholder_ids
     return HeadConfig(
         is_eagle3=is_eagle3,
         layer=layer,
         aux_hidden_layers=aux_hidden_layers,
         flat_positions=not any(layer.rope.axes),
-        image_token_id=image_token_id,
+        placeholder_ids=placeholder_ids,
         norm_before_residual=settings.get("norm_before_residual", is_speculators),
         norm_before_fc=settings.get("norm_before_fc", "input_norm.weight" in weights),
         fc_norm=settings.get("fc_norm", "fc_norm.0.weight" in weights),

@@ -23,6 +23,8 @@ _SAMPLING_FIELDS = {f.name for f in fields(SamplingParams)} - {"n", "logprobs", 
 _TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
 _PROMPT_FIELDS = {
     "mm_processor_kwargs",
+    "media_io_kwargs",
+    "video_config",
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",

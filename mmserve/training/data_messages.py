@@ -55,7 +55,7 @@ def read_conversation(
         whole = _place_images(whole, images if isinstance(images, list) else [images])
         conversation = Conversation(whole.messages[: len(turns)])
     first_image = str(conversation.media[0].source) if conversation.media else None
-    conversation = conversation.with_sources(lambda part: _resolve(str(part.source), folder))
+    conversation = conversation.with_sources(lambda part: _resolve(part, folder))
 
     messages = conversation.messages
     if system := body.get("system"):
@@ -123,15 +123,16 @@ def _split_at_image_tags(message: Message) -> Message:
     return message.with_content(tuple(parts))
 
 
-def _resolve(source: str, folder: Path) -> str:
+def _resolve(part: MediaPart, folder: Path) -> str:
     """Resolves a path against the data file's folder, and leaves a URL as it is."""
+    source, noun = str(part.source), "picture" if part.modality == "image" else part.noun
     if not source:
-        raise RequestError("a picture must be given as a path or a URL")
+        raise RequestError(f"a {noun} must be given as a path or a URL")
     if source.startswith(("data:", "file:", "http:", "https:")):
         return source
     path = str(folder / Path(source).expanduser())
     if not os.path.isfile(path):  # Path.is_file raises on a name that is too long.
-        raise RequestError(f"there is no picture at {path[:_MAX_PATH_SHOWN]!r}")
+        raise RequestError(f"there is no {noun} at {path[:_MAX_PATH_SHOWN]!r}")
     return path
 
 

@@ -33,6 +33,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PNG_CHUNK
 Check = Callable[[], None]
 
 _DATA_URL = re.compile(r"\s*data:([^,]*),", re.IGNORECASE)
+_VIDEO_BRANDS = (b"ftypiso", b"ftypmp4", b"ftypqt ", b"ftypM4V")
 _URL_HEADER_LENGTH = 2**16
 _URL_PIECE_LENGTH = 2**14
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
@@ -71,6 +72,13 @@ def read_file(source: bytes | str, check: Check) -> bytes:
     return file.getvalue()
 
 
+def file_pieces(source: bytes | str) -> Iterator[bytes]:
+    """The file's bytes, without a second whole copy of them."""
+    if isinstance(source, str):
+        return _read_data_url(source)
+    return (source[start : start + MIB] for start in range(0, len(source), MIB))
+
+
 def is_tiff(source: bytes | str) -> bool:
     """Reads only the start of a data URL."""
     start = b""
@@ -85,8 +93,8 @@ def _read_data_url(url: str) -> Iterator[bytes]:
     """Decodes in pieces, to release the GIL. The media type is ignored, as it is often wrong."""
     if not (header := _DATA_URL.match(url, 0, _URL_HEADER_LENGTH)):
         if url[:_URL_HEADER_LENGTH].lstrip().lower().startswith(("http:", "https:", "file:")):
-            raise RequestError("image URLs are not fetched: send the image as a base64 data URL")
-        raise RequestError("the image must be a data URL, such as data:image/png;base64,...")
+            raise RequestError("URLs are not fetched: send the file as a base64 data URL")
+        raise RequestError("the file must be a data URL, such as data:image/png;base64,...")
     pieces = _unquote(url, header.end())
     is_base64 = "base64" in (parameter.strip() for parameter in header[1].lower().split(";"))
     return _decode_base64(pieces) if is_base64 else pieces
@@ -144,7 +152,9 @@ def _describe(data: bytes) -> str:
     if is_heif and "HEIF" not in FORMATS:
         return "HEIC, which needs the pillow-heif package on the server"
     if start.startswith(b"%pdf"):
-        return "a PDF, not an image"
+        return "a PDF, not an image, and belongs in a file part"
+    if data.startswith(b"\x1a\x45\xdf\xa3") or data[4:11] in _VIDEO_BRANDS:
+        return "a video, not an image, and belongs in a video_url part"
     if start.startswith((b"<!doctype html", b"<html")):
         return "an HTML page, not an image"
     if b"<svg" in start:

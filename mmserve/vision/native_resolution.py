@@ -42,11 +42,11 @@ class NativeResolutionPreprocessor:
         if options.keys() & {"resized_height", "resized_width"}:
             raise RequestError("resized_height and resized_width belong to one image")
         size = self._processor.size
-        self._max_pixels = options.get("max_pixels", size["longest_edge"])
-        self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self._max_pixels)
+        self.max_pixels = options.get("max_pixels", size["longest_edge"])
+        self._min_pixels = min(options.get("min_pixels", size["shortest_edge"]), self.max_pixels)
         # Rounding can exceed max_pixels: a side has at least one token, and enlarging rounds up.
         token_pixels = self._token_side**2
-        min_tokens, max_tokens = self._min_pixels / token_pixels, self._max_pixels / token_pixels
+        min_tokens, max_tokens = self._min_pixels / token_pixels, self.max_pixels / token_pixels
         enlarged = min_tokens + math.sqrt(min_tokens) * (math.sqrt(_MAX_ASPECT_RATIO) + 1) + 1
         self.max_span_tokens = int(
             max(max_tokens, enlarged, math.sqrt(max_tokens * _MAX_ASPECT_RATIO))
@@ -68,7 +68,7 @@ class NativeResolutionPreprocessor:
 
     def plan(self, size: tuple[int, int], options: dict[str, Any], low: bool) -> ImagePlan:
         side = self._token_side
-        max_pixels = min(options.get("max_pixels", self._max_pixels), self._max_pixels)
+        max_pixels = min(options.get("max_pixels", self.max_pixels), self.max_pixels)
         if low:
             max_pixels = min(max_pixels, LOW_DETAIL_TOKENS * side**2)
         min_pixels = min(options.get("min_pixels", self._min_pixels), max_pixels)
@@ -80,7 +80,7 @@ class NativeResolutionPreprocessor:
             )
         rows, columns = self._smart_resize(height, width, side, min_pixels, max_pixels)
         # Enlarging rounds up, and so can exceed max_pixels.
-        while rows * columns > self._max_pixels and min_pixels > self._min_pixels:
+        while rows * columns > self.max_pixels and min_pixels > self._min_pixels:
             min_pixels = max(min_pixels * 9 // 10, self._min_pixels)
             rows, columns = self._smart_resize(height, width, side, min_pixels, max_pixels)
         if low:

@@ -2,6 +2,7 @@
 
 A MediaSpan's pixels are [patches, 3, patch_size ** 2] in token order: the tokens row by row, and
 the square of patches in each token row by row. Merging patches into tokens is then a reshape.
+For a pair of frames, the last axis holds the first frame's patch and then the second's.
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """What an image preprocessor does, and the parts that all of them share."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,12 +25,20 @@ class ImagePlan:
 
 @dataclass(frozen=True)
 class PreparedImage:
-    markup: str  # what stands for the image in the prompt, with one image token for each span
+    """An image, a PDF's page or a whole video."""
+
+    markup: str  # what stands for it in the prompt, with one placeholder token for each span
     spans: list[MediaSpan]  # each at offset 0
+    # The tokens that a chat template puts around the placeholder, if the markup has its own.
+    replaced_markers: tuple[str, str] = "", ""
 
     @property
     def num_tokens(self) -> int:
         return sum(span.num_tokens for span in self.spans)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(span.pixels.nbytes for span in self.spans)
 
 
 class Preprocessor(Protocol):
@@ -54,10 +62,15 @@ class Preprocessor(Protocol):
 
 def image_span(pixels: Tensor, config: VisionConfig) -> MediaSpan:
     """From [3, height, width] resized pixels."""
-    patches = cut_patches(pixels.numpy(), config.patch_size, config.merge_size)
-    patches = np.ascontiguousarray(patches)
+    return frames_span([pixels], config)
+
+
+def frames_span(frames: Sequence[Tensor], config: VisionConfig) -> MediaSpan:
+    """From frames that the tower reads together: one, or `temporal_patch_size` of them."""
+    cut = [cut_patches(frame.numpy(), config.patch_size, config.merge_size) for frame in frames]
+    patches = np.ascontiguousarray(cut[0] if len(cut) == 1 else np.concatenate(cut, axis=2))
     side = config.patch_size * config.merge_size
-    rows, columns = pixels.shape[1] // side, pixels.shape[2] // side
+    rows, columns = frames[0].shape[1] // side, frames[0].shape[2] // side
     grid = 1, rows * config.merge_size, columns * config.merge_size
     digest = hashlib.sha256(repr((grid, patches.shape)).encode())
     digest.update(patches.data)

@@ -87,7 +87,7 @@ class Tower:
         orders, coordinates, windows = zip(*map(self._layout, spans), strict=True)
         sizes = [span.num_patches for span in spans]
         order = np.concatenate(orders) + np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
-        pixels = self._upload(np.concatenate([span.pixels for span in spans]))
+        pixels = self._upload(_joined_pixels(spans))
         if config.window_size:
             pixels = pixels[self._upload(order)]
         x = yield from slicer.map_rows(
@@ -132,7 +132,9 @@ class Tower:
 
     def _embed_patches(self, pixels: Tensor, slot: int) -> Tensor:
         x = (pixels - self._pixel_mean).div_(self._pixel_std).to(self._kernels.dtype)
-        frames = x.repeat(1, 1, self._config.temporal_patch_size)
+        # An image is read as equal frames.
+        num_frames = x.shape[2] // self._config.patch_size**2
+        frames = x.repeat(1, 1, self._config.temporal_patch_size // num_frames)
         return self._patch_embedding(frames.flatten(1), slot)
 
     def _rotation(self, coordinates: NDArray[np.int64]) -> Tensor:
@@ -140,3 +142,12 @@ class Tower:
         angles = np.outer(np.arange(coordinates.max() + 1), self._frequencies)
         table = self._upload(np.stack(portable_math.cos_sin(angles)).astype(np.float32))
         return table[:, self._upload(coordinates.T)].flatten(2)
+
+
+def _joined_pixels(spans: Sequence[MediaSpan]) -> NDArray[np.uint8]:
+    """Beside a pair of frames, an image is repeated to match."""
+    width = max(span.pixels.shape[2] for span in spans)
+    arrays = [span.pixels for span in spans]
+    return np.concatenate(
+        [a if a.shape[2] == width else np.tile(a, width // a.shape[2]) for a in arrays]
+    )

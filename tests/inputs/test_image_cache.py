@@ -37,7 +37,7 @@ def test_a_picture_is_decoded_once_until_a_flush(config, decoded, source):
     assert first == second and len(decoded) == 1
     later = prompts.chat([user_turn("hello there"), *turn(source)])
     assert later.images[0].offset > first[1][0][0] and len(decoded) == 1
-    prompts.image_cache.clear()
+    prompts.clear_caches()
     assert summary(prompts.chat(turn(source))) == first and len(decoded) == 2
 
 

@@ -103,7 +103,7 @@ def test_a_giant_waits_for_a_giant_and_a_small_image_does_not(prompts):
     ctx = PreprocessContext()
     with (
         ThreadPoolExecutor() as pool,
-        PreprocessContext().hold_slot(prompts._images._loader.budget, 2**40),
+        PreprocessContext().hold_slot(prompts._media._images.budget, 2**40),
     ):
         giant = pool.submit(prompts.chat, [user_turn(GIANT)], ctx=ctx)
         try:

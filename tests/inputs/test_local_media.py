@@ -116,8 +116,8 @@ def test_failed_downloads(image_host, monkeypatch, path, cause):
 def test_missing_file_and_video(tmp_path):
     with pytest.raises(RequestError, match=r"content\[0\].*No such file"):
         loaded([user_turn({"type": "image", "image": tmp_path / "absent.png"})])
-    with pytest.raises(RequestError, match=r"content\[0\] is a video"):
-        loaded([user_turn({"type": "video", "video": ["frame.png"]})])
+    with pytest.raises(RequestError, match=r"content\[0\]: cannot load the video.*No such file"):
+        loaded([user_turn({"type": "video", "video": tmp_path / "absent.mp4"})])
 
 
 @pytest.mark.parametrize("messages", [None, [None], [user_turn({"type": "image"})]])

@@ -6,14 +6,19 @@ import random
 import pytest
 
 from mmserve import LLM, SamplingParams
-from support.checkpoints import FAMILIES, MTP_FAMILIES, VISION_FAMILIES
+from support.checkpoints import FAMILIES, MTP_FAMILIES, VIDEO_FAMILIES, VISION_FAMILIES
 from support.crowd import crowded_settings, each_alone, in_a_crowd, random_requests
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
+from support.media import clip_bytes, pan
 from support.reference import TOLERANCES, Reference, assert_matches
 
 reference_for = functools.lru_cache(maxsize=1)(Reference)
+
+
+def media(family):
+    return {"with_images": family in VISION_FAMILIES, "with_videos": family in VIDEO_FAMILIES}
 
 
 def conversation(family):
@@ -37,6 +42,24 @@ def test_it_matches_transformers(checkpoint, family, published_layout, dtype):
     assert len(set(answer.ids)) > 3
 
 
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+def test_videos_match_transformers(checkpoint, family):
+    harness = Harness(checkpoint(family), dtype="float32", max_num_batched_tokens=50)
+    reference = reference_for(checkpoint(family))
+    # The second has a long, uneven step in time, and Qwen3-VL keeps an odd number of its frames.
+    first, second = clip_bytes(pan(40)), clip_bytes(pan(25, (64, 112), "rocket"), fps=7)
+    videos = [{"type": "video", "video": video} for video in (first, second)]
+    # transformers cannot give SmolVLM2 videos and images at once.
+    beside = [] if family == "smolvlm" else [photo("coffee", (131, 97))]
+    messages = [
+        user_turn(videos[0], "what moves"),
+        {"role": "assistant", "content": "a cat"},
+        user_turn("and in", *beside, videos[1], "\n here"),
+    ]
+    answer = assert_matches(harness, reference, messages, 12)
+    assert len(set(answer.ids)) > 3
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_16_bit_cache_stays_close(checkpoint, dtype):
     folder = checkpoint("qwen3")
@@ -48,7 +71,7 @@ def test_a_16_bit_cache_stays_close(checkpoint, dtype):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_alone_and_in_a_crowd(checkpoint, family):
     rng, alone = random.Random(family), Harness(checkpoint(family))
-    requests = random_requests(alone, rng, 14, with_images=family in VISION_FAMILIES)
+    requests = random_requests(alone, rng, 14, **media(family))
     expected = each_alone(alone, requests)
     preemptions = cached_tokens = 0
     for settings in crowded_settings(rng, requests):
@@ -63,7 +86,7 @@ def test_alone_and_in_a_crowd(checkpoint, family):
 def test_drafts_and_graphs_change_no_bit(checkpoint, tmp_path, family):
     folder, rng = checkpoint(family), random.Random(family)
     plain, head = Harness(folder), write_random_head(folder, tmp_path, head_dim=16)
-    requests = random_requests(plain, rng, 4, with_images=family in VISION_FAMILIES)
+    requests = random_requests(plain, rng, 4, **media(family))
     # With only three tokens to choose from, many drafts are accepted.
     requests.append(plain.request([5, 6, 7], logit_bias=dict.fromkeys([5, 6, 7], 100)))
     expected, accepted = each_alone(plain, requests), 0

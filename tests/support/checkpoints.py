@@ -18,6 +18,7 @@ FAMILIES = tuple(ROWS)
 VISION_FAMILIES = tuple(family for family, row in ROWS.items() if row.vision)
 TEXT_FAMILIES = tuple(family for family, row in ROWS.items() if not row.vision)
 MROPE_FAMILIES = tuple(family for family in VISION_FAMILIES if "mrope_section" in ROWS[family].rope)
+VIDEO_FAMILIES = tuple(name for name, row in ROWS.items() if row.takes_video)
 MTP_FAMILIES = tuple(family for family, row in ROWS.items() if row.mtp_experts)
 
 CONTEXT = 4096

@@ -2,6 +2,7 @@
 
 from support.families import ROWS
 from support.images import photo, user_turn
+from support.media import pan
 from support.training import WORDS
 
 SAMPLING = [
@@ -14,11 +15,14 @@ SAMPLING = [
 ]
 
 
-def random_requests(harness, rng, count, with_images=True):
+def random_requests(harness, rng, count, with_images=True, with_videos=False):
     """Many share an opening or a picture, so that the caches have something to get wrong."""
     openings = [" ".join(rng.choices(WORDS, k=rng.randint(1, 30))) for _ in range(3)]
     sizes = [(rng.randint(30, 160), rng.randint(30, 160)) for _ in range(3)]
     pictures = [photo(name, size) for name in ("cat", "rocket") for size in sizes]
+    if with_videos:  # The same frames at two rates differ only in their times.
+        frames = pan(5, (60, 40))
+        pictures += [{"type": "video", "video": frames, "fps": fps} for fps in (0.5, 4)] * 2
     requests = []
     for _ in range(count):
         parts = [rng.choice(openings), *rng.sample(pictures, rng.randint(0, 2) * with_images)]

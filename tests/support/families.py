@@ -18,7 +18,8 @@ _QWEN_TEMPLATE = """\
 {% for turn in messages %}
 {{ '<|im_start|>' ~ turn.role }}
 {% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}
-{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' -}}
+{% set pad = '<|video_pad|>' if part.type == 'video' else '<|image_pad|>' %}
+{{ part.text if part.type == 'text' else '<|vision_start|>' ~ pad ~ '<|vision_end|>' -}}
 {% endfor %}{% endif %}<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}
@@ -87,6 +88,7 @@ class Row:
     settings: dict = field(default_factory=dict)  # beside text_config and vision_config
     token_settings: dict[str, str] = field(default_factory=dict)  # those that are a token's id
     processor: Callable | None = None  # takes the tokenizer and the chat template, as keywords
+    takes_video: bool = False
     small_images: dict | None = None  # processor options, where the defaults give many tokens
     # How the published checkpoints differ from what transformers saves today:
     flat_config: bool = False  # no text_config, and min_pixels and max_pixels for the size
@@ -102,7 +104,7 @@ def _qwen_processor(kind, video_kind, patch_size, **options):
         token_area = (2 * patch_size) ** 2
         size = {"shortest_edge": 4 * token_area, "longest_edge": 1024 * token_area}
         images = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch_size, **options)
-        videos = getattr(transformers, video_kind)()
+        videos = getattr(transformers, video_kind)(size=size)
         return getattr(transformers, kind)(image_processor=images, video_processor=videos, **shared)
 
     return build
@@ -112,7 +114,7 @@ def _tile_processor(name, tile=TILE_SIZE, **shared):
     sizes = {"size": {"longest_edge": 3 * tile}, "max_image_size": {"longest_edge": tile}}
     images = getattr(transformers, f"{name}ImageProcessor")(**sizes)
     if videos := getattr(transformers, f"{name}VideoProcessor", None):
-        shared["video_processor"] = videos()
+        shared["video_processor"] = videos(**sizes)
     kind = getattr(transformers, f"{name}Processor")
     return kind(image_processor=images, image_seq_len=16, **shared)
 
@@ -169,6 +171,7 @@ _QWEN2_VL = Row(
         "vision_end_token_id": "<|vision_end|>",
     },
     processor=_qwen_processor("Qwen2VLProcessor", "Qwen2VLVideoProcessor", 14),
+    takes_video=True,
     flat_config=True,
     published_names={"model.visual.": "visual.", "model.language_model.": "model."},
 )
@@ -181,6 +184,7 @@ _QWEN3_VL = Row(
     processor=_qwen_processor(
         "Qwen3VLProcessor", "Qwen3VLVideoProcessor", 16, image_mean=[0.5] * 3, image_std=[0.5] * 3
     ),
+    takes_video=True,
 )
 _QWEN3_5 = replace(
     _QWEN3_VL,
@@ -233,7 +237,7 @@ ROWS = {
     "qwen3_5": replace(_QWEN3_5, tied=True),
     "qwen3_5_moe": _QWEN3_5_MOE,
     "idefics3": _IDEFICS3,
-    "smolvlm": replace(_IDEFICS3, processor=partial(_tile_processor, "SmolVLM")),
+    "smolvlm": replace(_IDEFICS3, processor=partial(_tile_processor, "SmolVLM"), takes_video=True),
     "paddleocr_vl": Row(
         Vocabulary(
             _PADDLE_TEMPLATE,

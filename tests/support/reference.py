@@ -1,15 +1,21 @@
 """What transformers gives in float32: the answer that mmserve must match."""
 
+import io
+
 import pytest
 import torch
 import transformers
+from transformers.video_utils import read_video_pyav
 
 TOLERANCE = 0.002
 TOLERANCES = {"float32": TOLERANCE, "auto": 0.05}
 
 
 class Reference:
-    """Messages hold strings, or parts {"type": "text", "text"} and {"type": "image", "image"}."""
+    """Messages hold strings, or parts {"type": kind, kind: value} of text, images and videos.
+
+    A video is a file's bytes. Its frames are sampled by transformers, as `do_sample_frames` asks.
+    """
 
     def __init__(self, path_or_name):
         name = str(path_or_name)
@@ -43,6 +49,17 @@ class Reference:
                 "shortest_edge": processor_kwargs.pop("min_pixels", size["shortest_edge"]),
                 "longest_edge": processor_kwargs.pop("max_pixels", size["longest_edge"]),
             }
+        if videos := [decoded(part["video"]) for part in parts if part["type"] == "video"]:
+            frames, metadata = map(list, zip(*videos, strict=True))
+            defaults = {"do_sample_frames": True, "videos": frames, "video_metadata": metadata}
+            if self.model.config.model_type == "smolvlm":
+                defaults |= {"fps": 1, "num_frames": 64}
+                frames[:] = [frames[:]]  # one list for each prompt
+            elif "num_frames" in processor_kwargs:
+                defaults["fps"] = None
+            else:
+                defaults["fps"] = 2
+            processor_kwargs = defaults | processor_kwargs
         return self.processor(
             text=[text], images=images or None, return_tensors="pt", **processor_kwargs
         )
@@ -97,6 +114,11 @@ class Reference:
             **options,
         )
         return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def decoded(video):
+    """Every frame of a file, and its header, as transformers' own reader gives them."""
+    return read_video_pyav(io.BytesIO(video), lambda metadata: range(metadata.total_num_frames))
 
 
 def _as_parts(content):

@@ -59,6 +59,7 @@ XML_TOOLS_TEMPLATE = """\
 {% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}
 {% if part.type == 'text' %}{{ part.text }}
 {%- elif m.role == 'system' %}{{ raise_exception('no pictures in instructions') }}
+{%- elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>
 {%- else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}
 {% endfor %}{% endif %}
 {% endmacro %}

@@ -1,0 +1,64 @@
+"""A video that is sent as a list of images, which the client has already sampled."""
+
+import re
+from collections.abc import Generator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from mmserve.inputs.conversation import MediaPart
+from mmserve.inputs.media_parts import MAX_FRAMES
+from mmserve.request import RequestError
+from mmserve.vision.decode import DecodedImage, EncodedImage
+from mmserve.vision.image_file import Check, image_errors
+from mmserve.vision.video_options import VideoOptions
+from mmserve.vision.video_timeline import VideoInfo
+
+Frame = Image.Image | bytes | str
+
+_JOINED_FRAMES = re.compile(r"data:video/jpeg;base64,", re.IGNORECASE)  # vLLM's, with commas
+
+
+def listed_frames(part: MediaPart) -> list[Frame] | None:
+    """None if the part is a video file."""
+    source = part.source
+    if isinstance(source, str) and (header := _JOINED_FRAMES.match(source)):
+        if (count := source.count(",")) > MAX_FRAMES:
+            raise RequestError(f"a video may have {MAX_FRAMES:,} frames, not {count:,}")
+        return [f"data:;base64,{frame}" for frame in source[header.end() :].split(",")]
+    if isinstance(source, tuple | Image.Image):
+        return [file.source for file in part.files if isinstance(file.source, Frame)]
+    return None
+
+
+def kept_frames(count: int, options: VideoOptions) -> list[int]:
+    """All of them, unless the options ask for fewer."""
+    most = min(count, options.num_frames or count, options.max_frames or count)
+    return [int(place) for place in np.linspace(0, count - 1, most).round()]
+
+
+def source_video(
+    size: tuple[int, int], count: int, options: VideoOptions, default_fps: float
+) -> tuple[VideoInfo, Sequence[int]]:
+    """The video that `count` frames were taken from, and their indices in it."""
+    indices: Sequence[int] = options.frames_indices or range(count)
+    if len(indices) != count:
+        raise RequestError(f"frames_indices has {len(indices)} entries for {count} frames")
+    total, fps, seconds = options.total_num_frames, options.fps, options.duration
+    if total and not options.frames_indices:
+        indices = [int(index) for index in np.linspace(0, total - 1, count).round()]
+    if not total:
+        by_duration = round(seconds * fps) if seconds and fps and options.frames_indices else 0
+        total = max(by_duration, indices[-1] + 1)
+    if indices[-1] >= total:
+        raise RequestError(f"frames_indices goes past total_num_frames, which is {total}")
+    return VideoInfo(size, total, fps or (total / seconds if seconds else default_fps)), indices
+
+
+def decode_frames(
+    frames: Sequence[Frame], places: Sequence[int], max_pixels: int, check: Check
+) -> Generator[DecodedImage, None, None]:
+    for place in places:
+        with image_errors(f"frame {place + 1} of {len(frames)}", max_pixels):
+            image = EncodedImage(frames[place], max_pixels, check=check).decode()
+        yield image
