@@ -11,6 +11,8 @@ from mmserve.request import RequestError, excerpt
 
 from .rows import CHAT_URL, COMPLETIONS_URL, BadRow, RequestRow, Row, encode_body, row_id
 
+_ONE_PER_LINE = "each line must hold one whole request"
+
 
 def read_jsonl(path: Path, max_line_bytes: int) -> Iterator[Row]:
     """Yields one row for each line that is not blank."""
@@ -49,7 +51,7 @@ def _parse_line(line: bytes, place: str) -> Row | None:
     except RequestError as error:
         return _bad_line(text, place, error.code or "invalid_request", str(error), custom_id)
     except json.JSONDecodeError as error:
-        problem = f"the line is not valid JSON: {error.msg}: column {error.pos + 1}"
+        problem = f"not valid JSON ({error.msg}: column {error.pos + 1}); {_ONE_PER_LINE}"
         return _bad_line(text, place, "invalid_json_line", problem)
     except (ValueError, RecursionError) as error:  # a huge integer, or deep nesting
         return _bad_line(text, place, "invalid_json_line", f"the line cannot be read: {error}")
@@ -59,7 +61,7 @@ def _parse_line(line: bytes, place: str) -> Row | None:
 
 def _custom_id(fields: object) -> str:
     if not isinstance(fields, dict):
-        raise RequestError("the line must be a JSON object", code="invalid_json_line")
+        raise RequestError(f"not a JSON object; {_ONE_PER_LINE}", code="invalid_json_line")
     custom_id = fields.get("custom_id")
     if isinstance(custom_id, str) and custom_id:
         return custom_id

@@ -25,7 +25,7 @@ def line(**fields):
 BAD_LINES = [
     (b"{oops", None, "invalid_json_line", "not valid JSON"),
     (b"{oops", None, "invalid_json_line", "column 2"),
-    (b"[1]", None, "invalid_json_line", "must be a JSON object"),
+    (b"[1]", None, "invalid_json_line", "not a JSON object"),
     (b"[" * 2000, None, "invalid_json_line", "cannot be read"),
     (b'{"custom_id": "caf\xe9"}', None, "invalid_encoding", "byte 19 is not valid UTF-8"),
     (b"x" * 5000, None, "line_too_long", "--max-body-bytes"),
