@@ -64,6 +64,8 @@ class BatchRunner:
         finally:
             display.cancel()
             self._client.close()
+            # A cancelled job waits for its thread, which `asyncio.run` would cut short.
+            await asyncio.wait(asyncio.all_tasks() - {self._main_task} | {display})
 
     async def _feed(
         self, rows: Iterable[Row], finished: FinishedRows, tasks: asyncio.TaskGroup

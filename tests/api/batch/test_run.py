@@ -9,6 +9,7 @@ import random
 import signal
 import socket
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -21,7 +22,8 @@ from mmserve.engine.client import ProcessClient
 from mmserve.engine.frontend import Frontend
 from mmserve.request import OUT_OF_MEMORY, Delta
 from support.images import encoded, photo, user_turn
-from support.server import CHAT, MMSERVE, url_part, wait_for, wait_until_gone
+from support.media import clip_bytes, pdf_bytes, pdf_part, video_part
+from support.server import CHAT, DEADLINE_SECONDS, MMSERVE, url_part, wait_for, wait_until_gone
 
 NUM_ROWS, MAX_NUM_SEQS = 60, 4
 # Those of the shared server, so that answers can be compared.
@@ -35,8 +37,12 @@ def request(custom_id, url=CHAT, **body):
     return json.dumps(fields).encode()
 
 
+def about(part):
+    return {"messages": [user_turn(part, "What is it?")], "logprobs": True}
+
+
 def about_image(source):
-    return {"messages": [user_turn(url_part(source), "What is it?")], "logprobs": True}
+    return about(url_part(source))
 
 
 def mixed_lines():
@@ -234,6 +240,25 @@ def test_a_signal_records_nothing_for_the_rows_in_flight(
     assert outcomes(out) == outcomes(unbroken)
 
 
+def test_a_signal_waits_for_the_rows_that_are_being_prepared(
+    run, frontend, tmp_path, out, monkeypatch
+):
+    ended = []
+
+    def build_texts(*arguments, ctx, **options):
+        os.kill(os.getpid(), signal.SIGINT)
+        ctx.cancelled.wait(DEADLINE_SECONDS)
+        time.sleep(0.2)  # A job notices only at its next check.
+        ended.append(True)
+        ctx.check_cancelled()
+
+    monkeypatch.setattr(frontend, "build_texts", build_texts)
+    (source := tmp_path / "in.jsonl").write_bytes(request("a", "/v1/completions", prompt="a"))
+    with pytest.raises(SystemExit, match="interrupted"):
+        run(source, out)
+    assert ended and not out.read_bytes()
+
+
 def test_a_row_that_runs_out_of_memory_is_left_for_the_next_run(
     run, source, unbroken, at_submission, out, caplog
 ):
@@ -288,14 +313,16 @@ def test_a_folder_gets_the_answers_of_its_files_as_requests(run, tmp_path, out):
     folder = tmp_path / "my #1 folder"
     (folder / "sub").mkdir(parents=True)
     files = {
-        "100% cat?.png": encoded(photo("cat", (56, 56))),
-        "sub/caf\udce9.JPG": encoded(photo("coffee", (56, 84)), "JPEG"),
-        "damaged.png": b"\x89PNG",
+        "100% cat?.png": (url_part, encoded(photo("cat", (56, 56)))),
+        "sub/caf\udce9.JPG": (url_part, encoded(photo("coffee", (56, 84)), "JPEG")),
+        "sub/clip.mp4": (video_part, clip_bytes()),
+        "document.pdf": (pdf_part, pdf_bytes(size=(60, 80))),
+        "damaged.png": (url_part, b"\x89PNG"),
     }
     lines = []
-    for name, data in files.items():
+    for name, (make_part, data) in files.items():
         (folder / name).write_bytes(data)
-        lines.append(request(name.replace("\udce9", "\\xe9"), **about_image(data)))
+        lines.append(request(name.replace("\udce9", "\\xe9"), **about(make_part(data))))
     (folder / "notes.txt").write_text("Not a picture")
     (source := tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
     run(source, out)
