@@ -22,7 +22,8 @@ _IMAGE_TYPES = ("image", "image_url")
 _VIDEO_TYPES = ("video", "video_url")
 _SIZE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _VIDEO_OPTIONS = (
-    *(*_SIZE_OPTIONS, "total_pixels"),
+    *(*_SIZE_OPTIONS, "size", "total_pixels"),
+    *("do_sample_frames", "frames_indices", "total_num_frames", "duration"),
     *("fps", "sample_fps", "num_frames", "nframes", "min_frames", "max_frames"),
     *("video_start", "video_end"),  # qwen-vl-utils has these. They are read to be refused.
 )

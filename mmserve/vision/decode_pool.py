@@ -45,7 +45,7 @@ class DecodePool:
                 process.send(piece)
             process.send(None)
             while (reply := process.receive()) is not None:
-                if isinstance(reply, RequestError):
+                if is_reusable := isinstance(reply, RequestError):
                     raise reply
                 yield reply
             is_reusable = True

@@ -54,7 +54,7 @@ def main() -> None:
             with tempfile.TemporaryFile() as file:
                 while (piece := _receive(incoming)) is not None:
                     file.write(piece)
-                file.seek(0)
+                file.flush()
                 if not (fork := os.fork()):
                     try:
                         _run(job, function, file, connection)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from mmserve.config import VisionConfig
 from mmserve.request import MediaSpan
@@ -41,7 +42,10 @@ class FramePairs:
             most = min(info.num_frames, options.max_frames or info.num_frames)
             count = min(round(count / pair) * pair, most)
         count = count // pair * pair or 1
-        return [index * info.num_frames // count for index in range(count)]
+        # As in transformers. Its rounding, which is alike on all x86 builds, can move an index by
+        # one, or add one past the end.
+        spaced = torch.arange(0, info.num_frames, info.num_frames / count)
+        return [int(index) for index in spaced[:count].tolist()]
 
     def _count(self, info: VideoInfo, options: VideoOptions) -> int:
         count = options.num_frames

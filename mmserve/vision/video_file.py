@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from itertools import chain
 from typing import IO
 
 import av
@@ -68,6 +69,8 @@ class _Video:
     def __init__(self, file: IO[bytes], limits: VideoLimits) -> None:
         self._file, self._limits = file, limits
         self._format = _container_format(file)
+        # This bounds a stream that is larger than its header says. FFmpeg counts its padding too.
+        self._max_buffer_pixels = str(min(2 * limits.max_pixels + 2**20, 2**31 - 1))
         times, packet_numbers = array("d"), array("q")  # for each frame that is shown
         keyframes: list[tuple[float, int]] = []  # each one's time and packet number
         last = (-np.inf, 0.0)  # the last frame's time and duration
@@ -92,6 +95,8 @@ class _Video:
         self._packet_of = np.asarray(packet_numbers)[order]  # by frame
         self._frame_of = np.full(number + 1, -1)  # by packet; -1 if it is not shown
         self._frame_of[self._packet_of] = np.arange(len(order))
+        self._is_stored_in_order = bool((np.diff(order) > 0).all())
+        self._first_keyframe = keyframes[0][1]
         self._keyframes = [number for _, number in keyframes if self._frame_of[number] >= 0]
 
     def frames(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
@@ -107,8 +112,9 @@ class _Video:
         for frame in self._decoded_frames(wanted, skips):
             if frame.is_corrupt:
                 raise _damaged("a frame cannot be decoded")
-            # A packet may hold no frame of its own, and then the next frame stands for it.
-            while frame.pts is not None and wanted[0] <= frame.pts:
+            self._limits.check_size(frame.width, frame.height)
+            # A VP8 packet may hold no frame of its own, and then the next frame stands for it.
+            while wanted[0] <= (frame.pts or 0):
                 yield _upright(frame)
                 wanted.popleft()
                 if not wanted:
@@ -119,29 +125,38 @@ class _Video:
         """Each has its number as `pts`. With `skips`, groups with no wanted frame are left out."""
         with self._open() as (container, stream):
             codec = stream.codec_context
-            codec.thread_count = 1
-            codec.options = {"err_detect": "explode", "max_pixels": str(self._limits.max_pixels)}
-            start, has_skipped = -1, False  # the frame that decoding last started from
-            for number, packet in enumerate(_packets(container, stream)):
-                packet.pts = int(self._frame_of[number])
-                if skips and number < (keyframe := self._keyframe_before(wanted[0])):
-                    start, has_skipped = int(self._frame_of[keyframe]), True
-                    continue
-                if packet.pts < start:  # It refers to frames that were skipped.
-                    continue
-                if has_skipped and packet.pts == start:
-                    codec.flush_buffers()
+            codec.thread_count, codec.options = 1, {"max_pixels": self._max_buffer_pixels}
+            # H.264's decoder marks damaged frames, and would "explode" on some that play well.
+            if codec.name != "h264":
+                codec.options["err_detect"] = "explode"
+            start = expected = 0  # the frame that decoding started from, and the next one
+            for number, packet in enumerate(chain(_packets(container, stream), [None])):
+                if packet is not None:
+                    packet.pts = int(self._frame_of[number])
+                    if skips and number < (keyframe := self._keyframe_before(wanted[0])):
+                        start = expected = int(self._frame_of[keyframe])
+                        continue
+                    # These refer to frames that are not in the file, or that were skipped.
+                    if number < self._first_keyframe or 0 <= packet.pts < start:
+                        continue
+                    if start and packet.pts == start:
+                        codec.flush_buffers()
                 for frame in codec.decode(packet):
-                    if has_skipped and (frame.pts, frame.pict_type) != (start, PictureType.I):
+                    if frame.pts is None or frame.pts < 0:
+                        continue
+                    if start and expected == start and frame.pict_type != PictureType.I:
                         raise _damaged("a keyframe is missing")
-                    has_skipped = False
+                    if codec.has_b_frames and self._is_stored_in_order:  # Its times are wrong.
+                        frame.pts = expected
+                    if frame.pts != expected and codec.name in ("h264", "hevc"):
+                        raise _damaged("frames are missing")
+                    expected = frame.pts + 1
                     yield frame
-            yield from codec.decode(None)
 
     def _keyframe_before(self, frame: int) -> int:
         """The number of the packet that decoding must start from."""
         count = bisect_right(self._keyframes, frame, key=lambda number: self._frame_of[number])
-        return self._keyframes[count - 1] if count and frame else 0
+        return self._keyframes[count - 1] if count else 0
 
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -150,7 +165,7 @@ class _Video:
         options = {
             "protocol_whitelist": "none",
             "codec_whitelist": ",".join(CODECS),
-            "max_pixels": str(self._limits.max_pixels),
+            "max_pixels": self._max_buffer_pixels,
         }
         with av.open(self._file, "r", self._format, options, metadata_errors="ignore") as container:
             stream = container.streams.best("video")
@@ -163,17 +178,14 @@ class _Video:
         name = stream.codec_context.name if stream.codec_context else "unknown"
         if name not in CODECS:
             raise RequestError(f"the video's codec is {name}; send {', '.join(CODECS.values())}")
-        if stream.width * stream.height > self._limits.max_pixels:
-            raise RequestError(
-                f"the video is {stream.width}x{stream.height}, but a frame may have "
-                f"{self._limits.max_pixels:,} pixels (max_video_pixels)"
-            )
+        self._limits.check_size(stream.width, stream.height)
         ends = (e.pos + e.size for track in container.streams for e in track.index_entries)
         if max(ends, default=0) > os.fstat(self._file.fileno()).st_size:
             raise _damaged("its index goes past its end")
 
 
 def _container_format(file: IO[bytes]) -> str:
+    file.seek(0)
     start = file.read(12)
     if start.startswith(_MATROSKA_MAGIC):
         return "matroska"

@@ -27,6 +27,13 @@ class VideoLimits:
     max_seconds: float
     max_pixels: int  # in one frame
 
+    def check_size(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise RequestError(
+                f"the video is {width}x{height}, but a frame may have {self.max_pixels:,} pixels "
+                "(max_video_pixels)"
+            )
+
     def check_seconds(self, seconds: float) -> None:
         if round(seconds, 3) > (most := self.max_seconds):
             raise RequestError(f"the video is over {most:g} seconds long (max_video_seconds)")
@@ -45,7 +52,7 @@ class Timeline:
         if not last_duration:
             last_duration = span / (count - 1) if span else 1 / (stated_fps or _RESAMPLED_FPS)
         seconds = span + last_duration
-        self.num_frames, average = count, count / seconds
+        self.num_frames, average = count, round(count / seconds, 9)
         # The stated rate comes first, because a container may round times to milliseconds.
         constant = (fps for fps in (stated_fps, average) if fps and self._has_rate(fps, seconds))
         self.fps = next(constant, 0.0)

@@ -12,7 +12,7 @@ from numpy._core._multiarray_umath import __cpu_dispatch__
 
 from mmserve.kernels.native import instruction_sets
 from support.checkpoints import FAMILIES, make_checkpoint
-from support.pins import PRECISIONS, answer_bits, write_model
+from support.pins import PRECISIONS, answer_bits, media_bits, write_model
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 
@@ -30,14 +30,14 @@ import json, os, sys, torch
 from pathlib import Path
 from mmserve.kernels.native import instruction_sets
 from support import harness
-from support.pins import answer_bits
+from support.pins import answer_bits, media_bits
 assert torch.backends.cpu.get_cpu_capability() == "DEFAULT"
 cases, bits = json.load(sys.stdin), {}
 for build in instruction_sets():
     os.environ["MMSERVE_CPU_KERNELS"] = build
     harness._model.cache_clear()  # A loaded model keeps its build.
     bits[build] = [answer_bits(Path(folder), *options) for folder, *options in cases]
-print(json.dumps(bits))
+print(json.dumps(bits | {"media": media_bits(cases[0][0])}))
 """
 
 
@@ -84,3 +84,7 @@ def test_each_build_gives_the_same_bits_as_on_the_oldest_processor(cases, oldest
     arguments, expected = cases
     results = zip(arguments, oldest_bits[build], expected, strict=True)
     assert [case for case, actual, wanted in results if actual != wanted] == []
+
+
+def test_videos_and_pdfs_give_the_same_pixels_as_on_the_oldest_processor(cases, oldest_bits):
+    assert media_bits(cases[0][0][0]) == oldest_bits["media"]

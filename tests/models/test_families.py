@@ -102,6 +102,8 @@ def test_drafts_and_graphs_change_no_bit(checkpoint, tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_bits_of_one(checkpoint, two_ranks, tmp_path, family):
     folder, messages = checkpoint(family, published_layout=True), conversation(family)
+    if family in VIDEO_FAMILIES:
+        messages[-1]["content"].append({"type": "video", "video": pan(3, (60, 40))})
     head = "auto" if family in MTP_FAMILIES else write_random_head(folder, tmp_path, head_dim=16)
     alone = Harness(folder)
     # The second is a cache hit, and so hot that even a random head's drafts are accepted.

@@ -1,20 +1,22 @@
 """Published models read a page as transformers does, and keep their bits however they are run."""
 
+import re
+
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from mmserve import LLM, SamplingParams
 from support.harness import CHAIN, ONE_TILE, Harness
-from support.images import user_turn
+from support.images import photo, user_turn
+from support.media import clip_bytes, pdf_bytes, pdf_part
 from support.reference import TOLERANCES, Reference, assert_matches
+from support.server import running_server
 
 pytestmark = pytest.mark.real_weights
 
 LINE = "The quick brown fox jumps"
-PROMPTS = {
-    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": "Transcribe the text.",
-    "ibm-granite/granite-docling-258M": "Convert this page to docling.",
-}
+SMOLVLM2, DOCLING = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"
+PROMPTS = {SMOLVLM2: "Transcribe the text.", DOCLING: "Convert this page to docling."}
 
 
 @pytest.fixture(scope="module", params=PROMPTS)
@@ -55,3 +57,35 @@ def test_a_crowd_drafts_and_two_ranks_change_no_bit(model):
         outputs = [result.outputs[0] for result in llm.chat([*chats, chats[1]], params)]
     assert [output.tokens for output in outputs] == expected
     assert outputs[2].usage.accepted_draft_tokens
+
+
+def test_smolvlm2_watches_a_video_as_transformers_does():
+    frames = [photo(name, (320, 240)) for name in ("cat", "rocket") for _ in range(10)]
+    video = {"type": "video", "video": clip_bytes(frames)}
+    reference, harness = Reference(SMOLVLM2), Harness(SMOLVLM2, dtype="float32")
+    answer = assert_matches(harness, reference, [user_turn(video, "What animal is shown?")], 12)
+    assert "cat" in answer.text.lower()
+    # The video's first word then shares a token with the text before it.
+    after_text = [user_turn("Look: ", video, "\nWhat is it?")]
+    expected = reference.inputs(after_text)["input_ids"][0].tolist()
+    assert harness.prompts.chat(after_text).token_ids == expected
+
+
+def test_docling_turns_a_pdf_into_tagged_text_through_the_sdk():
+    pages = [
+        ["Annual Report", "Sales rose by ten percent in the spring."],
+        ["Second Chapter", "The factory moved to a larger site."],
+    ]
+    messages = [user_turn(pdf_part(pdf_bytes(pages)), PROMPTS[DOCLING])]
+    with running_server(DOCLING, "--max-total-tokens", 2048, "--draft", "none") as server:
+        answer = server.openai.chat.completions.create(
+            model=DOCLING,
+            messages=messages,
+            max_tokens=100,
+            temperature=0,
+            extra_body={"skip_special_tokens": False},
+        )
+    text = answer.choices[0].message.content
+    assert text.startswith("<doctag>") and text.endswith("</doctag>")
+    read = [re.findall(r"<loc_\d+>([^<]+)</", page) for page in text.split("<page_break>")]
+    assert read == pages

@@ -1,7 +1,7 @@
 """Clips and PDFs for tests, and the content parts that carry them."""
 
 import base64
-import io
+import tempfile
 from fractions import Fraction
 
 import av
@@ -37,15 +37,20 @@ def clip_bytes(
     rotation=None,
     sound_seconds=0,
 ):
-    """`times` gives each frame's start in seconds, and then the clip's end.
+    """`frames` are images, or PyAV's frames.
+
+    `times` gives each frame's start in seconds, and then the clip's end.
 
     `rotation` is (degrees anticlockwise, mirrored), which a player applies.
     """
     frames = pan(20) if frames is None else frames
-    file = io.BytesIO()
-    with av.open(file, "w", container, container_options=container_options) as output:
+    frames = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_image(f) for f in frames]
+    with (
+        tempfile.NamedTemporaryFile() as file,  # The MP4 muxer reopens it by name for faststart.
+        av.open(file.name, "w", container, container_options=container_options) as output,
+    ):
         stream = output.add_stream(codec, Fraction(fps), _FAST.get(codec, {}) | (options or {}))
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, pix_fmt
+        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pix_fmt
         stream.codec_context.thread_count = 1
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
@@ -53,15 +58,15 @@ def clip_bytes(
             stream.set_display_rotation(*rotation)
         packets = _silence(output, container, sound_seconds) if sound_seconds else []
         ticks = [round(time * 1000) for time in times] if times else range(len(frames) + 1)
-        for index, image in enumerate([*frames, None]):
-            frame = image and av.VideoFrame.from_image(image)
+        for index, frame in enumerate([*frames, None]):
             if frame:
                 frame.pts = ticks[index]
             for packet in stream.encode(frame):
                 packet.duration = ticks[ticks.index(packet.pts) + 1] - packet.pts
                 packets.append(packet)
         output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
-    return file.getvalue()
+        output.close()
+        return file.read()
 
 
 def _silence(output, container, seconds):
@@ -78,11 +83,15 @@ def lossless_clip(frames, fps=10, **options):
     return clip_bytes(frames, fps, codec="libx264rgb", pix_fmt="rgb24", options=lossless, **options)
 
 
-def pdf_bytes(pages=(["Page one"], ["Page two"]), size=(595, 842), rotate=0, trailer=""):
+def pdf_bytes(
+    pages=(["Page one"], ["Page two"]), size=(595, 842), rotate=0, trailer="", annotations=()
+):
     """A page is a list of lines. The first is a heading. `size` is in points."""
+    marks = " ".join(f"{4 + 2 * len(pages) + index} 0 R" for index in range(len(annotations)))
+    form = f"/AcroForm << /Fields [{marks}] /DR << /Font << /F 3 0 R >> >> >>" if marks else ""
     kids = " ".join(f"{4 + 2 * index} 0 R" for index in range(len(pages)))
     objects = [
-        "<< /Type /Catalog /Pages 2 0 R >>",
+        f"<< /Type /Catalog /Pages 2 0 R {form} >>",
         f"<< /Type /Pages /Kids [{kids}] /Count {len(pages)} >>",
         "<< /Type /Font /Subtype /Type1 /BaseFont /Times-Roman >>",
     ]
@@ -94,9 +103,36 @@ def pdf_bytes(pages=(["Page one"], ["Page two"]), size=(595, 842), rotate=0, tra
         drawing = f"{turn} BT /F 28 Tf 60 {height - 90} Td ({heading}) Tj /F 16 Tf{text} ET"
         objects += [
             f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 {box[0]} {box[1]}] /Rotate {rotate} "
+            f"/Annots [{marks}] "
             f"/Resources << /Font << /F 3 0 R >> >> /Contents {len(objects) + 2} 0 R >>",
-            f"<< /Length {len(drawing)} >>\nstream\n{drawing}\nendstream",
+            _stream(drawing),
         ]
+    return _pdf([*objects, *annotations], trailer)
+
+
+def endless_pdf():
+    """A valid page that takes hours to draw: each of 12 patterns is tiled with the next one."""
+    levels = 12
+    page = "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 99 99] /Contents 4 0 R"
+    uses = "/Resources << /Pattern << /P {} 0 R >> >>".format
+    fill = "/Pattern cs /P scn" + " 0 0 99 99 re f" * 20
+    pattern = "/PatternType 1 /PaintType 1 /TilingType 1 /BBox [0 0 99 99] /XStep 99 /YStep 99"
+    objects = [
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
+        f"{page} {uses(5)} >>",
+        _stream(fill),
+        *(_stream(fill, f"{pattern} {uses(6 + level)}") for level in range(levels)),
+        _stream("0 0 9 9 re f", pattern),
+    ]
+    return _pdf(objects)
+
+
+def _stream(content, entries=""):
+    return f"<< {entries} /Length {len(content)} >>\nstream\n{content}\nendstream"
+
+
+def _pdf(objects, trailer=""):
     file, table = "%PDF-1.4\n", "0000000000 65535 f \n"
     for number, body in enumerate(objects, start=1):
         table += f"{len(file):010} 00000 n \n"
