@@ -15,14 +15,16 @@ from av.video.frame import PictureType
 from PIL import Image, ImageOps
 
 from mmserve.config import ConfigError
+from mmserve.inputs.conversation import MediaPart
 
-from .pictures import TINT_STRENGTH, random_tint
-from .sources import Source, data_url, read_source, unchanged_url
+from .pictures import TINT_STRENGTH, Picture, random_tint
+from .sources import Source, data_url, is_remote, parse_source, read_source, unchanged_url
 
 # Other demuxers, such as a playlist's, would open the files and URLs that the data names.
 _DEMUXERS = {"format_whitelist": "mov,matroska"}
 # Keyframes are only where the frames ask for one, since they decide what a server's seek costs.
 _X264_OPTIONS = {"preset": "veryfast", "x264-params": "keyint=infinite:scenecut=0"}
+_JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's form, with commas between the frames
 _PIXEL_FORMAT = "yuv420p"
 _KEYFRAME_SECONDS = 2
 _LAST_MARGIN = 0.2  # The share of each side that a synthetic clip has cropped by its end.
@@ -52,6 +54,29 @@ class Clip:
             raise ConfigError(
                 f"{self.place}: the clip is damaged, or is not MP4, MOV, WebM or MKV ({cause})"
             ) from error
+
+
+@dataclass(frozen=True)
+class FrameList:
+    """A clip that is given as its frames."""
+
+    frames: tuple[Picture, ...]
+
+    def url(self, tint_rng: random.Random | None) -> str | list[str]:
+        """Joins the frames as vLLM takes them. Those at URLs can only be listed."""
+        urls = [frame.url(tint_rng) for frame in self.frames]
+        if any(map(is_remote, urls)):
+            return urls
+        return _JOINED_FRAMES + ",".join(url.partition(",")[2] for url in urls)
+
+
+def clip_of(part: MediaPart, place: str) -> Clip | FrameList:
+    source = part.source
+    if isinstance(source, str) and source.startswith(_JOINED_FRAMES):
+        source = tuple(f"data:;base64,{frame}" for frame in source.split(",")[1:])
+    if isinstance(source, tuple):
+        return FrameList(tuple(Picture(parse_source(str(frame)), place) for frame in source))
+    return Clip(parse_source(str(source)), place)
 
 
 def synthetic_clip(photo: Path, seconds: float, size: tuple[int, int], fps: int) -> Clip:

@@ -138,13 +138,11 @@ def _chat_sample(example: Example) -> Sample:
 
 def _media(part: MediaPart, place: str) -> Iterable[object]:
     """Returns what stands for the URL in each content part that `part` is sent as."""
-    if isinstance(part.source, tuple):  # A video's frames are one part, with a list of URLs.
-        return [[Picture(parse_source(str(frame)), place) for frame in part.source]]
-    source = parse_source(str(part.source))
     if part.modality == "video":
-        from .clips import Clip  # It imports PyAV.
+        from .clips import clip_of  # It imports PyAV.
 
-        return [Clip(source, place)]
+        return [clip_of(part, place)]
+    source = parse_source(str(part.source))
     return [Pdf(source, place)] if part.modality == "pdf" else Picture(source, place).pages()
 
 

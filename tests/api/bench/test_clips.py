@@ -2,6 +2,8 @@ import base64
 import io
 import json
 import random
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -94,8 +96,20 @@ def test_a_data_files_clips_are_tinted_and_its_pdfs_are_not(bench, mock, picture
     urls = [media_url(clip), first["video_url"]["url"], second["video_url"]["url"]]
     assert len({shrunk(frames_of(url)).tobytes() for url in urls}) == 3
     assert (first["video_url"]["fps"], file) == (1, sent[2])
-    assert len(set(listed["video_url"]["url"])) == 2
+    header, *frames = listed["video_url"]["url"].split(",")
+    assert (header, len(set(frames))) == ("data:video/jpeg;base64", 2)
     assert "1 requests have a PDF, which is not made distinct" in caplog.text
+
+    bench(mock.url, "--num-prompts=1", dataset=write_request(pictures, listed))
+    (again,) = mock.bodies[-1]["messages"][0]["content"]
+    assert len({*frames, *again["video_url"]["url"].split(",")[1:]}) == 4
+
+
+def test_clips_need_no_torch():
+    code = "import sys; sys.modules.update(torch=None, transformers=None)"
+    subprocess.run(
+        [sys.executable, "-P", "-c", f"{code}; import mmserve.api.bench.clips"], check=True
+    )
 
 
 def test_a_clip_that_cannot_be_tinted_is_named(bench, mock, tmp_path):
