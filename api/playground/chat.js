@@ -159,9 +159,7 @@ function report(error) {
   if (error.status === 401) {
     showError(error.message, byId("api-key"));
   } else if (attachment) {
-    // The path may go on to a field of the part, as in ".file.pages".
-    const text = error.message.replaceAll(`${path}.file.`, `${path}: `);
-    showError(text.split(path).join(attachment.name), tray.itemOf(attachment));
+    showError(error.message.split(path).join(attachment.name), tray.itemOf(attachment));
   } else if (error.status === 413) {
     showError(`${error.message}\n${TOO_LARGE}`, DRAFT);
   } else {

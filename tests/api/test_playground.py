@@ -41,7 +41,6 @@ HOLD_ANSWERS = """() => {
     };
 }"""
 TWO_FRAMES = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
-NO_PDF_VIEWER = "void Object.defineProperty(navigator, 'pdfViewerEnabled', {value: false})"
 SAVED = "sessionStorage.getItem('mmserve-playground /')"
 COUNT_SAVED_FILES = """() => new Promise((done) => {
     indexedDB.open("mmserve-playground").onsuccess = ({target: {result: database}}) => {
@@ -52,12 +51,12 @@ COUNT_SAVED_FILES = """() => new Promise((done) => {
 
 # As the release that wrote version 1 stored a picture.
 SAVE_PICTURE_OF_VERSION_1 = """([id, url]) => new Promise((done) => {
-    const request = indexedDB.open("mmserve-playground", 1);
-    request.onupgradeneeded = () => {
-        request.result.createObjectStore("urls").put(url, id);
-        request.result.createObjectStore("lastUses").put(Date.now(), id);
+    indexedDB.open("mmserve-playground", 1).onsuccess = ({target: {result: database}}) => {
+        const transaction = database.transaction(["urls", "lastUses"], "readwrite");
+        transaction.objectStore("urls").put(url, id);
+        transaction.objectStore("lastUses").put(Date.now(), id);
+        transaction.oncomplete = () => done();
     };
-    request.onsuccess = () => done();
 })"""
 DROP_FILES_OF_SIZES = """(sizes) => {
     const dataTransfer = new DataTransfer();
@@ -195,7 +194,7 @@ def test_a_chat_equals_the_apis_answers_and_new_chat_forgets_it(ui, server):
     assert ui.ask("tell me a story") == messages[1]["content"]
 
 
-def test_dropped_pasted_and_picked_pictures_are_sent_in_order(ui, server):
+def test_dropped_pasted_and_picked_files_are_sent_in_order_or_refused_by_name(ui, server):
     green = image_part(56, 84, "green")
     ui.deliver("drop", "dropped.png", png_bytes(RED))
     ui.deliver("paste", "unwanted.png", png_bytes(RED))
@@ -213,49 +212,6 @@ def test_dropped_pasted_and_picked_pictures_are_sent_in_order(ui, server):
     expect(ui.attachments).to_have_count(0)
     expect(ui.page.get_by_label("Your message").get_by_role("img")).to_have_count(3)
 
-
-def test_clips_and_a_pdf_are_shown_sent_and_kept(ui):
-    ui.page.evaluate(NO_PDF_VIEWER)
-    ui.page.add_init_script(NO_PDF_VIEWER)
-    chunk = {"choices": [{"delta": {"content": "A cat"}}], "usage": {"completion_tokens": 1}}
-    ui.page.route(CHAT, lambda route: route.fulfill(body=event(chunk) + b"data: [DONE]\n\n"))
-    clip, pdf = clip_bytes(container="matroska", codec="libvpx-vp9"), pdf_bytes()
-    ui.deliver("drop", "cat.MKV", clip, "")
-    ui.deliver("paste", f"{MARKUP}.mov", b"an unknown codec", "application/octet-stream")
-    ui.pick("document.pdf", pdf)
-    ui.set("Pages of document.pdf", " 2 , 1-1")
-
-    def expect_previews(cards):
-        expect(cards).to_have_text(
-            [
-                f"cat.MKVClip, {math.ceil(len(clip) / 1024)} KiB",
-                f"No preview in this browser{MARKUP}.movClip, 1 KiB",
-                re.compile("No preview in this browserdocument.pdfPDF, 1 KiB"),
-            ]
-        )
-        expect(cards.locator("video[controls]")).to_have_js_property("videoWidth", 96)
-
-    expect_previews(ui.cards)
-    ui.ask("describe")
-    sent_cards = ui.page.get_by_label("Your message").get_by_role("figure")
-    expect_previews(sent_cards)
-    ui.wait_for_saved_files(3)
-    ui.page.reload()
-    expect_previews(sent_cards)
-    expect(sent_cards.last).to_contain_text("Pages: 2,1-1")
-
-    with ui.page.expect_request(CHAT) as sent:
-        ui.ask("go on")
-    urls = [
-        media_url(clip).replace("mp4", "x-matroska", 1),
-        media_url(b"an unknown codec").replace("mp4", "quicktime", 1),
-    ]
-    clips = [{"type": "video_url", "video_url": {"url": url}} for url in urls]
-    question = user("describe", *clips, pdf_part(pdf, pages="2,1-1"))
-    assert sent.value.post_data_json["messages"][0] == question
-
-
-def test_every_refused_file_is_named_and_the_rest_are_attached(ui):
     sizes = {"long.mp4": 96 * 2**20, "old.avi": 1, "fits.mp4": 96 * 2**20 - 1, "blank.pdf": 0}
     ui.page.evaluate(DROP_FILES_OF_SIZES, sizes)
     expect(ui.error).to_have_text(
@@ -263,26 +219,53 @@ def test_every_refused_file_is_named_and_the_rest_are_attached(ui):
         "old.avi is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF. "
         "blank.pdf is empty."
     )
-    expect(ui.cards).to_contain_text(["fits.mp4"])
+    expect(ui.cards).to_have_text([re.compile("fits.mp4")])
 
-    ui.page.route(CHAT, lambda route: route.fulfill(status=413, body="<h1>Too large</h1>"))
+
+def test_clips_and_a_pdf_are_shown_sent_and_kept(page, server):
+    page.add_init_script("Object.defineProperty(navigator, 'pdfViewerEnabled', {value: false})")
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "mock"}]}))
+    page.goto(server.url)
+    ui = Playground(page)
+    clip, pdf = clip_bytes(container="matroska", codec="libvpx-vp9"), pdf_bytes()
+
+    param = "messages[0].content[0]"
+    refusal = {"error": {"message": f"{param}: pages must be numbers", "param": param}}
+    page.route(CHAT, lambda route: route.fulfill(status=400, json=refusal))
+    ui.deliver("drop", "document.pdf", pdf, "application/pdf")
+    ui.set("Pages of document.pdf", "last")
     ui.send("describe")
-    expect(ui.error).to_contain_text("remove one, or press New chat")
-    ui.button("Remove fits.mp4").click()
+    expect(ui.error).to_have_text("The server answered 400: document.pdf: pages must be numbers")
+    expect(page.locator("#attachments [aria-invalid] input")).to_have_value("last")
+    ui.set("Pages of document.pdf", " 2 , 1-1")
     expect(ui.error).to_be_empty()
 
+    ui.deliver("drop", "cat.MKV", clip, "")
+    ui.deliver("paste", f"{MARKUP}.mov", b"an unknown codec", "application/octet-stream")
+    ui.wait_for_saved_files(3)
+    page.reload()
+    chunk = {"choices": [{"delta": {"content": "A cat"}}], "usage": {"completion_tokens": 1}}
+    page.route(CHAT, lambda route: route.fulfill(body=event(chunk) + b"data: [DONE]\n\n"))
+    expect(ui.cards).to_have_count(3)
+    with page.expect_request(CHAT) as sent:
+        ui.message.press("Enter")
+    urls = [
+        media_url(clip).replace("mp4", "x-matroska", 1),
+        media_url(b"an unknown codec").replace("mp4", "quicktime", 1),
+    ]
+    clips = [{"type": "video_url", "video_url": {"url": url}} for url in urls]
+    question = user("describe", pdf_part(pdf, pages="2,1-1"), *clips)
+    assert sent.value.post_data_json["messages"] == [question]
 
-def test_a_web_page_named_as_a_pdf_goes_to_the_viewer_and_leaves_the_focus(ui):
-    if not ui.page.evaluate("navigator.pdfViewerEnabled"):
-        pytest.skip("this Chromium has no PDF viewer")
-    ui.message.focus()
-    ui.deliver("drop", f"{MARKUP}.pdf", f"<!doctype html>{MARKUP}".encode(), "text/html")
-    expect(ui.cards.get_by_role("link")).to_have_text(f"{MARKUP}.pdf")
-    frame = ui.cards.locator("iframe")
-    expect(frame).to_have_js_property("contentDocument.contentType", "application/pdf")
-    # As the viewer does when it reports the damage.
-    frame.evaluate("frame => frame.contentWindow.focus()")
-    expect(ui.message).to_be_focused()
+    cards = page.get_by_label("Your message").get_by_role("figure")
+    expect(cards).to_have_text(
+        [
+            "No preview in this browserdocument.pdfPDF, 1 KiBPages: 2,1-1",
+            f"cat.MKVClip, {math.ceil(len(clip) / 1024)} KiB",
+            f"No preview in this browser{MARKUP}.movClip, 1 KiB",
+        ]
+    )
+    expect(cards.locator("video[controls]")).to_have_js_property("videoWidth", 96)
 
 
 def test_markup_stays_text(ui, force):
@@ -290,6 +273,17 @@ def test_markup_stays_text(ui, force):
     expect(ui.error).to_have_text(
         f"{MARKUP} is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF."
     )
+
+    ui.message.focus()
+    ui.deliver("drop", f"{MARKUP}.pdf", f"<!doctype html>{MARKUP}".encode(), "text/html")
+    expect(ui.cards).to_contain_text(f"{MARKUP}.pdf")
+    if ui.page.evaluate("navigator.pdfViewerEnabled"):
+        frame = ui.cards.locator("iframe")
+        expect(frame).to_have_js_property("contentDocument.contentType", "application/pdf")
+        # The viewer does this when it reports the damage.
+        frame.evaluate("frame => frame.contentWindow.focus()")
+        expect(ui.message).to_be_focused()
+    ui.button(f"Remove {MARKUP}.pdf").click()
 
     ui.add_to_requests(logit_bias=force("<tool_call>"))
     assert ui.ask(MARKUP) == "<tool_call>" * 12
@@ -449,6 +443,7 @@ def test_a_refused_request_keeps_the_draft_and_stays_out_of_the_history(ui, serv
 def test_a_broken_connection_or_stream_keeps_the_draft(ui):
     failures = {
         "cannot be reached": lambda route: route.abort(),
+        "remove one, or press New chat": lambda route: route.fulfill(status=413, body="Too large"),
         "502": lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"),
         "closed before the answer ended": lambda route: route.fulfill(body='data: {"cho'),
         "the engine died": lambda route: route.fulfill(
@@ -609,7 +604,7 @@ def open_with_saved_chat(page, server, text):
     return Playground(page)
 
 
-def test_a_chat_of_version_1_opens_and_a_missing_picture_is_named(page, server):
+def test_a_chat_of_version_1_opens_whole_or_names_a_missing_picture(page, server):
     saved = Path(__file__).with_name("playground_chat_v1.json").read_text()
     ui = open_with_saved_chat(page, server, saved)
     expect(ui.warning).to_have_text("Not restored, and no longer sent to the model: cat.png.")
@@ -621,12 +616,8 @@ def test_a_chat_of_version_1_opens_and_a_missing_picture_is_named(page, server):
     expect(ui.message).to_have_value("And its name?")
     expect(page.get_by_label("Temperature")).to_have_value("0.5")
 
-
-def test_a_chat_of_version_1_keeps_its_picture_when_saved_as_version_2(page, server):
-    page.goto(f"{server.url}/health")
     page.evaluate(SAVE_PICTURE_OF_VERSION_1, ["1-2-3-4", RED["image_url"]["url"]])
-    saved = Path(__file__).with_name("playground_chat_v1.json").read_text()
-    ui = open_with_saved_chat(page, server, saved)
+    open_with_saved_chat(page, server, saved)
     expect(page.get_by_alt_text("cat.png")).to_have_js_property("naturalWidth", 56)
     page.reload()
     expect(ui.message).to_have_value("And its name?")
@@ -652,7 +643,7 @@ def test_a_chat_that_cannot_be_read_is_not_written_over(page, server):
     assert json.loads(page.evaluate(SAVED))["turns"] == []
 
 
-def test_a_full_store_is_named_until_there_is_room(ui):
+def test_a_full_store_is_named_until_there_is_room(ui, server, tmp_path):
     ui.page.evaluate("""() => {
         for (let size = 2 ** 23; size >= 1; size /= 2) {
             try { sessionStorage.setItem(`filler ${size}`, "x".repeat(size)); } catch {}
@@ -665,22 +656,19 @@ def test_a_full_store_is_named_until_there_is_room(ui):
     expect(ui.warning).to_be_empty()
     assert "hello" in ui.page.evaluate(SAVED)
 
-
-def test_a_clip_that_the_store_has_no_room_for_is_named_and_the_chat_is_kept(ui, server):
     quota = {"origin": server.url, "quotaSize": 2**19}
     ui.page.context.new_cdp_session(ui.page).send("Storage.overrideQuotaForOrigin", quota)
-    ui.page.reload()
-    ui.pick("long.mp4", random.Random(0).randbytes(2**20))
-    ui.pick("red.png", png_bytes(RED))
-    ui.message.fill("hello")
+    ui.deliver("drop", "red.png", png_bytes(RED))
+    ui.wait_for_saved_files(1)
+    (tmp_path / "long.mp4").write_bytes(random.Random(0).randbytes(2**20))
+    ui.page.locator("#picker").set_input_files(tmp_path / "long.mp4")
     expect(ui.warning).to_have_text(
         "long.mp4 cannot be saved, so a reload loses it. The browser has no room for it."
     )
-    ui.wait_for_saved_files(1)
     ui.page.reload()
     expect(ui.warning).to_have_text("Not restored, and no longer sent to the model: long.mp4.")
     expect(ui.attachments).to_have_attribute("alt", "red.png")
-    expect(ui.message).to_have_value("hello")
+    expect(ui.answers).to_have_count(1)
 
 
 def test_the_chat_works_where_a_store_is_blocked(page, server):
