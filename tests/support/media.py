@@ -1,6 +1,7 @@
 """Clips and PDFs for tests, and the content parts that carry them."""
 
 import base64
+import io
 import tempfile
 from fractions import Fraction
 
@@ -81,6 +82,21 @@ def lossless_clip(frames, fps=10, **options):
     """It decodes to exactly these RGB frames."""
     lossless = {"qp": "0", "preset": "ultrafast"}
     return clip_bytes(frames, fps, codec="libx264rgb", pix_fmt="rgb24", options=lossless, **options)
+
+
+def looped(data, count):
+    """An MP4 that plays `data` so many times, made without encoding."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", "mp4") as output:
+        stream = output.add_stream_from_template(video := source.streams.video[0])
+        for number in range(count):
+            source.seek(0)
+            for packet in (packet for packet in source.demux(video) if packet.size):
+                packet.pts += number * video.duration
+                packet.dts += number * video.duration
+                packet.stream = stream
+                output.mux(packet)
+    return file.getvalue()
 
 
 def pdf_bytes(

@@ -1,17 +1,22 @@
 """A decoder that crashes, spins or freezes fails its own job and no other."""
 
 import os
+import random
+import re
 import signal
 from contextlib import closing
+from itertools import islice
+from pathlib import Path
 
 import psutil
 import pytest
+from PIL import Image
 
 from mmserve import RequestError
 from mmserve.request import Cancelled
 from mmserve.vision.decode_pool import DecodePool
 from mmserve.vision.video_timeline import VideoLimits
-from support.media import clip_bytes, endless_pdf, pan, pdf_bytes
+from support.media import clip_bytes, endless_pdf, looped, lossless_clip, pan, pdf_bytes
 from support.server import wait_until_gone
 
 PAGE = [(0, (64, 64))]
@@ -65,6 +70,30 @@ def test_a_job_that_is_cut_off_leaves_no_process(pool, event, error, message):
     with pytest.raises(error, match=message):
         list(job)
     wait_until_gone([process, fork])
+
+
+def test_ten_times_the_length_takes_no_more_memory():
+    noise = Image.frombytes("RGB", (320, 240), random.Random(0).randbytes(320 * 240 * 3))
+    frame = lossless_clip([noise], fps=30)
+
+    def peak_kib(seconds):
+        data, limits = looped(frame, 30 * seconds), VideoLimits(999, 10**6)
+        # The repeats keep the fork waiting once it has decoded the last frame.
+        indices = [*range(0, 30 * seconds, 4 * seconds), *[30 * seconds - 1] * 99]
+        with closing(DecodePool(60)) as pool:
+            before = set(psutil.Process().children())
+            with closing(
+                pool.run("video_file.decode", data, limits, indices, check=lambda: None)
+            ) as job:
+                assert len(list(islice(job, 9))) == 9
+                (process,) = set(psutil.Process().children()) - before
+                status = [Path(f"/proc/{p.pid}/status") for p in (process, *process.children())]
+                peaks = [re.search(r"VmHWM:\s*(\d+)", file.read_text())[1] for file in status]
+        return len(data) // 1024, sum(map(int, peaks))
+
+    (short_size, short_peak), (long_size, long_peak) = peak_kib(1), peak_kib(10)
+    assert long_size - short_size > short_peak / 2  # So holding the file would show.
+    assert long_peak < 1.1 * short_peak
 
 
 def test_an_idle_process_that_died_is_replaced(pool):

@@ -224,7 +224,7 @@ def test_a_cut_file_is_refused_unless_it_lost_no_frame(options):
 def test_a_block_of_zeros_in_a_frame_is_refused(container, codec):
     data = bytearray(clip_bytes(FRAMES, container=container, codec=codec))
     with av.open(io.BytesIO(data)) as file:
-        start = data.index(bytes([packet for packet in file.demux(video=0)][8]))
+        start = data.index(bytes(list(file.demux(video=0))[8]))
     assert len(read(bytes(data))[1]) == 30
     data[start - 8 : start + 200] = bytes(208)
     with pytest.raises((RequestError, av.FFmpegError)):
