@@ -33,7 +33,10 @@ class BatchRunner:
     ) -> None:
         self._engine, self._write = frontend.engine, write
         self._client = LocalClient(frontend, engine_options, options)
-        self._window = Window(engine_options.max_num_seqs * (options.replicas or 1))
+        if replicas := options.replicas:  # Their counts come too seldom to pace the rows.
+            self._window = Window(lambda: engine_options.max_num_seqs * replicas)
+        else:
+            self._window = Window(lambda: self._engine.stats.num_running)
         self._main_task: asyncio.Task[None] | None = None
         self._stop_cause: BaseException | None = None
 

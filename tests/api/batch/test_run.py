@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from mmserve.api.batch.output import OutputFile
-from mmserve.api.batch.window import MAX_PREPARING_ROWS
+from mmserve.api.batch.window import MAX_BACKLOG
 from mmserve.api.cli import build_parser, main, read_options
 from mmserve.config import EngineOptions
 from mmserve.engine.client import ProcessClient
@@ -25,7 +25,7 @@ from support.images import encoded, photo, user_turn
 from support.media import clip_bytes, pdf_bytes, pdf_part, video_part
 from support.server import CHAT, DEADLINE_SECONDS, MMSERVE, url_part, wait_for, wait_until_gone
 
-NUM_ROWS, MAX_NUM_SEQS = 60, 4
+NUM_ROWS, MAX_NUM_SEQS = 90, 4
 # Those of the shared server, so that answers can be compared.
 FLAGS = ["--served-model-name", "org/tiny", "--chat-template", "qwen2-vl", "--device", "cpu"]
 FLAGS += ["--max-total-tokens", "4096", "--max-num-seqs", str(MAX_NUM_SEQS)]
@@ -208,19 +208,18 @@ def test_a_killed_run_leaves_no_engine_and_resumes_from_a_resaved_input(
     assert outcomes(out) == outcomes(unbroken)
 
 
-def test_rows_in_flight_are_bounded_and_fill_the_batch(run, source, frontend, at_submission, out):
-    held, window = [], MAX_NUM_SEQS * 3 // 2 + MAX_PREPARING_ROWS
-    in_flight = []
+def test_rows_in_flight_are_bounded_by_the_window(run, source, at_submission, out):
+    held, in_flight = [], []
 
     def hold_until_full(count, submit, *submission):
         in_flight.append(count - out.read_bytes().count(b'"error":null'))
         held.append(submission)
-        while count >= window and held:
+        while count >= MAX_BACKLOG and held:
             submit(*held.pop(0))
 
     at_submission(hold_until_full)
     run(source, out)
-    assert max(in_flight) == window
+    assert MAX_BACKLOG <= max(in_flight) <= MAX_BACKLOG + MAX_NUM_SEQS
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM])
@@ -229,7 +228,7 @@ def test_a_signal_records_nothing_for_the_rows_in_flight(
 ):
     def interrupt(count, submit, *submission):
         submit(*submission)
-        if count == 45:
+        if count == NUM_ROWS - 10:
             signal.raise_signal(stop_signal)
 
     at_submission(interrupt)
@@ -342,7 +341,7 @@ def test_the_engines_death_stops_the_run_and_records_nothing(
     """It ends the shared engine, so it must stay the last test."""
 
     def kill(count, submit, *submission):
-        if count == 45:
+        if count == NUM_ROWS - 10:
             os.kill(frontend.engine.pid, signal.SIGKILL)
         submit(*submission)
 

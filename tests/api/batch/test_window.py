@@ -1,6 +1,6 @@
 import asyncio
 
-from mmserve.api.batch.window import MAX_PREPARING_BYTES, MAX_PREPARING_ROWS, Window
+from mmserve.api.batch.window import MAX_BACKLOG, MAX_PREPARING_BYTES, MAX_PREPARING_ROWS, Window
 
 
 async def num_admitted(window, size, prepare=False):
@@ -16,16 +16,30 @@ async def num_admitted(window, size, prepare=False):
 
 
 def test_rows_being_prepared_are_bounded_by_count_and_by_bytes():
-    assert asyncio.run(num_admitted(Window(256), 1)) == MAX_PREPARING_ROWS
-    assert asyncio.run(num_admitted(Window(256), MAX_PREPARING_BYTES // 3)) == 3
-    assert asyncio.run(num_admitted(Window(256), MAX_PREPARING_BYTES * 2)) == 1
+    limit = MAX_PREPARING_BYTES
+    for size, count in ((1, MAX_PREPARING_ROWS), (limit // 3, 3), (limit * 2, 1)):
+        assert asyncio.run(num_admitted(Window(lambda: 256), size)) == count
 
 
 def test_large_rows_still_fill_the_batch_and_each_end_admits_one_more():
     async def check():
-        window = Window(256)
-        assert 256 < await num_admitted(window, MAX_PREPARING_BYTES, prepare=True) <= 512
+        window = Window(lambda: 256)
+        assert await num_admitted(window, MAX_PREPARING_BYTES, prepare=True) == 256 + MAX_BACKLOG
         window.finished()
         assert await num_admitted(window, 1) == 1
+
+    asyncio.run(check())
+
+
+def test_a_row_that_starts_to_run_admits_one_more():
+    async def check():
+        running = []
+        window = Window(lambda: len(running))
+        assert await num_admitted(window, 1, prepare=True) == MAX_BACKLOG
+        admission = asyncio.create_task(window.admit(1))
+        await asyncio.sleep(0)
+        running.append("row")
+        await admission
+        assert await num_admitted(window, 1) == 0
 
     asyncio.run(check())
