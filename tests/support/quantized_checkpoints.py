@@ -3,6 +3,7 @@ the twin that transformers runs, so no code of ours is on the other side of a co
 """
 
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -195,7 +196,16 @@ FORMATS = {
 
 @functools.cache
 def _tool_process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_the_tool)
+
+
+def _import_the_tool():
+    """auto-round collects garbage again and again, and would walk all that it imported."""
+    gc.disable()
+    from auto_round import AutoRound  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
 
 
 def _run(tool, function, *arguments):
