@@ -1,8 +1,9 @@
-"""On real weights, the whole engine gives transformers' prompt ids, greedy tokens and logprobs."""
+"""On real weights, the engine gives transformers' prompt ids, features, tokens and logprobs."""
 
 import functools
 
 import pytest
+import torch
 
 from support.harness import ONE_TILE, SMOLVLM, Harness
 from support.images import photo, user_turn
@@ -23,11 +24,19 @@ reference_for = functools.lru_cache(maxsize=1)(Reference)
 )
 def test_smolvlm_on_photographs(name, processor, subject):
     messages = [user_turn(photo(name), "Describe this image in detail.")]
-    for dtype, tolerance in TOLERANCES.items():
-        harness, reference = Harness(SMOLVLM, dtype=dtype), reference_for(SMOLVLM)
-        assert (
-            subject in assert_matches(harness, reference, messages, 32, tolerance, **processor).text
-        )
+    harnesses = {dtype: Harness(SMOLVLM, dtype=dtype) for dtype in TOLERANCES}
+    reference, seen = reference_for(SMOLVLM), []
+    with reference.model.model.connector.register_forward_hook(lambda *call: seen.append(call[-1])):
+        for dtype, harness in harnesses.items():
+            tolerance = TOLERANCES[dtype]
+            answer = assert_matches(harness, reference, messages, 32, tolerance, **processor)
+            assert subject in answer.text
+
+    # Both towers have just run, so their features are compared here.
+    exact, expected = harnesses["float32"], seen[0].flatten(0, 1)
+    tiles = exact.request(messages, processor).prompt.images
+    features = torch.cat([exact.engine.runner.image_embeddings[tile.digest] for tile in tiles])
+    assert (features - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
 @pytest.mark.real_weights

@@ -74,14 +74,6 @@ def test_positions_for_a_tile_whose_side_is_no_power_of_two(tmp_path, monkeypatc
     torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.real_weights
-def test_smolvlm_features_match_transformers():
-    model, messages = "HuggingFaceTB/SmolVLM-256M-Instruct", [user_turn(photo("coffee"))]
-    features = encode(load_model_config(model), messages, do_image_splitting=False)
-    expected = reference_features(model, messages, do_image_splitting=False)
-    assert (features - expected).abs().max() < 1e-4 * expected.abs().max()
-
-
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_bits_do_not_follow_the_thread_count(checkpoint, family):
     config = load_model_config(str(checkpoint(family)))
