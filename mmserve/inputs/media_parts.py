@@ -72,7 +72,9 @@ def parse_media(
     if kind in _IMAGE_TYPES:
         return MediaPart("image", source(value), param, detail, options(_SIZE_OPTIONS, part))
     if kind == "file":
-        data = source(_file_data(inner, param), "file.file_data")
+        if is_stored_file(part):
+            raise invalid(param, "has a file_id, but no files are stored here: send file.file_data")
+        data = source(_with_url_header(inner.get("file_data")), "file.file_data")
         settings = options((*_PDF_OPTIONS, *_SIZE_OPTIONS), part, inner)
         return MediaPart("pdf", data, param, detail, settings)
     settings = options(_VIDEO_OPTIONS, part, inner)
@@ -95,10 +97,13 @@ def _source(value: object, dialect: Dialect, param: str, key: str) -> Source:
     return value
 
 
-def _file_data(file: Mapping[str, Any], param: str) -> object:
-    data = file.get("file_data")
-    if data is None and file.get("file_id") is not None:
-        raise invalid(param, "has a file_id, but files are not stored here: send file.file_data")
+def is_stored_file(part: Mapping[str, Any]) -> bool:
+    """Whether it names a file that was uploaded to OpenAI's Files API."""
+    file = part.get("file") if part.get("type") == "file" else None
+    return isinstance(file, Mapping) and bool(file.get("file_id")) and not file.get("file_data")
+
+
+def _with_url_header(data: object) -> object:
     if isinstance(data, str) and data.startswith(_BASE64_PDF):  # Some clients send bare base64.
         return f"data:application/pdf;base64,{data}"
     return data
@@ -108,7 +113,7 @@ def dataset_source(file: object) -> str:
     """Returns a path or URL. OpenAI wraps it as {"url": ...}, and Hugging Face as {"path": ...}."""
     source = file.get("url") or file.get("path") if isinstance(file, Mapping) else file
     if not isinstance(source, str):
-        raise RequestError("a picture must be given as a path or a URL")
+        raise RequestError("a picture, video or PDF must be given as a path or a URL")
     return source
 
 

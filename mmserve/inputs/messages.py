@@ -23,7 +23,14 @@ from mmserve.inputs.conversation import (
     append_text,
     texts_in,
 )
-from mmserve.inputs.media_parts import Dialect, invalid, parse_media, part_type, to_openai_part
+from mmserve.inputs.media_parts import (
+    Dialect,
+    invalid,
+    is_stored_file,
+    parse_media,
+    part_type,
+    to_openai_part,
+)
 from mmserve.inputs.surrogates import replace_surrogates
 from mmserve.request import excerpt
 
@@ -126,7 +133,9 @@ class MessageParser:
             if not isinstance(part, Mapping):
                 raise invalid(part_param, "must be an object with a type")
             kind = part_type(part, self.dialect)
-            if media := parse_media(part, kind, part_param, self.dialect):
+            if self.keeps_opaque_parts and is_stored_file(part):
+                parts.append(OpaquePart(part))
+            elif media := parse_media(part, kind, part_param, self.dialect):
                 parts.append(media)
             elif kind not in _TEXT_TYPES and self.keeps_opaque_parts:
                 parts.append(OpaquePart(part))
