@@ -108,7 +108,7 @@ class PromptBuilder:
             messages = self.parse(messages, max_prompt_tokens=max_prompt_tokens, ctx=ctx)
         video_fields = {"media_io_kwargs": video_io_options(media_io_kwargs)}
         video_fields["video_config"] = video_config
-        media = self._open_media(messages, mm_processor_kwargs, video_fields, ctx)
+        media = self._open_media(messages, mm_processor_kwargs, video_fields, cache_salt, ctx)
         conversation = media.conversation if media else messages
         length = LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx)
         variables = template.check_variables(chat_template_kwargs, length)
@@ -135,7 +135,7 @@ class PromptBuilder:
         LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx).add_prompt(text)
         prompt = Prompt(self._encode(text, "messages"))
         if media:
-            prompt = self._insert_media(text, prompt, media, max_prompt_tokens, cache_salt, ctx)
+            prompt = self._insert_media(text, prompt, media, max_prompt_tokens, ctx)
         if thinks and continue_final_message:
             prompt = replace(prompt, thinking=reasoning.thinking_within(escaped[-1]))
         return prompt
@@ -145,10 +145,13 @@ class PromptBuilder:
         conversation: Conversation,
         mm_processor_kwargs: Mapping[str, Any] | None,
         video_fields: Mapping[str, object],
+        cache_salt: str,
         ctx: PreprocessContext,
     ) -> RequestMedia | None:
         if self._media:
-            return self._media.open(conversation, mm_processor_kwargs, video_fields, ctx)
+            return self._media.open(
+                conversation, mm_processor_kwargs, video_fields, cache_salt, ctx
+            )
         for part in conversation.media:
             noun = "an image" if part.modality == "image" else f"a {part.noun}"
             raise RequestError(
@@ -165,7 +168,6 @@ class PromptBuilder:
         prompt: Prompt,
         media: RequestMedia,
         max_prompt_tokens: int | None,
-        cache_salt: str,
         ctx: PreprocessContext,
     ) -> Prompt:
         """`text` and `prompt` are the rendered messages, with a placeholder for each part."""
@@ -175,7 +177,7 @@ class PromptBuilder:
         if not parts:
             return prompt
         num_text_tokens = len(prompt.token_ids) - len(parts)
-        loaded = list(self._media.load(media, num_text_tokens, max_prompt_tokens, cache_salt, ctx))
+        loaded = list(self._media.load(media, num_text_tokens, max_prompt_tokens, ctx))
         filled = placeholders.fill(pieces, loaded)
         return placeholders.expand(self._encode(filled, "messages"), loaded)
 

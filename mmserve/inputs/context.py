@@ -61,11 +61,11 @@ class PreprocessContext:
             else:
                 moved.close()
 
-    def reserve_pixels(self, num_bytes: int) -> None:
+    def reserve_pixels(self, num_bytes: int, other_budget: Budget | None = None) -> None:
         """Waits for memory for the resized images, and holds it until `release_pixels`."""
         if self._pixel_budget is None:
             return
-        pixels = self._pixels = self._pixel_budget.reserve(num_bytes)
+        pixels = self._pixels = (other_budget or self._pixel_budget).reserve(num_bytes)
         try:
             if not pixels.granted.done():
                 # The wait may be long, since only other requests' prefills free this budget.

@@ -18,7 +18,7 @@ class TextPart:
 
 
 # A string is a URL or a path. Only data URLs may remain once the prompt is built. It is empty in a
-# data file's placeholder, which the file's reader fills in. A Path is a clip that is read in place.
+# data file's placeholder, which the file's reader fills in. A Path is a video to read in place.
 Source = Image.Image | bytes | str | Path
 
 

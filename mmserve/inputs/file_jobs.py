@@ -32,9 +32,14 @@ class FileJobs:
         # At least two, so that a file that hangs its decoder does not hold up the next.
         jobs = min(8, max(2, (os.cpu_count() or 1) // 2))
         self._budget = Budget(SizeClass(4 * MIB, jobs), SizeClass(math.inf, jobs))
+        # The memory for their resized pixels is held while they wait for a decoder. It is not the
+        # images' budget, so that slow files cannot hold up photos.
+        sizes = 16 * MIB, math.inf
+        self.pixel_budget = Budget(*(SizeClass(size, capacity=64 * MIB * jobs) for size in sizes))
 
     @contextmanager
     def slot(self, file_bytes: int, ctx: PreprocessContext) -> Iterator[None]:
+        ctx.move_to_waiting_budget()
         with ctx.hold_slot(self._budget, file_bytes):
             yield
 

@@ -1,6 +1,7 @@
 """A video that is sent as a list of images, which the client has already sampled."""
 
 import re
+import time
 from collections.abc import Generator, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.media_parts import MAX_FRAMES
 from mmserve.request import RequestError
 from mmserve.vision.decode import DecodedImage, EncodedImage
+from mmserve.vision.decode_pool import decoding_too_slow
 from mmserve.vision.image_file import Check, image_errors
 from mmserve.vision.video_options import VideoOptions
 from mmserve.vision.video_timeline import VideoInfo
@@ -44,21 +46,23 @@ def source_video(
     indices: Sequence[int] = options.frames_indices or range(count)
     if len(indices) != count:
         raise RequestError(f"frames_indices has {len(indices)} entries for {count} frames")
-    total, fps, seconds = options.total_num_frames, options.fps, options.duration
-    if total and not options.frames_indices:
+    fps, seconds = options.source_fps, options.duration
+    by_duration = round(seconds * fps) if seconds and fps else 0
+    total = options.total_num_frames or max(by_duration, indices[-1] + 1)
+    if not options.frames_indices:
         indices = [int(index) for index in np.linspace(0, total - 1, count).round()]
-    if not total:
-        by_duration = round(seconds * fps) if seconds and fps and options.frames_indices else 0
-        total = max(by_duration, indices[-1] + 1)
     if indices[-1] >= total:
         raise RequestError(f"frames_indices goes past total_num_frames, which is {total}")
     return VideoInfo(size, total, fps or (total / seconds if seconds else default_fps)), indices
 
 
 def decode_frames(
-    frames: Sequence[Frame], places: Sequence[int], max_pixels: int, check: Check
+    frames: Sequence[Frame], places: Sequence[int], max_pixels: int, timeout: float, check: Check
 ) -> Generator[DecodedImage, None, None]:
+    start = time.thread_time()
     for place in places:
+        if time.thread_time() - start > timeout:
+            raise decoding_too_slow(timeout)
         with image_errors(f"frame {place + 1} of {len(frames)}", max_pixels):
             image = EncodedImage(frames[place], max_pixels, check=check).decode()
         yield image

@@ -115,4 +115,6 @@ class ImageLoader:
         part = image.part
         with image_errors(part.param, self._max_pixels):
             decoded = image.encoded.decode()
-            return self._preprocessor.prepare(decoded, image.options, part.low_detail)
+            # The size in the header may have been that of an image stored sideways.
+            plan = self._preprocessor.plan(decoded.size, image.options, part.low_detail)
+            return self._preprocessor.prepare(decoded, plan, image.options, part.low_detail)

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Conversation, MediaPart
@@ -13,15 +11,13 @@ from mmserve.inputs.file_jobs import FileJobs
 from mmserve.inputs.image_cache import ImageCache, digest_of
 from mmserve.inputs.image_loader import ImageLoader
 from mmserve.inputs.pdf_loader import Pdf, PdfLoader
-from mmserve.inputs.pending_media import PendingMedia
+from mmserve.inputs.pending_media import PendingMedia, without_pixels
 from mmserve.inputs.video_loader import VideoLoader
 from mmserve.models.registry import vision_family
 from mmserve.request import RequestError, context_exceeded, error_context, excerpt
 from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
 from mmserve.vision.preprocess import PreparedImage
 from mmserve.vision.video_options import VideoOptions, without_video_options
-
-_NO_PIXELS = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,7 @@ class RequestMedia:
     files: Sequence[MediaPart | Pdf]
     image_options: dict[str, Any]
     video_options: VideoOptions
+    salt: bytes  # A digest of cache_salt, or empty.
 
 
 class MediaLoader:
@@ -59,9 +56,13 @@ class MediaLoader:
         conversation: Conversation,
         mm_processor_kwargs: Mapping[str, Any] | None,
         video_fields: Mapping[str, object],
+        cache_salt: str,
         ctx: PreprocessContext,
     ) -> RequestMedia:
         """`video_fields` are the request's other fields with video options, by their names."""
+        if not isinstance(cache_salt, str):
+            raise RequestError("cache_salt must be a string", "cache_salt")
+        salt = digest_of(cache_salt) if cache_salt else b""
         kwargs = {} if mm_processor_kwargs is None else mm_processor_kwargs
         with error_context("mm_processor_kwargs:", "mm_processor_kwargs"):
             image_options = self.preprocessor.check(without_video_options(kwargs))
@@ -79,7 +80,7 @@ class MediaLoader:
         def split(part: MediaPart) -> list[MediaPart]:
             nonlocal count
             if part.modality == "pdf":
-                files.append(pdf := self._pdfs.open(part, ctx))
+                files.append(pdf := self._pdfs.open(part, salt, ctx))
                 pages = [replace(part, modality="image")] * len(pdf.pages)
             else:
                 files.extend(pages := self._tiff_pages(part, ctx))
@@ -88,7 +89,9 @@ class MediaLoader:
             _check_count(count, self._options.max_images, "images", note)
             return pages
 
-        return RequestMedia(conversation.expand_media(split), files, image_options, video_options)
+        return RequestMedia(
+            conversation.expand_media(split), files, image_options, video_options, salt
+        )
 
     def _tiff_pages(self, part: MediaPart, ctx: PreprocessContext) -> list[MediaPart]:
         if part.modality != "image" or not isinstance(part.source, bytes | str):
@@ -105,13 +108,10 @@ class MediaLoader:
         media: RequestMedia,
         num_text_tokens: int,
         max_prompt_tokens: int | None,
-        cache_salt: str,
         ctx: PreprocessContext,
     ) -> Iterator[PreparedImage]:
         """Reads all headers first, to refuse a prompt that cannot fit before any decoding."""
-        if not isinstance(cache_salt, str):
-            raise RequestError("cache_salt must be a string", "cache_salt")
-        salt = digest_of(cache_salt) if cache_salt else b""
+        salt = media.salt
         min_tokens, advice = num_text_tokens, ""
 
         def check_length() -> None:
@@ -135,7 +135,9 @@ class MediaLoader:
             inspected.append(pending)
             min_tokens += pending.num_tokens
         check_length()
-        ctx.reserve_pixels(sum(pending.num_bytes for pending in inspected))
+        is_slow = any(pending.needs_decoder for pending in inspected)
+        num_bytes = sum(pending.num_bytes for pending in inspected)
+        ctx.reserve_pixels(num_bytes, self._jobs.pixel_budget if is_slow else None)
         for pending in inspected:
             check_length()
             loaded = pending.load()
@@ -145,6 +147,7 @@ class MediaLoader:
     def clear_caches(self) -> None:
         self._cache.clear()
         self._jobs.cache.clear()
+        self._pdfs.measured.clear()
 
     def close(self) -> None:
         self._jobs.close()
@@ -166,4 +169,4 @@ def _check_count(count: int, most: int, noun: str, note: str = "") -> None:
 
 
 def _without_pixels(image: PreparedImage) -> PreparedImage:
-    return replace(image, spans=[replace(span, pixels=_NO_PIXELS) for span in image.spans])
+    return replace(image, spans=list(map(without_pixels, image.spans)))

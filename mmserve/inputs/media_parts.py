@@ -20,14 +20,15 @@ MAX_FRAMES = 4096  # of one video, whether they are listed or sampled
 
 _IMAGE_TYPES = ("image", "image_url")
 _VIDEO_TYPES = ("video", "video_url")
-_SIZE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+SIZE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _VIDEO_OPTIONS = (
-    *(*_SIZE_OPTIONS, "size", "total_pixels"),
+    *(*SIZE_OPTIONS, "size", "total_pixels"),
     *("do_sample_frames", "frames_indices", "total_num_frames", "duration"),
     *("fps", "sample_fps", "num_frames", "nframes", "min_frames", "max_frames"),
     *("video_start", "video_end"),  # qwen-vl-utils has these. They are read to be refused.
 )
-_PDF_OPTIONS = ("filename", "pages")
+# Every other key inside `video_url` or `file` is an option, so that a misspelt one is refused.
+_NOT_OPTIONS = ("url", "path", "file_data", "file_id", "detail", "format", "mime_type", "uuid")
 _BASE64_PDF = "JVBERi"  # "%PDF-"
 
 
@@ -41,12 +42,12 @@ def part_type(part: Mapping[str, Any], dialect: Dialect) -> Any:
             source_key = next((key for key in types if part.get(key)), None)
             if kind in types or ("type" not in part and source_key):
                 return source_key or types[0]
-    elif video_key := next((key for key in _VIDEO_TYPES if key in part), None):
+    elif video_key := next((key for key in _VIDEO_TYPES if part.get(key) is not None), None):
         return video_key
     elif kind not in _VIDEO_TYPES:
         from qwen_vl_utils import extract_vision_info  # It imports torch.
 
-        if extract_vision_info([{"content": [part]}]):
+        if extract_vision_info([{"content": [{k: part[k] for k in part if k != "video"}]}]):
             return "image_url" if "image_url" in part and "image" not in part else "image"
     return part.get("type", "text")
 
@@ -63,21 +64,24 @@ def parse_media(
     if detail not in (None, "auto", "low", "high", "original"):
         raise invalid(param, f"has the detail {excerpt(detail)}, which is not auto, low or high")
 
-    def options(names: tuple[str, ...], *places: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: place[n] for place in places for n in names if place.get(n) is not None}
+    def options(beside: tuple[str, ...]) -> dict[str, Any]:
+        given = {name: part.get(name) for name in beside}
+        if kind not in _IMAGE_TYPES:
+            given |= {name: v for name, v in inner.items() if name not in _NOT_OPTIONS}
+        return {name: value for name, value in given.items() if value is not None}
 
     def source(value: object, key: str = kind) -> Source:
         return _source(value, dialect, param, key)
 
     if kind in _IMAGE_TYPES:
-        return MediaPart("image", source(value), param, detail, options(_SIZE_OPTIONS, part))
+        return MediaPart("image", source(value), param, detail, options(SIZE_OPTIONS))
     if kind == "file":
         if is_stored_file(part):
             raise invalid(param, "has a file_id, but no files are stored here: send file.file_data")
         data = source(_with_url_header(inner.get("file_data")), "file.file_data")
-        settings = options((*_PDF_OPTIONS, *_SIZE_OPTIONS), part, inner)
+        settings = options(("pages", *SIZE_OPTIONS))
         return MediaPart("pdf", data, param, detail, settings)
-    settings = options(_VIDEO_OPTIONS, part, inner)
+    settings = options(_VIDEO_OPTIONS)
     if not isinstance(frames := inner.get("url", value), list | tuple):
         return MediaPart("video", source(value), param, detail, settings)
     if not 0 < len(frames) <= MAX_FRAMES:

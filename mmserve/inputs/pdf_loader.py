@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from mmserve.bounded_cache import BoundedCache
 from mmserve.config import VisionConfig
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.file_jobs import FileJobs, file_size
 from mmserve.inputs.image_cache import digest_of
+from mmserve.inputs.media_parts import SIZE_OPTIONS
 from mmserve.inputs.pending_media import PendingMedia
 from mmserve.request import RequestError, error_context, excerpt
 from mmserve.vision.decode import DecodedImage
@@ -22,6 +25,11 @@ PAGE_PIXELS = 2_000_000
 _MAX_ASPECT_RATIO = 200
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
 _MAX_RANGES_LENGTH = 4096
+_OWN_OPTIONS = ("pages", "filename")
+_MAX_MEASURED_PAGES, _MAX_MEASURED_FILES = 2**14, 256
+
+
+Pages = tuple[tuple[int, tuple[float, float]], ...]  # each one's index, and its size in points
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,8 @@ class Pdf:
 
     part: MediaPart
     file: bytes | str
-    pages: tuple[tuple[int, tuple[float, float]], ...]  # each one's index, and size in points
+    key: Hashable  # of the file, its page ranges and the cache salt
+    pages: Pages
 
 
 class PdfLoader:
@@ -41,28 +50,38 @@ class PdfLoader:
     ) -> None:
         self._config, self._preprocessor = config, preprocessor
         self._jobs, self._max_pages = jobs, max_pages
+        self.measured: BoundedCache[Pages] = BoundedCache(
+            _MAX_MEASURED_PAGES, _MAX_MEASURED_FILES, len
+        )
 
-    def open(self, part: MediaPart, ctx: PreprocessContext) -> Pdf:
+    def open(self, part: MediaPart, salt: bytes, ctx: PreprocessContext) -> Pdf:
         with error_context(f"{part.param}:", part.param):
             if not isinstance(file := part.source, bytes | str):
                 raise RequestError("file_data must be a PDF's bytes, path or URL")
+            for name in part.options:
+                if name not in (known := (*_OWN_OPTIONS, *SIZE_OPTIONS)):
+                    problem = f"a PDF has no option {excerpt(name)}; these are: {', '.join(known)}"
+                    raise RequestError(problem)
             ranges = _page_ranges(part.options.get("pages", "1-"))
-            with (
-                self._jobs.slot(file_size(file), ctx),
-                self._jobs.run("pdf_file.probe", file, ranges, self._max_pages, ctx=ctx) as pages,
-            ):
-                return Pdf(part, file, tuple(pages))
+            key = "pdf", digest_of(file), type(file), tuple(ranges), salt
+            if not (pages := self.measured.get(key)):
+                with (
+                    self._jobs.slot(file_size(file), ctx),
+                    self._jobs.run("pdf_file.probe", file, ranges, self._max_pages, ctx=ctx) as job,
+                ):
+                    self.measured.put(key, pages := tuple(job))
+            return Pdf(part, file, key, pages)
 
     def inspect(
         self, pdf: Pdf, options: dict[str, Any], salt: bytes, ctx: PreprocessContext
     ) -> PendingMedia:
         """The pages are cached together, as PDFium's own caches may let one affect the next."""
         part, preprocessor, low = pdf.part, self._preprocessor, pdf.part.low_detail
-        own = {n: value for n, value in part.options.items() if n not in ("pages", "filename")}
+        own = {n: value for n, value in part.options.items() if n not in _OWN_OPTIONS}
         with error_context(f"{part.param}:", part.param):
             options = options | preprocessor.check(own)
             plans = [preprocessor.plan(_pixel_size(size), options, low) for _, size in pdf.pages]
-        key = "pdf", digest_of(pdf.file), type(pdf.file), pdf.pages, repr(options), low, salt
+        key = pdf.key, repr(options), low
         if cached := self._jobs.cache.get(key):
             return PendingMedia.of_cached(cached)
 
@@ -74,13 +93,15 @@ class PdfLoader:
                 self._jobs.run("pdf_file.render", pdf.file, pages, ctx=ctx) as images,
             ):
                 decoded = (DecodedImage(image, ctx.check_cancelled) for image in images)
-                return [preprocessor.prepare(image, options, low) for image in decoded]
+                planned = zip(decoded, plans, strict=True)
+                return [preprocessor.prepare(image, plan, options, low) for image, plan in planned]
 
         num_tokens = sum(plan.min_tokens for plan in plans)
         return PendingMedia(
             num_tokens,
             num_tokens * self._config.bytes_per_token,
             lambda: self._jobs.load(key, prepare, file_size(pdf.file), salt, ctx),
+            needs_decoder=True,
         )
 
 

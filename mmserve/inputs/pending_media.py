@@ -4,6 +4,9 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from mmserve.request import MediaSpan
 from mmserve.vision.preprocess import PreparedImage
 
 
@@ -12,6 +15,7 @@ class PendingMedia:
     num_tokens: int  # A lower bound.
     num_bytes: int  # About what its resized pixels take.
     load: Callable[[], Sequence[PreparedImage]]  # One for each of its placeholders.
+    needs_decoder: bool = False  # True for a video or a PDF that is not cached.
 
     @classmethod
     def of_cached(cls, prepared: Sequence[PreparedImage]) -> "PendingMedia":
@@ -25,3 +29,8 @@ def salted(image: PreparedImage, salt: bytes) -> PreparedImage:
         return image
     spans = [replace(s, digest=hashlib.sha256(salt + s.digest).digest()) for s in image.spans]
     return replace(image, spans=spans)
+
+
+def without_pixels(span: MediaSpan) -> MediaSpan:
+    """For a prompt whose tokens are only counted."""
+    return replace(span, pixels=np.empty(0, np.uint8))

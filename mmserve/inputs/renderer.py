@@ -133,8 +133,8 @@ class ConversationRenderer:
         num_images = sum(len(media_in(message.content)) for message in messages)
         if (placed := sum(map(text.count, self._placeholders))) < num_images:
             raise _Dropped(
-                f"of {num_images} image(s) it placed {placed}; some templates take images only "
-                "from the user"
+                f"of {num_images} image(s) and video(s) it placed {placed}; some templates take "
+                "images only from the user"
             )
 
     def _render(

@@ -2,8 +2,8 @@
 
 from collections.abc import Generator, Hashable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from PIL import Image
 
@@ -14,7 +14,7 @@ from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.file_jobs import File, FileJobs, file_size
 from mmserve.inputs.image_cache import digest_of
 from mmserve.inputs.media_parts import MAX_FRAMES
-from mmserve.inputs.pending_media import PendingMedia
+from mmserve.inputs.pending_media import PendingMedia, without_pixels
 from mmserve.models.registry import vision_family
 from mmserve.request import RequestError, error_context
 from mmserve.vision.decode import DecodedImage
@@ -38,7 +38,7 @@ class VideoLoader:
         self, config: ModelConfig, images: Preprocessor, jobs: FileJobs, options: EngineOptions
     ) -> None:
         self._config, self._images, self._jobs = config, images, jobs
-        self._max_bytes = options.max_video_bytes
+        self._max_bytes, self._timeout = options.max_video_bytes, options.decode_timeout
         self._limits = VideoLimits(options.max_video_seconds, options.max_video_pixels)
 
     @cached_property
@@ -82,11 +82,13 @@ class VideoLoader:
 
         def prepare() -> list[PreparedImage]:
             with error_context(f"{part.param}:", part.param), closing(sample.frames):
-                return [preprocessor.prepare(plan, sample.frames)]
+                spans = preprocessor.spans(plan, sample.frames)
+                kept = list(spans if ctx.needs_pixels else map(without_pixels, spans))
+            return [replace(preprocessor.markup(plan), spans=kept)]
 
-        return PendingMedia(
-            plan.num_tokens, plan.num_bytes, lambda: self._jobs.load(key, prepare, size, salt, ctx)
-        )
+        key = key if ctx.needs_pixels else None
+        load = partial(self._jobs.load, key, prepare, size, salt, ctx)
+        return PendingMedia(plan.num_tokens, plan.num_bytes, load, needs_decoder=True)
 
     def _sample_file(self, file: File, options: VideoOptions, ctx: PreprocessContext) -> _Sample:
         if options.frames_indices or options.total_num_frames or options.duration:
@@ -96,8 +98,10 @@ class VideoLoader:
         with self._jobs.run("video_file.probe", file, self._limits, ctx=ctx) as results:
             (info,) = results
         indices: Sequence[int] = range(info.num_frames)
-        if options.do_sample_frames or options.fps or options.num_frames or options.max_frames:
+        if options.do_sample_frames or options.fps or options.num_frames:
             indices = self._preprocessor.sample(info, options)
+        elif options.max_frames:
+            indices = frame_list.kept_frames(info.num_frames, options)
         if len(indices) > MAX_FRAMES:
             raise RequestError(f"a video may give {MAX_FRAMES:,} frames, not {len(indices):,}")
 
@@ -111,8 +115,8 @@ class VideoLoader:
         self, frames: list[frame_list.Frame], options: VideoOptions, ctx: PreprocessContext
     ) -> _Sample:
         def decoded(places: Sequence[int]) -> Generator[DecodedImage, None, None]:
-            most = self._limits.max_pixels
-            return frame_list.decode_frames(frames, places, most, ctx.check_cancelled)
+            limits = self._limits.max_pixels, self._timeout
+            return frame_list.decode_frames(frames, places, *limits, ctx.check_cancelled)
 
         size, fps = next(decoded([0])).size, self._preprocessor.default_fps
         info, indices = frame_list.source_video(size, len(frames), options, fps)

@@ -45,7 +45,8 @@ class DecodePool:
                 process.send(piece)
             process.send(None)
             while (reply := process.receive()) is not None:
-                if is_reusable := isinstance(reply, RequestError):
+                if isinstance(reply, RequestError):
+                    is_reusable = True
                     raise reply
                 yield reply
             is_reusable = True
@@ -80,13 +81,17 @@ class DecodePool:
 
     def _explain(self, exit_code: int) -> Exception:
         if exit_code == 128 + signal.SIGPROF:
-            return RequestError(
-                f"decoding it took over {self._timeout:g} seconds of processor time "
-                "(decode_timeout); send a shorter or smaller file"
-            )
+            return decoding_too_slow(self._timeout)
         if exit_code > 128 or exit_code < 0:
             return RequestError("the decoder crashed on it; the file may be damaged")
         return EngineError("the media decoder failed; the log has the cause")
+
+
+def decoding_too_slow(timeout: float) -> RequestError:
+    return RequestError(
+        f"decoding it took over {timeout:g} seconds of processor time (decode_timeout); ask for "
+        "fewer frames or pages, or send a smaller file"
+    )
 
 
 class _Process:

@@ -13,7 +13,7 @@ from mmserve.config import VisionConfig
 from mmserve.request import MediaSpan
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.native_resolution import NativeResolutionPreprocessor
-from mmserve.vision.preprocess import PreparedImage, frames_span, positive_int, size_option
+from mmserve.vision.preprocess import PreparedImage, frames_span
 from mmserve.vision.resize import Resize, resample_filter, resize
 from mmserve.vision.video import VideoPlan
 from mmserve.vision.video_options import VideoOptions
@@ -61,12 +61,12 @@ class FramePairs:
         num_pairs = math.ceil(len(indices) / self._pair)
         sizes = dict(options.sizes)
         bounds = {edge: self._processor.size[edge] for edge in ("shortest_edge", "longest_edge")}
-        bounds |= size_option(sizes, tuple(bounds))
+        bounds |= sizes.pop("size", {})
         bounds["shortest_edge"] = min(bounds.values())
-        total = positive_int("total_pixels", sizes.pop("total_pixels", 2**52))
+        total = sizes.pop("total_pixels", 2**52)
         # They are checked apart, since a request's max_pixels may be below the server's minimum.
         each = self._images.check({"min_pixels": sizes.pop("min_pixels", None)})
-        each |= self._images.check(sizes | {"size": None})
+        each |= self._images.check(sizes)
         # As in qwen-vl-utils, a pair counts once in total_pixels.
         each["max_pixels"] = min(each.get("max_pixels", total), max(1, total // num_pairs))
         width, height = self._frame_size(info, num_pairs, bounds, each, low)
@@ -88,16 +88,14 @@ class FramePairs:
         step = self._images.plan(info.size, options, low).resize
         return step.width, step.height
 
-    def prepare(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> PreparedImage:
-        pairs = enumerate(self._spans(plan, frames))
-        spans = [replace(span, time=self._time(plan, number)) for number, span in pairs]
-        return PreparedImage(_PAD * len(spans), spans)
+    def markup(self, plan: VideoPlan) -> PreparedImage:
+        return PreparedImage(_PAD * math.ceil(len(plan.indices) / self._pair), [])
 
-    def _spans(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> Iterator[MediaSpan]:
+    def spans(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> Iterator[MediaSpan]:
         resized = (resize(frame, plan.resize) for frame in frames)
-        while pair := list(islice(resized, self._pair)):
-            pair += pair[-1:] * (self._pair - len(pair))
-            yield replace(frames_span(pair, self._config), modality="video")
+        for number, pair in enumerate(iter(lambda: list(islice(resized, self._pair)), [])):
+            span = frames_span(pair + pair[-1:] * (self._pair - len(pair)), self._config)
+            yield replace(span, modality="video", time=self._time(plan, number))
 
     def _time(self, plan: VideoPlan, number: int) -> int:
         if not (per_second := self._config.time_positions_per_second):
@@ -146,8 +144,11 @@ class TimestampedFramePairs(FramePairs):
         fits = width * height <= min(each["max_pixels"], self._images.max_pixels)
         return (width, height) if fits else by_share
 
-    def prepare(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> PreparedImage:
+    def markup(self, plan: VideoPlan) -> PreparedImage:
         times = [index / plan.info.fps for index in plan.indices]
         pairs = (times[first : first + self._pair] for first in range(0, len(times), self._pair))
         markup = (f"<{(pair[0] + pair[-1]) / 2:.1f} seconds>{_START}{_PAD}{_END}" for pair in pairs)
-        return PreparedImage("".join(markup), list(self._spans(plan, frames)), (_START, _END))
+        return PreparedImage("".join(markup), [], (_START, _END))
+
+    def _time(self, plan: VideoPlan, number: int) -> int:
+        return 0  # Each pair is placed as an image is.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import VisionConfig
+from mmserve.request import MediaSpan
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import PreparedImage, image_span, known_options, size_option
 from mmserve.vision.resize import Resize, resample_filter, resize, resize_tensor
@@ -65,10 +66,11 @@ class FrameTiles:
         step, count = Resize(width, height, self._filter), len(indices)
         return VideoPlan(info, indices, step, count * tile_tokens, count * 3 * self._tile**2)
 
-    def prepare(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> PreparedImage:
-        spans = []
+    def markup(self, plan: VideoPlan) -> PreparedImage:
+        times = [index / plan.info.fps for index in plan.indices]
+        return PreparedImage(self._markup(times, timedelta(seconds=int(plan.info.seconds))), [])
+
+    def spans(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> Iterator[MediaSpan]:
         for frame in frames:
             tile = resize_tensor(resize(frame, plan.resize), self._tile, self._tile, self._filter)
-            spans.append(replace(image_span(tile, self._config), modality="video"))
-        times = [index / plan.info.fps for index in plan.indices]
-        return PreparedImage(self._markup(times, timedelta(seconds=int(plan.info.seconds))), spans)
+            yield replace(image_span(tile, self._config), modality="video")

@@ -105,7 +105,11 @@ def _unquote(url: str, start: int) -> Iterator[bytes]:
         end = start + _URL_PIECE_LENGTH
         if (escape := url.find("%", end - 2, end)) >= 0:
             end = escape
-        yield unquote_to_bytes(url[start:end])
+        try:
+            piece = unquote_to_bytes(url[start:end])
+        except UnicodeEncodeError:
+            raise RequestError("the data URL holds a lone surrogate, which is not text") from None
+        yield piece
         start = end
 
 

@@ -96,6 +96,8 @@ class NativeResolutionPreprocessor:
             step = Resize(columns, rows, self._filter)
         return ImagePlan(step, rows * columns // side**2)
 
-    def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
-        pixels = resize(image, self.plan(image.size, options, low).resize)
+    def prepare(
+        self, image: DecodedImage, plan: ImagePlan, options: dict[str, Any], low: bool
+    ) -> PreparedImage:
+        pixels = resize(image, plan.resize)
         return PreparedImage(self.image_token, [image_span(pixels, self._config)])

@@ -1,6 +1,7 @@
 """Reads a client's PDF with PDFium. It runs only in a DecodePool's process."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import IO
 
@@ -10,7 +11,8 @@ from pypdfium2 import raw
 
 from mmserve.request import RequestError
 
-_HEAD_BYTES, _TAIL_BYTES = 1024, 2**16  # Other programs may add bytes before and after a PDF.
+_HEAD_BYTES, _TAIL_BYTES = 1024, 2**20  # Other programs may add bytes before and after a PDF.
+_OBJECT = re.compile(rb"[0-9] [0-9] obj")
 _WHITE = 255, 255, 255, 255
 
 
@@ -59,11 +61,13 @@ def _open(file: IO[bytes]) -> pdfium.PdfDocument:
     # PDFium would repair a file that is cut short, and draw what is missing as blank pages.
     file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
     _, end, rest = file.read().rpartition(b"%%EOF")
-    if not end or b" obj" in rest:
+    if not end or _OBJECT.search(rest):
         raise RequestError("the file is damaged or cut short (its end is missing)")
     try:
         return pdfium.PdfDocument(file)
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise RequestError("the PDF is locked; send a copy without its password") from error
+        if error.err_code == raw.FPDF_ERR_SUCCESS:
+            raise RequestError("the PDF has no pages") from error
         raise

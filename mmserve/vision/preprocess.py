@@ -56,7 +56,9 @@ class Preprocessor(Protocol):
     def plan(self, size: tuple[int, int], options: dict[str, Any], low: bool) -> ImagePlan:
         """`size` is the width and height. `low` is OpenAI's low detail."""
 
-    def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
+    def prepare(
+        self, image: DecodedImage, plan: ImagePlan, options: dict[str, Any], low: bool
+    ) -> PreparedImage:
         """Closes the image as soon as it can, to free its memory."""
 
 
@@ -79,7 +81,9 @@ def frames_span(frames: Sequence[Tensor], config: VisionConfig) -> MediaSpan:
 
 def known_options(options: object, names: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(options, Mapping):
-        raise RequestError(f"expected an object with {' or '.join(names)}, not {excerpt(options)}")
+        raise RequestError(
+            f"expected an object with {names[0]} or the like, not {excerpt(options)}"
+        )
     for name, value in options.items():
         if value is not None and name not in names:
             known = ", ".join(names)

@@ -67,8 +67,10 @@ class TilePreprocessor:
     def _is_split(self, options: dict[str, Any], low: bool) -> bool:
         return bool(self._splits and options.get("do_image_splitting", True) and not low)
 
-    def prepare(self, image: DecodedImage, options: dict[str, Any], low: bool) -> PreparedImage:
-        step, tile = self.plan(image.size, options, low).resize, self._tile
+    def prepare(
+        self, image: DecodedImage, plan: ImagePlan, options: dict[str, Any], low: bool
+    ) -> PreparedImage:
+        step, tile = plan.resize, self._tile
         pixels, rows, columns, tiles = resize(image, step), 0, 0, []
         if self._is_split(options, low) and max(step.height, step.width) > tile:
             rows, columns = self._tile_grid(step.height, step.width)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from mmserve.request import MediaSpan
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import PreparedImage
 from mmserve.vision.resize import Resize
@@ -35,5 +36,8 @@ class VideoPreprocessor(Protocol):
     ) -> VideoPlan:
         """`low` is OpenAI's low detail."""
 
-    def prepare(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> PreparedImage:
+    def markup(self, plan: VideoPlan) -> PreparedImage:
+        """What stands for the video in the prompt, without its spans."""
+
+    def spans(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> Iterator[MediaSpan]:
         """Takes one frame at a time, so that only resized ones stay in memory."""

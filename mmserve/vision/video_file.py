@@ -2,13 +2,10 @@
 
 import os
 import struct
-from array import array
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from fractions import Fraction
-from itertools import chain
 from typing import IO
 
 import av
@@ -20,6 +17,7 @@ from av.video.frame import PictureType
 from PIL import Image
 
 from mmserve.request import RequestError
+from mmserve.vision.frame_index import FrameIndex
 from mmserve.vision.video_timeline import Timeline, VideoInfo, VideoLimits
 
 # By FFmpeg's name for the decoder. The others are little used, and so little tested.
@@ -48,115 +46,129 @@ _CORRECTIONS = {
     (-1, 0, 0, -1): [("hflip", ""), ("vflip", "")],
 }
 
+_NumberedPacket = tuple[int, "av.Packet[av.VideoStream] | None"]
+
 
 def probe(file: IO[bytes], limits: VideoLimits) -> Iterator[VideoInfo]:
     """Reads every packet, since headers miscount, and decodes one frame for its orientation."""
     video = _Video(file, limits)
-    (first,) = video.frames([0])
-    yield VideoInfo((first.width, first.height), video.timeline.num_frames, video.timeline.fps)
+    first = next(video.frames([0]))
+    size = _to_image(first, _corrections(first)).size
+    yield VideoInfo(size, video.timeline.num_frames, video.timeline.fps)
 
 
 def decode(file: IO[bytes], limits: VideoLimits, indices: Sequence[int]) -> Iterator[Image.Image]:
     """Upright RGB frames, for ascending indices into what `probe` described."""
     video = _Video(file, limits)
-    for frame in video.frames([video.timeline.stored_frame(index) for index in indices]):
-        yield frame.to_image(threads=1)  # type: ignore[no-untyped-call]
+    frames = video.frames([0, *map(video.timeline.stored_frame, indices)])
+    corrections = _corrections(next(frames))  # Some files state them only for the first frame.
+    for frame in frames:
+        yield _to_image(frame, corrections)
 
 
 class _Video:
-    """Frames are numbered in the order they are shown, and packets in the order they are stored."""
+    """A packet is given its frame's number as `pts`, which the decoder copies to that frame."""
 
     def __init__(self, file: IO[bytes], limits: VideoLimits) -> None:
         self._file, self._limits = file, limits
         self._format = _container_format(file)
         # This bounds a stream that is larger than its header says. FFmpeg counts its padding too.
         self._max_buffer_pixels = str(min(2 * limits.max_pixels + 2**20, 2**31 - 1))
-        times, packet_numbers = array("d"), array("q")  # for each frame that is shown
-        keyframes: list[tuple[float, int]] = []  # each one's time and packet number
-        last = (-np.inf, 0.0)  # the last frame's time and duration
+        self._index = index = FrameIndex()
         with _refuse_matroska_errors(), self._open() as (container, stream):
             self._check_header(container, stream)
             stated_fps, unit = float(stream.average_rate or 0), float(stream.time_base or 0)
-            for number, packet in enumerate(_packets(container, stream)):
+            has_b_frames = stream.codec_context.has_b_frames
+            for packet in _packets(container, stream):
                 time = unit * ((packet.dts or 0) if packet.pts is None else packet.pts)
-                if packet.is_keyframe:
-                    keyframes.append((time, number))
-                # An edit list discards packets, and a player skips those before the first keyframe.
-                if not packet.is_discard and keyframes and time >= keyframes[0][0]:
-                    times.append(time)
-                    packet_numbers.append(number)
-                    last = max(last, (time, unit * (packet.duration or 0)))
-                    limits.check_seconds(time - times[0])
-        if not times:
+                index.add(
+                    time, unit * (packet.duration or 0), packet.is_keyframe, packet.is_discard
+                )
+                if index.times:
+                    limits.check_seconds(index.times[-1] - index.times[0])
+        if not index.times:
             raise _damaged("it has no frames")
-        order = np.argsort(times, kind="stable")
-        self.timeline = Timeline(array("d", sorted(times)), last[1], stated_fps)
+        index.finish()
+        # A copy from AVI or from a raw stream has its B-frames' times in the order of storage.
+        self._has_true_times = not (has_b_frames and index.is_stored_in_order)
+        self.timeline = Timeline(sorted(index.times), index.last_duration, stated_fps)
         limits.check_seconds(self.timeline.num_frames / self.timeline.fps)
-        self._packet_of = np.asarray(packet_numbers)[order]  # by frame
-        self._frame_of = np.full(number + 1, -1)  # by packet; -1 if it is not shown
-        self._frame_of[self._packet_of] = np.arange(len(order))
-        self._is_stored_in_order = bool((np.diff(order) > 0).all())
-        self._first_keyframe = keyframes[0][1]
-        self._keyframes = [number for _, number in keyframes if self._frame_of[number] >= 0]
 
     def frames(self, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
+        """Skipping relies on the file's times and keyframes. If they mislead, all is decoded."""
         wanted = deque(numbers)
-        # Some streams mark keyframes that decoding cannot start from. They are decoded whole.
-        with suppress(av.FFmpegError, RequestError):
-            yield from self._decode(wanted, skips=True)
-        if wanted:
-            yield from self._decode(wanted, skips=False)
+        if self._has_true_times:
+            with suppress(av.FFmpegError, RequestError):
+                for number, frame in self._decode_skipping(wanted):
+                    yield from self._if_wanted(number, frame, wanted)
+                    if not wanted:
+                        return
+        for number, frame in self._decode_all():
+            yield from self._if_wanted(number, frame, wanted)
 
-    def _decode(self, wanted: deque[int], skips: bool) -> Iterator[av.VideoFrame]:
-        """Removes each frame from `wanted` as it is yielded."""
-        for frame in self._decoded_frames(wanted, skips):
-            if frame.is_corrupt:
-                raise _damaged("a frame cannot be decoded")
-            self._limits.check_size(frame.width, frame.height)
-            # A VP8 packet may hold no frame of its own, and then the next frame stands for it.
-            while wanted[0] <= (frame.pts or 0):
-                yield _upright(frame)
-                wanted.popleft()
-                if not wanted:
-                    return
-        raise _damaged("frames are missing")
+    def _if_wanted(
+        self, number: int, frame: av.VideoFrame, wanted: deque[int]
+    ) -> Iterator[av.VideoFrame]:
+        """A frame also stands for any wanted ones before it that the decoder had no picture for."""
+        if frame.is_corrupt:
+            raise _damaged("a frame cannot be decoded")
+        self._limits.check_size(frame.width, frame.height)
+        while wanted and wanted[0] <= number:
+            yield frame
+            wanted.popleft()
 
-    def _decoded_frames(self, wanted: deque[int], skips: bool) -> Iterator[av.VideoFrame]:
-        """Each has its number as `pts`. With `skips`, groups with no wanted frame are left out."""
+    def _decode_skipping(self, wanted: deque[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Goes on to the keyframe before the next wanted frame whenever it can."""
+        index, start, expected, has_skipped = self._index, 0, 0, False
+        with self._open_decoder() as (codec, packets):
+            for number, packet in packets:
+                if packet is not None:
+                    if number < (keyframe := index.keyframe_before(wanted[0])):
+                        codec.flush_buffers()
+                        start = expected = index.frame_in(keyframe)
+                        has_skipped = True
+                        continue
+                    if 0 <= index.frame_in(number) < start:  # It needs the skipped group.
+                        continue
+                for frame in _shown(codec.decode(packet)):
+                    if frame.pts != expected or (has_skipped and frame.pict_type != PictureType.I):
+                        raise _damaged("its frames are out of order")
+                    yield expected, frame
+                    expected, has_skipped = expected + 1, False
+
+    def _decode_all(self) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Numbers the frames as they come out, which is what transformers does."""
+        index, count = self._index, 0
+        with self._open_decoder() as (codec, packets):
+            for number, packet in packets:
+                with suppress(av.FFmpegError) if index.is_leading(number) else nullcontext():
+                    for frame in _shown(codec.decode(packet)):
+                        yield count, frame
+                        count += 1
+            # In VP8 and MPEG-4 Part 2, a packet may hold no frame of its own.
+            may_lack = len(index.times) if codec.name in ("vp8", "mpeg4") else index.num_leading
+        if not count or len(index.times) - count > may_lack:
+            raise _damaged("frames are missing")
+        yield len(index.times), frame
+
+    @contextmanager
+    def _open_decoder(self) -> Iterator[tuple[av.VideoCodecContext, Iterator[_NumberedPacket]]]:
+        """Gives the packets from the first keyframe on, and then None, which ends decoding."""
+
+        def packets() -> Iterator[_NumberedPacket]:
+            for number, packet in enumerate(_packets(container, stream)):
+                if number >= self._index.first_keyframe:
+                    packet.pts = self._index.frame_in(number)
+                    yield number, packet
+            yield number, None
+
         with self._open() as (container, stream):
             codec = stream.codec_context
             codec.thread_count, codec.options = 1, {"max_pixels": self._max_buffer_pixels}
             # H.264's decoder marks damaged frames, and would "explode" on some that play well.
             if codec.name != "h264":
                 codec.options["err_detect"] = "explode"
-            start = expected = 0  # the frame that decoding started from, and the next one
-            for number, packet in enumerate(chain(_packets(container, stream), [None])):
-                if packet is not None:
-                    packet.pts = int(self._frame_of[number])
-                    if skips and number < (keyframe := self._keyframe_before(wanted[0])):
-                        start = expected = int(self._frame_of[keyframe])
-                        continue
-                    # These refer to frames that are not in the file, or that were skipped.
-                    if number < self._first_keyframe or 0 <= packet.pts < start:
-                        continue
-                    if start and packet.pts == start:
-                        codec.flush_buffers()
-                for frame in codec.decode(packet):
-                    if frame.pts is None or frame.pts < 0:
-                        continue
-                    if start and expected == start and frame.pict_type != PictureType.I:
-                        raise _damaged("a keyframe is missing")
-                    if codec.has_b_frames and self._is_stored_in_order:  # Its times are wrong.
-                        frame.pts = expected
-                    if frame.pts != expected and codec.name in ("h264", "hevc"):
-                        raise _damaged("frames are missing")
-                    expected = frame.pts + 1
-                    yield frame
-
-    def _keyframe_before(self, frame: int) -> int:
-        """The number of the packet that decoding must start from."""
-        count = bisect_right(self._keyframes, frame, key=lambda number: self._frame_of[number])
-        return self._keyframes[count - 1] if count else 0
+            yield codec, packets()
 
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -217,20 +229,34 @@ def _packets(
             yield packet
 
 
-def _upright(frame: av.VideoFrame) -> av.VideoFrame:
-    """It is turned before it becomes RGB, since rows and columns of chroma are scaled unlike."""
+def _shown(frames: list[av.VideoFrame]) -> list[av.VideoFrame]:
+    return [frame for frame in frames if frame.pts is not None and frame.pts >= 0]
+
+
+def _corrections(frame: av.VideoFrame) -> list[tuple[str, str]]:
     if not (matrix := frame.side_data.get("DISPLAYMATRIX")):
-        return frame
+        return []
     a, b, _, c, d = struct.unpack_from("5i", matrix)
     nearest = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)  # at a right angle
-    if not (steps := _CORRECTIONS.get(tuple(np.sign(nearest).tolist()))):
-        return frame
-    graph = av.filter.Graph()
-    graph.threads = 1
-    source = graph.add_buffer(None, frame.width, frame.height, frame.format, time_base=Fraction(1))
-    graph.link_nodes(source, *(graph.add(*step) for step in steps), graph.add("buffersink"))
-    graph.vpush(frame)
-    return graph.vpull()
+    return _CORRECTIONS.get(tuple(np.sign(nearest).tolist()), [])
+
+
+def _to_image(frame: av.VideoFrame, corrections: list[tuple[str, str]]) -> Image.Image:
+    """It is turned first, because conversion to RGB treats rows and columns differently."""
+    if corrections:
+        graph = av.filter.Graph()
+        graph.threads = 1
+        size = frame.width, frame.height
+        source = graph.add_buffer(None, *size, frame.format, time_base=Fraction(1))
+        filters = [graph.add(*correction) for correction in corrections]
+        graph.link_nodes(source, *filters, graph.add("buffersink"))
+        graph.vpush(frame)
+        frame = graph.vpull()
+    try:
+        image: Image.Image = frame.to_image(threads=1)  # type: ignore[no-untyped-call]
+    except av.FFmpegError as error:
+        raise RequestError("the video's colour space cannot be converted to RGB") from error
+    return image
 
 
 def _damaged(cause: str) -> RequestError:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmserve.request import RequestError, excerpt
-from mmserve.vision.preprocess import known_options, positive_int
+from mmserve.vision.preprocess import positive_int, size_option
 
 # Of mm_processor_kwargs, these are for videos alone. The others are for images.
 _VIDEO_ONLY = (
-    *("fps", "num_frames", "min_frames", "max_frames", "total_pixels"),
+    *("fps", "num_frames", "nframes", "min_frames", "max_frames", "total_pixels"),
     *("do_sample_frames", "videos_kwargs"),
 )
 _FOR_BOTH = ("min_pixels", "max_pixels", "size")
@@ -27,23 +27,25 @@ _UNSET = -1  # as vLLM writes it
 class VideoOptions:
     """None leaves a choice to the model."""
 
-    fps: float | None = None  # frames to keep for each second, or a list of frames' own rate
+    fps: float | None = None  # frames to keep for each second
     num_frames: int | None = None  # beside `fps`, the most to keep
     min_frames: int | None = None
     max_frames: int | None = None
     do_sample_frames: bool = True
-    # Where a list of frames came from: their indices in a video of this length.
+    # Where a list of frames came from: their indices in a video of this rate and length.
+    source_fps: float | None = None  # the latest `fps`, which a count does not replace
     frames_indices: tuple[int, ...] | None = None
     total_num_frames: int | None = None
     duration: float | None = None
-    sizes: dict[str, Any] = field(default_factory=dict)  # The model's preprocessor checks these.
+    sizes: dict[str, Any] = field(default_factory=dict)  # A model may take only some of these.
 
     def overridden(self, options: object) -> "VideoOptions":
         """A rate or a count replaces both."""
         given = _checked(options)
         sizes = {name: given.pop(name) for name in _SIZES if name in given}
         kept = replace(self, fps=None, num_frames=None) if given.keys() & _RATE else self
-        return replace(kept, **given, sizes=self.sizes | sizes)
+        source_fps = given.get("fps", self.source_fps)
+        return replace(kept, **given, source_fps=source_fps, sizes=self.sizes | sizes)
 
     def with_processor_kwargs(self, options: Mapping[str, Any]) -> "VideoOptions":
         shared = {n: value for n, value in options.items() if n in (*_VIDEO_ONLY, *_FOR_BOTH)}
@@ -59,14 +61,23 @@ def without_video_options(mm_processor_kwargs: Any) -> Any:
 
 
 def _checked(options: object) -> dict[str, Any]:
-    if isinstance(options, Mapping):
-        options = {_SYNONYMS.get(n, n): value for n, value in options.items() if n not in _IGNORED}
-    given = known_options(options, _NAMES)
+    if not isinstance(options, Mapping):
+        raise RequestError(f"expected an object, not {excerpt(options)}")
+    given: dict[Any, Any] = {
+        _SYNONYMS.get(n, n): v for n, v in options.items() if v is not None and n not in _IGNORED
+    }
+    for name in given:
+        if name not in _NAMES:
+            raise RequestError(
+                f"a video has no option {excerpt(name)}; these are: {', '.join(_NAMES)}"
+            )
     if isinstance(rates := given.get("fps"), list) and len(rates) == 1:  # as qwen-vl-utils gives it
         given["fps"] = rates[0]
     given = {n: value for n, value in given.items() if not (n in _RATE and value == _UNSET)}
     for name, value in given.items():
-        if name in _COUNTS:
+        if name == "size":
+            given[name] = size_option(given, ("shortest_edge", "longest_edge"))
+        elif name in (*_COUNTS, *_SIZES):
             given[name] = positive_int(name, value)
         elif name in ("fps", "duration"):
             given[name] = _positive_number(name, value)

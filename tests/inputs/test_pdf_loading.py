@@ -60,6 +60,13 @@ def test_a_page_looks_as_pypdfium2_draws_it():
     assert differs[150:].any() and differs[110:140].any()
 
 
+def test_a_page_is_sized_once(prompts):
+    exact = {"min_pixels": 40_000, "max_pixels": 40_000}
+    image = {"type": "image", "image": photo("cat", (1189, 1682)), **exact}
+    page, alike = prompts.chat([user_turn(pdf_part(PDF, pages=1, **exact), image)]).images
+    assert page.grid == alike.grid
+
+
 def test_a_turned_page_is_upright(prompts):
     turned = pdf_bytes(PAGES[:1], rotate=90)
     assert digests(prompts, pdf_part(turned)) == digests(prompts, pdf_part(PDF, pages=1))
@@ -84,7 +91,9 @@ def test_every_way_to_send_it_gives_the_same_pages(prompts, tmp_path):
     expected = digests(prompts, pdf_part(PDF))
     bare = media_url(PDF, "pdf").partition(",")[2]
     assert digests(prompts, {"type": "file", "file": {"file_data": bare}}) == expected
-    assert digests(prompts, pdf_part(b"Mail header\r\n" + PDF + bytes(3000))) == expected
+    assert (
+        digests(prompts, pdf_part(b"Mail header\r\n" + PDF + b"var obj" + bytes(10**5))) == expected
+    )
     (tmp_path / "a.pdf").write_bytes(PDF)
     part = {"type": "file", "file": {"file_data": tmp_path / "a.pdf"}}
     from_disk = prompts.chat(load_media(prompts.parse([user_turn(part)], "qwen")))
@@ -94,7 +103,7 @@ def test_every_way_to_send_it_gives_the_same_pages(prompts, tmp_path):
 def test_a_second_question_draws_nothing(prompts, monkeypatch):
     expected, jobs, run = digests(prompts, pdf_part(PDF)), [], DecodePool.run
     monkeypatch.setattr(DecodePool, "run", lambda *a, **k: jobs.append(a[1]) or run(*a, **k))
-    assert digests(prompts, "again", pdf_part(PDF)) == expected and jobs == ["pdf_file.probe"]
+    assert digests(prompts, "again", pdf_part(PDF)) == expected and not jobs
 
 
 def test_a_long_pdf_needs_a_range(prompts):
@@ -119,6 +128,8 @@ def test_a_long_pdf_needs_a_range(prompts):
         ("aspect ratio", pdf_part(pdf_bytes(size=(3, 9000)))),
         ("page 5, but the PDF has 4", pdf_part(PDF, pages="2-5")),
         *(("pages must be", pdf_part(PDF, pages=bad)) for bad in ("0", "3-2", "", "a", [1], True)),
+        ("no option 'page'", pdf_part(PDF, page=1)),
+        ("no pages", pdf_part(pdf_bytes([]))),
         ("file_id", {"type": "file", "file": {"file_id": "file-1"}}),
         ("file.file_data", {"type": "file", "file": "a.pdf"}),
     ],

@@ -2,14 +2,18 @@
 
 import base64
 import functools
+import math
+from contextlib import closing
 
 import pytest
 from PIL import Image
 from transformers import AutoProcessor
 
-from mmserve import RequestError, SamplingParams
+from mmserve import ConfigError, RequestError, SamplingParams
 from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
+from mmserve.inputs.budget import Budget, SizeClass
+from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.local_media import load_media
 from mmserve.models.model_config import load_model_config
 from mmserve.request import EngineInfo
@@ -70,6 +74,10 @@ def test_a_list_may_say_where_its_frames_came_from(builder):
     ):
         assert prompt(prompts, listed(frames), media_io_kwargs={"video": origin}) == expected
     assert prompt(prompts, listed(FRAMES, num_frames=4)) == expected
+    assert prompt(prompts, listed(frames, fps=2, duration=4)) == expected
+    # A count leaves the list's own rate as it is.
+    at_30 = {"video": {"fps": 30, "frames_indices": list(range(0, 120, 15))}}
+    assert prompt(prompts, listed(FRAMES, num_frames=4), media_io_kwargs=at_30) == expected
 
 
 def test_each_peers_way_to_set_the_rate(builder, checkpoint):
@@ -179,8 +187,47 @@ def test_positions_past_the_context_are_refused(builder):
         make_request(sparse, SamplingParams(max_tokens=500), prompts._config, info)
 
 
+def test_without_sampling_every_frame_is_kept_up_to_max_frames(builder):
+    part = video_part(lossless_clip(FRAMES, fps=30), do_sample_frames=False)
+    assert len(prompt(builder(), part)[1]) == 4
+    assert len(prompt(builder(), part, video_config={"max_frames": 6})[1]) == 3
+
+
+def test_counting_tokens_keeps_no_pixels_and_spoils_no_cache(builder):
+    prompts, messages = builder(), [user_turn(video_part(CLIP, max_frames=6))]
+    counted = prompts.chat(messages, ctx=PreprocessContext(needs_pixels=False))
+    assert not any(span.pixels.size for span in counted.images)
+    real = prompts.chat(messages)
+    assert summary(real) == summary(counted) and all(span.pixels.size for span in real.images)
+
+
+def test_a_video_leaves_the_budget_of_images_alone(builder):
+    budget = Budget(SizeClass(math.inf, capacity=1))
+    with closing(budget.reserve(1)):
+        ctx = PreprocessContext(pixel_budget=budget)
+        assert prompt(builder(), video_part(CLIP), cache_salt="new", ctx=ctx)
+        ctx.release_pixels()
+
+
+def test_a_list_of_frames_has_the_decoders_time_limit(builder):
+    with pytest.raises(RequestError, match="decode_timeout"):
+        prompt(builder(decode_timeout=0.001), listed(FRAMES * 100))
+
+
+def test_a_bad_default_stops_the_start(builder):
+    with pytest.raises(ConfigError, match="total_pixels must be"):
+        PromptBuilder(builder()._config, mm_processor_kwargs={"total_pixels": -5})
+
+
+def test_a_null_video_key_does_not_make_a_part_a_video(builder):
+    parts = {"image": FRAMES[0], "video_url": None}, {"text": "hi", "video": None}
+    assert [part.modality for part in builder().parse([user_turn(*parts)], "qwen").media] == [
+        "image"
+    ]
+
+
 def test_a_video_that_cannot_fit_is_refused_before_it_is_decoded(builder, monkeypatch):
-    monkeypatch.setattr(type(builder()._media._jobs), "load", None)
+    monkeypatch.setattr(type(builder()._media._jobs), "load", lambda *_: pytest.fail("decoded"))
     with pytest.raises(RequestError, match=r"maximum context length.*num_frames"):
         prompt(builder(), video_part(CLIP, max_frames=7), max_prompt_tokens=35)
 
@@ -214,6 +261,8 @@ def test_limits_are_exact_and_named(builder, setting, most, parts):
         ("fps must be", video_part(CLIP, fps=-2), {}),
         ("max_pixels must be", video_part(CLIP, max_pixels=0), {}),
         ("no option 'video_end'", video_part(CLIP, video_end=2), {}),
+        ("no option 'max_frame'", video_part(CLIP, max_frame=2), {}),
+        ("surrogate", {"type": "video_url", "video_url": "data:video/mp4,\ud800"}, {}),
         ("1 entries for 8", listed(FRAMES), {"video_config": {"frames_indices": [0]}}),
         ("for a list of frames", video_part(CLIP), {"video_config": {"duration": 3}}),
         ("belongs in a video_url", {"type": "image", "image": CLIP}, {}),

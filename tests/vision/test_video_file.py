@@ -89,14 +89,14 @@ def test_skipping_to_a_keyframe_gives_the_frames_of_playing_it_all(codec, option
 
 
 def test_groups_without_a_wanted_frame_are_not_decoded(monkeypatch):
-    decoded, original = [], video_file._Video._decoded_frames
+    decoded, original = [], video_file._Video._decode_skipping
 
     def counted(*arguments):
-        for frame in original(*arguments):
-            decoded.append(frame.pts)
-            yield frame
+        for number, frame in original(*arguments):
+            decoded.append(number)
+            yield number, frame
 
-    monkeypatch.setattr(video_file._Video, "_decoded_frames", counted)
+    monkeypatch.setattr(video_file._Video, "_decode_skipping", counted)
     read(clip_bytes(pan(60), options={"x264-params": "keyint=10:scenecut=0"}), [1, 52])
     assert 52 in decoded and not any(10 <= number < 50 for number in decoded)
 
@@ -170,6 +170,22 @@ def test_frames_before_the_first_keyframe_are_skipped_as_a_player_skips_them(cod
     options = {"g": "10", "keyint_min": "10", "bf": "0"}
     data = clip_bytes(FRAMES, container="matroska", codec=codec, options=options)
     assert read(remuxed(data, "matroska", first_packet=4))[1] == played(data)[10:]
+
+
+def test_joined_videos_whose_times_overlap():
+    """A muxer then gives the second one's first frames almost the same time, in stored order."""
+    options = {"x264-params": "keyint=15:scenecut=0:b-adapt=0:bframes=3"}
+    data, file = clip_bytes(FRAMES, options=options), io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", "mp4") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(packet for packet in source.demux(video=0) if packet.size):
+            if 15 <= number < 20:
+                packet.pts = packet.dts = round(1.35 / packet.time_base) + number
+            packet.stream = stream
+            output.mux(packet)
+    info, frames = read(file.getvalue())
+    order = [played(data).index(frame) for frame in frames]
+    assert info.seconds == 3 and order == sorted(order) and (order[0], order[-1]) == (0, 29)
 
 
 def test_b_frames_whose_times_are_in_the_order_of_storage():
