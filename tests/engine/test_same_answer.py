@@ -115,7 +115,7 @@ def test_smolvlm(tmp_path, monkeypatch):
     assert tight.engine.stats.num_preemptions
 
     # The tower knows nothing of drafts, so the engines below share the picture's features.
-    features = plain.model.tower.encode(*requests[0].prompt.images)
+    features = plain.engine.runner.image_embeddings[requests[0].prompt.images[0].digest]
     monkeypatch.setattr(Tower, "encode", lambda tower, span: features.clone())
     useless = write_random_head(plain.model.config.path, tmp_path)
     for draft, shape in [("auto", CHAIN), ("auto", TREE), ("ngram", CHAIN), (useless, CHAIN)]:
