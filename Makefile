@@ -19,10 +19,12 @@ serve: install
 	$(BIN)/mmserve serve $(MODEL) $(ONE_TILE) $(ARGS)
 
 # The tests start many processes, so bytecode caching is turned on. Reordering is off because
-# xdist would run the files with a few long tests last, on one core.
+# xdist would run the files with a few long tests last, on one core. The tunable has malloc ask for
+# transparent huge pages, which saves page faults and speeds up Triton's compiler.
 test: install
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
