@@ -7,6 +7,11 @@ import pytest
 gc.set_threshold(50_000)
 
 
+def pytest_collection_finish():
+    """The imported modules and the tests live to the end, so no collection need walk them."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(family) is the folder of a small seeded model, written once for all tests."""

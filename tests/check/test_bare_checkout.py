@@ -18,11 +18,12 @@ FORMAT_1 = json.loads((Path(__file__).parent / "data" / "format_1.json").read_te
 
 # Both runs share a process, since importing torch takes longer than the first of them.
 BARE_MACHINE = """
-import contextlib, importlib.util, io, os, runpy, shutil, sys
+import contextlib, gc, importlib.util, io, os, runpy, shutil, sys
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
+gc.set_threshold(50_000)  # as in conftest.py
 sys.meta_path[:] = [finder for finder in sys.meta_path if "__editable__" not in repr(finder)]
 sys.path[:] = [entry for entry in sys.path if "__editable__" not in entry]
 absent = ("fastapi", "pydantic", "xgrammar", "qwen_vl_utils", "uvicorn", "aiohttp", "cachetools")
