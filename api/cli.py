@@ -82,7 +82,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_flags(batch, "batch options", BatchOptions)
     _add_flags(batch, "server options", ServerOptions, without=_HTTP_FLAGS)
     _add_engine_flags(batch)
-    batch.set_defaults(run=_run_batch)
+    # A batch seldom comes back to an old row, whose KV would otherwise fill the whole pool.
+    batch.set_defaults(run=_run_batch, max_cached_tokens=4096)
 
     plan = commands.add_parser("plan", help="show what fits on a GPU", allow_abbrev=False)
     plan.add_argument(

@@ -17,7 +17,7 @@ _MEDIA_TYPES = {
 }
 _HEADERS = {
     # Even if model output were ever taken for markup, it could run no script and load nothing.
-    # Only the page's own script can make a blob, and it makes them for clips and PDFs.
+    # Only the page's own script can make a blob, and it makes them for videos and PDFs.
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
         "img-src 'self' data:; media-src blob:; frame-src blob:; "

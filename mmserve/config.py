@@ -85,6 +85,9 @@ class EngineOptions:
         None, "special tokens that messages may hold, such as <|box_start|>,<|box_end|>"
     )
     enable_prefix_caching: bool = option(True, "reuse the KV of earlier prompts and answers")
+    max_cached_tokens: int | None = option(
+        None, "on a CPU, the tokens of finished requests that the prefix cache may keep"
+    )
     load_format: str = option("auto", "dummy uses seeded random weights", ("auto", "dummy"))
     draft: str = option(
         "auto",

@@ -16,7 +16,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.media import clip_bytes, looped, pan, video_part
+from support.media import encoded_video, looped, pan, video_part
 from support.server import running_server
 
 FPS, SIZE, BITS_PER_SECOND = 30, (1280, 720), 2_000_000
@@ -65,7 +65,7 @@ def main():
     arguments = parser.parse_args()
     rate = {"b": str(BITS_PER_SECOND), "g": str(2 * FPS), "x264-params": "nal-hrd=cbr"}
     rate |= dict.fromkeys(("maxrate", "minrate", "bufsize"), str(BITS_PER_SECOND))
-    two_seconds = clip_bytes(pan(2 * FPS, SIZE), FPS, options=rate)
+    two_seconds = encoded_video(pan(2 * FPS, SIZE), FPS, options=rate)
 
     for way in "data URL", "file URL":
         results = []

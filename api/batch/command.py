@@ -27,8 +27,7 @@ logger = logging.getLogger("mmserve")
 def run_batch(engine_options: EngineOptions, options: ServerOptions, batch: BatchOptions) -> None:
     """Returns only if every row of the input has its row in the output."""
     if batch.prompt is not None:
-        # We write these requests ourselves, and a file in the folder may be a link to anywhere.
-        options = replace(options, allowed_local_media_path=Path("/"))
+        options = _for_a_folder(options, engine_options.max_video_bytes)
     with _explaining_errors(), ExitStack() as stack:
         _check_input(batch)
         output = stack.enter_context(closing(OutputFile(batch.output_file)))
@@ -56,6 +55,17 @@ def run_batch(engine_options: EngineOptions, options: ServerOptions, batch: Batc
         output.sync()
     if counts.remaining > 0:
         raise EngineError("some rows are unfinished; run the same command again to resume")
+
+
+def _for_a_folder(options: ServerOptions, max_video_bytes: int) -> ServerOptions:
+    """We write these requests ourselves, so the guards against clients do not apply by default."""
+    if options.max_fetch_bytes == ServerOptions.max_fetch_bytes:
+        options = replace(options, max_fetch_bytes=max_video_bytes)
+    if options.max_body_bytes == ServerOptions.max_body_bytes:
+        options = replace(
+            options, max_body_bytes=max(options.max_fetch_bytes, options.max_body_bytes)
+        )
+    return replace(options, allowed_local_media_path=Path("/"))  # A file may link to anywhere.
 
 
 def _check_input(batch: BatchOptions) -> None:

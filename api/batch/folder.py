@@ -11,10 +11,10 @@ from urllib.parse import quote
 from .rows import CHAT_URL, BadRow, RequestRow, Row, encode_body, row_id
 
 _IMAGES = ".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .png .tif .tiff .webp"
-_CLIPS = ".m4v .mkv .mov .mp4 .webm"
+_VIDEOS = ".m4v .mkv .mov .mp4 .webm"
 _PART_TYPES = {
     **dict.fromkeys(_IMAGES.split(), "image_url"),
-    **dict.fromkeys(_CLIPS.split(), "video_url"),
+    **dict.fromkeys(_VIDEOS.split(), "video_url"),
     ".pdf": "file",
 }
 
@@ -50,7 +50,7 @@ class FolderReader:
             return self._bad_file(path, "unsupported_file", "a link to a folder is not followed")
         part_type = _PART_TYPES.get(path.suffix.lower())
         if not (part_type and stat.S_ISREG(status.st_mode)):
-            problem = f"it is not an image, a clip or a PDF ({' '.join(_PART_TYPES)})"
+            problem = f"it is not an image, a video or a PDF ({' '.join(_PART_TYPES)})"
             return self._bad_file(path, "unsupported_file", problem)
         if not os.access(path, os.R_OK):
             return self._bad_file(path, "unreadable_file", "cannot read it: Permission denied")

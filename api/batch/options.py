@@ -11,7 +11,9 @@ from mmserve.config import ConfigError, option
 class BatchOptions:
     input_file: Path
     output_file: Path
-    prompt: str | None = option(None, "what to ask about each image, clip and PDF in the folder IN")
+    prompt: str | None = option(
+        None, "what to ask about each image, video and PDF in the folder IN"
+    )
     extra_body: dict[str, Any] | None = option(
         None, 'with --prompt, further fields of each request, such as {"max_tokens": 100}'
     )

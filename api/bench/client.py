@@ -58,7 +58,7 @@ class Client:
     def encode(self, samples: Sequence[Sample], cache_buster: str) -> list[bytes]:
         """Encodes all bodies before the clock starts. `cache_buster` seeds the media's tint."""
         tint_rng = None if self.options.reuse_images else random.Random(cache_buster)
-        # Clips can take minutes to encode.
+        # Videos can take minutes to encode.
         progress = tqdm(samples, "encoding", unit="request", leave=False, disable=None, delay=1)
         bodies = map(self._body, progress)
         return [json.dumps(body, default=lambda p: p.url(tint_rng)).encode() for body in bodies]

@@ -12,7 +12,7 @@ from pathlib import Path
 from mmserve.config import ConfigError
 
 from .client import Target, connect, parse_target
-from .data import has_pdf, load_dataset, synthetic_clips, token_limit
+from .data import has_pdf, load_dataset, synthetic_videos, token_limit
 from .measure import measure, warm_up
 from .options import BenchOptions
 from .page import render_page
@@ -59,8 +59,8 @@ def save(runs: list[Run], options: BenchOptions) -> None:
 
 async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: list[Run]) -> None:
     count, seed = options.num_prompts, options.seed
-    if seconds := options.clip_seconds:
-        dataset = synthetic_clips(seconds, options.clip_sides(), options.clip_fps, count, seed)
+    if seconds := options.video_seconds:
+        dataset = synthetic_videos(seconds, options.video_sides(), options.video_fps, count, seed)
     else:
         dataset = load_dataset(options.dataset, count, seed)
     if cut := sum(options.max_tokens < token_limit(s) < math.inf for s in dataset.samples):

@@ -28,12 +28,12 @@ BUNDLED = Path(__file__).parents[2] / "datasets"
 STAND_IN = "bundled stand-in for VisionArena"
 HUB_SETS = ("lmarena-ai/vision-arena-bench-v0.1", "lmarena-ai/VisionArena-Chat")
 DESCRIBE = "Describe this image in detail."
-DESCRIBE_CLIP = "Describe this video in detail."
+DESCRIBE_VIDEO = "Describe this video in detail."
 
 _PROMPT_COLUMNS = ("turns", "conversation")
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".tif", ".tiff", ".bmp", ".heic"}
 
-# A request body, with a Picture, a Clip or a Pdf in place of each URL.
+# A request body, with a Picture, a Video or a Pdf in place of each URL.
 Sample = dict[str, Any]
 PLACE = "place"  # The key of a sample's file and line. It is for errors, and is not sent.
 # Making a sample opens its images to count their pages, so only the chosen ones are made.
@@ -54,19 +54,18 @@ def load_dataset(source: str | None, count: int, seed: int) -> Dataset:
     return Dataset(source or STAND_IN, _choose(samples, count, seed))
 
 
-def synthetic_clips(
+def synthetic_videos(
     seconds: float, size: tuple[int, int], fps: int, count: int, seed: int
 ) -> Dataset:
-    """One clip for each bundled photograph. Its name holds the settings, for the results."""
-    from .clips import synthetic_clip  # It imports PyAV.
+    """One video for each bundled photograph. Its name holds the settings, for the results."""
 
-    def about_clip(photo: Path) -> Sample:
-        clip = synthetic_clip(photo, seconds, size, fps)
-        message = Message("user", (MediaPart("video", "", clip.place), TextPart(DESCRIBE_CLIP)))
-        return {"messages": to_openai(Conversation((message,)), lambda _: [clip])}
+    def about_video(photo: Path) -> Sample:
+        video = synthetic_video(photo, seconds, size, fps)
+        message = Message("user", (MediaPart("video", "", video.place), TextPart(DESCRIBE_VIDEO)))
+        return {"messages": to_openai(Conversation((message,)), lambda _: [video])}
 
-    samples: list[_LazySample] = [partial(about_clip, p) for p in _files_under(BUNDLED / "photos")]
-    name = f"synthetic clips of {seconds:g} s, {size[0]}x{size[1]}, {fps} fps"
+    samples: list[_LazySample] = [partial(about_video, p) for p in _files_under(BUNDLED / "photos")]
+    name = f"synthetic videos of {seconds:g} s, {size[0]}x{size[1]}, {fps} fps"
     return Dataset(name, _choose(samples, count, seed))
 
 
@@ -139,9 +138,9 @@ def _chat_sample(example: Example) -> Sample:
 def _media(part: MediaPart, place: str) -> Iterable[object]:
     """Returns what stands for the URL in each content part that `part` is sent as."""
     if part.modality == "video":
-        from .clips import clip_of  # It imports PyAV.
+        from .videos import video_of  # It imports PyAV.
 
-        return [clip_of(part, place)]
+        return [video_of(part, place)]
     source = parse_source(str(part.source))
     return [Pdf(source, place)] if part.modality == "pdf" else Picture(source, place).pages()
 

@@ -12,7 +12,7 @@ from mmserve.config import ConfigError, option
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 REPLAYS = 16
-_MIN_CLIP_SIDE, _MAX_CLIP_SIDE = 32, 4096
+_MIN_VIDEO_SIDE, _MAX_VIDEO_SIDE = 32, 4096
 # The measurement depends on these fields, so --extra-body cannot set them.
 _OWN_FIELDS = {"messages", "stream", "stream_options", "n", "max_completion_tokens"}
 
@@ -41,9 +41,9 @@ class BenchOptions:
         "a VisionArena set's hub name or Parquet, a JSONL file of chat requests, or a folder of "
         "pictures (default: a bundled stand-in for VisionArena)",
     )
-    clip_seconds: float | None = option(None, "send synthetic clips of this length instead")
-    clip_size: str = option("640x360", "the width and height of the synthetic clips")
-    clip_fps: int = option(30, "the frame rate at which the synthetic clips are encoded")
+    video_seconds: float | None = option(None, "send synthetic videos of this length instead")
+    video_size: str = option("640x360", "the width and height of the synthetic videos")
+    video_fps: int = option(30, "the frame rate at which the synthetic videos are encoded")
     num_prompts: int = option(32, "requests in each run")
     request_rate: str = option("inf", "Poisson arrivals a second; a list such as 1,2,4 is a sweep")
     max_concurrency: str = option("inf", "requests open at once; a list is a sweep")
@@ -51,7 +51,7 @@ class BenchOptions:
     ignore_eos: bool = option(False, "ask for answers of exactly that length")
     seed: int = option(0, "fixes the order of the prompts and the times of arrival")
     reuse_images: bool = option(
-        False, "do not make each request's images and clips distinct", short="reuse-media"
+        False, "do not make each request's images and videos distinct", short="reuse-media"
     )
     repeatability: bool = option(False, f"replay {REPLAYS} requests alone, and compare the answers")
     model: str | None = option(None, "the model's name (default: the first that the server lists)")
@@ -62,15 +62,15 @@ class BenchOptions:
     html: Path | None = option(None, "the file to write a page of plots to")
 
     def __post_init__(self) -> None:
-        for name in ("num_prompts", "max_tokens", "timeout", "clip_seconds", "clip_fps"):
+        for name in ("num_prompts", "max_tokens", "timeout", "video_seconds", "video_fps"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ConfigError(f"{name} must be a positive number: {value!r}")
-        self.clip_sides()
-        if self.clip_seconds and self.dataset:
-            raise ConfigError("clip_seconds makes its own data, so it cannot go with dataset")
-        for name in ("clip_size", "clip_fps"):
-            if not self.clip_seconds and getattr(self, name) != getattr(BenchOptions, name):
-                raise ConfigError(f"{name} is for synthetic clips, which need clip_seconds")
+        self.video_sides()
+        if self.video_seconds and self.dataset:
+            raise ConfigError("video_seconds makes its own data, so it cannot go with dataset")
+        for name in ("video_size", "video_fps"):
+            if not self.video_seconds and getattr(self, name) != getattr(BenchOptions, name):
+                raise ConfigError(f"{name} is for synthetic videos, which need video_seconds")
         if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):
             raise ConfigError("api_key must be one or more ASCII characters, with no spaces")
         if not isinstance(self.extra_body, dict | None):
@@ -82,14 +82,14 @@ class BenchOptions:
                 raise ConfigError(f"cannot write {file}: name a file in a folder that exists")
         self.loads()
 
-    def clip_sides(self) -> tuple[int, int]:
-        match = re.fullmatch(r"(\d{1,9})x(\d{1,9})", self.clip_size)
+    def video_sides(self) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d{1,9})x(\d{1,9})", self.video_size)
         width, height = map(int, match.groups()) if match else (0, 0)
-        allowed = range(_MIN_CLIP_SIDE, _MAX_CLIP_SIDE + 1, 2)
+        allowed = range(_MIN_VIDEO_SIDE, _MAX_VIDEO_SIDE + 1, 2)
         if width not in allowed or height not in allowed:
             raise ConfigError(
-                f"clip_size must be two even numbers from {_MIN_CLIP_SIDE} to {_MAX_CLIP_SIDE}, "
-                f"such as 640x360: {self.clip_size!r}"
+                f"video_size must be two even numbers from {_MIN_VIDEO_SIDE} to {_MAX_VIDEO_SIDE}, "
+                f"such as 640x360: {self.video_size!r}"
             )
         return width, height
 

@@ -1,4 +1,4 @@
-// A picture, clip or PDF as plain data: read from a file, and written as a content part.
+// A picture, video or PDF as plain data: read from a file, and written as a content part.
 // An attachment is {id, kind, name, url}, where `url` is a data URL. A PDF may have `pages`.
 
 const MIB = 2 ** 20;
@@ -20,7 +20,7 @@ export async function readAttachment(file) {
   const { name, size } = file;
   const type = TYPES_BY_EXTENSION.get(name.match(/\.(\w+)$/)?.[1].toLowerCase()) ?? file.type;
   const kind = kindOf(type);
-  if (!kind) throw new Error(`${name} is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF.`);
+  if (!kind) throw new Error(`${name} is not a picture, a video (MP4, MOV, WebM, MKV) or a PDF.`);
   if (size >= MAX_FILE_BYTES) {
     const limit = sizeText(MAX_FILE_BYTES);
     throw new Error(`${name} is too large: it has ${sizeText(size)}, and must be under ${limit}.`);
@@ -34,7 +34,7 @@ export async function readAttachment(file) {
 export function asContentPart(attachment) {
   const { kind, name, url } = attachment;
   if (kind === "picture") return { type: "image_url", image_url: { url } };
-  if (kind === "clip") return { type: "video_url", video_url: { url } };
+  if (kind === "video") return { type: "video_url", video_url: { url } };
   const pages = pageRange(attachment) || undefined;
   return { type: "file", file: { filename: name, file_data: url, pages } };
 }
@@ -44,13 +44,13 @@ export function pageRange({ pages = "" }) {
   return pages.trim().replaceAll("–", "-").replace(/\s*([,-])\s*/g, "$1");
 }
 
-/** The file of a clip or a PDF. Its type is never one that a browser shows as a web page. */
+/** The file of a video or a PDF. Its type is never one that a browser shows as a web page. */
 export function asBlob({ kind, url }) {
   const text = atob(url.slice(url.indexOf(",") + 1));
   const bytes = new Uint8Array(text.length);
   for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  const clipType = url.match(/^data:(video\/[\w-]+);/)?.[1] ?? "video/mp4";
-  return new Blob([bytes], { type: kind === "pdf" ? PDF_TYPE : clipType });
+  const videoType = url.match(/^data:(video\/[\w-]+);/)?.[1] ?? "video/mp4";
+  return new Blob([bytes], { type: kind === "pdf" ? PDF_TYPE : videoType });
 }
 
 export function sizeText(bytes) {
@@ -60,7 +60,7 @@ export function sizeText(bytes) {
 
 function kindOf(type) {
   if (type === PDF_TYPE) return "pdf";
-  if ([...TYPES_BY_EXTENSION.values()].includes(type)) return "clip";
+  if ([...TYPES_BY_EXTENSION.values()].includes(type)) return "video";
   // The server judges a file of unknown type: some systems have no type for HEIC or AVIF.
   return !type || type.startsWith("image/") ? "picture" : null;
 }

@@ -37,7 +37,7 @@ function toJson(body) {
   try {
     return JSON.stringify(body);
   } catch {
-    // Several large clips can pass the browser's limit for the length of a string.
+    // Several large videos can pass the browser's limit for the length of a string.
     throw new ServerError("The request is too large for the browser to send.", 413);
   }
 }

@@ -1,9 +1,9 @@
-// Shows an attachment. A clip or a PDF gets a card, with a view of it if the browser has one.
+// Shows an attachment. A video or a PDF gets a card, with a view of it if the browser has one.
 
 import { asBlob, pageRange, sizeText } from "./attachments.js";
 import { element } from "./dom.js";
 
-const blobs = new Map(); // {url, size} for each clip or PDF on show
+const blobs = new Map(); // {url, size} for each video or PDF on show
 let lastFocused = document.activeElement;
 
 // Chromium's viewer takes the focus, even when inert, to report damage or ask for a password.
@@ -15,7 +15,7 @@ addEventListener("blur", () => {
 export function preview(attachment) {
   const { kind, name, url } = attachment;
   if (kind === "picture") return element("img", { src: url, alt: name, title: name });
-  return kind === "clip" ? clipCard(attachment) : pdfCard(attachment);
+  return kind === "video" ? videoCard(attachment) : pdfCard(attachment);
 }
 
 /** The browser holds a blob in memory until its URL is revoked. */
@@ -27,12 +27,12 @@ export function releasePreviewsExcept(attachments) {
   }
 }
 
-function clipCard(clip) {
-  const { url, size } = blobOf(clip);
+function videoCard(attachment) {
+  const { url, size } = blobOf(attachment);
   const video = element("video", {
     className: "view",
     src: url,
-    ariaLabel: clip.name,
+    ariaLabel: attachment.name,
     controls: true,
     playsInline: true,
     preload: "metadata",
@@ -41,7 +41,7 @@ function clipCard(clip) {
   video.addEventListener("error", giveUp);
   // A browser that lacks only the video codec reports no error, and would play just the sound.
   video.addEventListener("loadedmetadata", () => video.videoWidth || giveUp());
-  return card(video, element("span", {}, clip.name), `Clip, ${sizeText(size)}`);
+  return card(video, element("span", {}, attachment.name), `Video, ${sizeText(size)}`);
 }
 
 function pdfCard(pdf) {

@@ -96,7 +96,7 @@ export class ChatStorage {
     for (const attachment of attachments) if (!before.has(attachment.id)) this.#putFile(attachment);
   }
 
-  /** Each file has its own transaction, so that a clip that does not fit undoes no other write. */
+  /** Each file has its own transaction, so that a video that does not fit undoes no other write. */
   async #putFile({ id, name, url }) {
     try {
       await this.#transact((urls, lastUses) => {

@@ -35,7 +35,7 @@ export class Tray {
     return this.#reading;
   }
 
-  /** Items that stay are not moved, since that would stop a clip and reload a PDF. */
+  /** Items that stay are not moved, since that would stop a video and reload a PDF. */
   show(attachments) {
     const list = byId("attachments");
     for (const [one, item] of this.#items) if (!attachments.includes(one)) item.remove();

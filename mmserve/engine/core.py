@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 
 from mmserve.adapter import Adapter
-from mmserve.config import ConfigError, EngineOptions
+from mmserve.config import PAGE_SIZE, ConfigError, EngineOptions
 from mmserve.engine.budgets import budget_for
 from mmserve.engine.draft_timer import DraftSelection, DraftTimer
 from mmserve.engine.grammar_queue import GrammarQueue
@@ -85,6 +85,8 @@ class Engine:
         self.runner, self.info, self.memory_plan = start_runner(
             model, options, budget, make_drafter
         )
+        # A GPU's pool is allocated at the start, so a smaller cache would save nothing there.
+        max_cached = options.max_cached_tokens if self.info.device == "cpu" else None
         self.scheduler = Scheduler(
             SchedulerLimits(
                 num_pages=self.runner.tables.dummy_page,
@@ -95,6 +97,7 @@ class Engine:
                 max_decode_tokens=budget.max_decode_tokens(options),
                 states=self._state_limits(),
                 max_adapters=options.max_loras,
+                max_cached_pages=max_cached and max_cached // PAGE_SIZE,
             )
         )
         self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))

@@ -19,6 +19,7 @@ class SchedulerLimits:
     max_decode_tokens: int = sys.maxsize  # in one step, drafts included
     states: StateLimits | None = None  # for a hybrid model
     max_adapters: int = 0  # different ones among the running sequences
+    max_cached_pages: int | None = None  # free pages that stay in the prefix cache
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 class PagePool:
     """Reference-counted pages. A freed page stays in the prefix cache until it is reused."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, max_cached: int | None = None) -> None:
+        """At most `max_cached` free pages stay in the prefix cache."""
         self.num_pages = num_pages
+        self._max_cached = num_pages if max_cached is None else max_cached
         self._ref_counts = [0] * num_pages
         self._unkeyed = list(reversed(range(num_pages)))  # free, and not in the prefix cache
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, in LRU order
@@ -60,6 +62,8 @@ class PagePool:
                 self._evictable[page] = None
             else:
                 self._unkeyed.append(page)
+        while len(self._evictable) > self._max_cached:
+            self._unkeyed.append(self._evict())  # It is then reused before any untouched page.
 
     def publish(self, page: int, key: bytes) -> None:
         """Add a full page to the prefix cache, unless another page already has this key."""

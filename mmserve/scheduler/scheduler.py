@@ -65,7 +65,7 @@ class _PrefillState:
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.pool = PagePool(limits.num_pages)
+        self.pool = PagePool(limits.num_pages, limits.max_cached_pages)
         self.states = limits.states and StateManager(limits.states, limits.prefix_caching)
         self.encoder_cache = EncoderCache(limits.encoder)
         self.adapters = AdapterPool(limits.max_adapters)

@@ -50,7 +50,7 @@ def image_errors(part: str, max_pixels: int) -> Iterator[None]:
     """Turns whatever goes wrong into a RequestError that names the content part."""
     try:
         yield
-    except Cancelled:
+    except (Cancelled, MemoryError):  # Neither is the fault of the file.
         raise
     except RequestError as error:
         raise RequestError(f"{part}: {error}", part) from error

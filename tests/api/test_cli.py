@@ -96,7 +96,8 @@ def test_run_batch_takes_vllms_flags_and_no_flags_for_http(capsys):
     command = ["run-batch", "org/model", "--input-file", "in", "--output-file", "out"]
     args = build_parser().parse_args([*command, "--max-num-seqs=8", "--fetch-timeout=3"])
     assert read_options(BatchOptions, args) == BatchOptions(Path("in"), Path("out"))
-    assert read_options(EngineOptions, args) == EngineOptions("org/model", max_num_seqs=8)
+    expected = EngineOptions("org/model", max_num_seqs=8, max_cached_tokens=4096)
+    assert read_options(EngineOptions, args) == expected
     assert read_options(ServerOptions, args) == ServerOptions(fetch_timeout=3)
     with pytest.raises(SystemExit):
         build_parser().parse_args([*command, "--port=8000"])

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import PHONE, chromium, needs_chromium
-from support.media import clip_bytes, media_url, pdf_bytes, pdf_part
+from support.media import encoded_video, media_url, pdf_bytes, pdf_part
 from support.mock_chat import event
 from support.server import image_part, running_server, stream_events, wait_for
 
@@ -216,18 +216,18 @@ def test_dropped_pasted_and_picked_files_are_sent_in_order_or_refused_by_name(ui
     ui.page.evaluate(DROP_FILES_OF_SIZES, sizes)
     expect(ui.error).to_have_text(
         "long.mp4 is too large: it has 96 MiB, and must be under 96 MiB. "
-        "old.avi is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF. "
+        "old.avi is not a picture, a video (MP4, MOV, WebM, MKV) or a PDF. "
         "blank.pdf is empty."
     )
     expect(ui.cards).to_have_text([re.compile("fits.mp4")])
 
 
-def test_clips_and_a_pdf_are_shown_sent_and_kept(page, server):
+def test_videos_and_a_pdf_are_shown_sent_and_kept(page, server):
     page.add_init_script("Object.defineProperty(navigator, 'pdfViewerEnabled', {value: false})")
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "mock"}]}))
     page.goto(server.url)
     ui = Playground(page)
-    clip, pdf = clip_bytes(container="matroska", codec="libvpx-vp9"), pdf_bytes()
+    video, pdf = encoded_video(container="matroska", codec="libvpx-vp9"), pdf_bytes()
 
     param = "messages[0].content[0]"
     refusal = {"error": {"message": f"{param}: pages must be numbers", "param": param}}
@@ -240,7 +240,7 @@ def test_clips_and_a_pdf_are_shown_sent_and_kept(page, server):
     ui.set("Pages of document.pdf", " 2 , 1-1")
     expect(ui.error).to_be_empty()
 
-    ui.deliver("drop", "cat.MKV", clip, "")
+    ui.deliver("drop", "cat.MKV", video, "")
     ui.deliver("paste", f"{MARKUP}.mov", b"an unknown codec", "application/octet-stream")
     ui.wait_for_saved_files(3)
     page.reload()
@@ -250,19 +250,19 @@ def test_clips_and_a_pdf_are_shown_sent_and_kept(page, server):
     with page.expect_request(CHAT) as sent:
         ui.message.press("Enter")
     urls = [
-        media_url(clip).replace("mp4", "x-matroska", 1),
+        media_url(video).replace("mp4", "x-matroska", 1),
         media_url(b"an unknown codec").replace("mp4", "quicktime", 1),
     ]
-    clips = [{"type": "video_url", "video_url": {"url": url}} for url in urls]
-    question = user("describe", pdf_part(pdf, pages="2,1-1"), *clips)
+    videos = [{"type": "video_url", "video_url": {"url": url}} for url in urls]
+    question = user("describe", pdf_part(pdf, pages="2,1-1"), *videos)
     assert sent.value.post_data_json["messages"] == [question]
 
     cards = page.get_by_label("Your message").get_by_role("figure")
     expect(cards).to_have_text(
         [
             "No preview in this browserdocument.pdfPDF, 1 KiBPages: 2,1-1",
-            f"cat.MKVClip, {math.ceil(len(clip) / 1024)} KiB",
-            f"No preview in this browser{MARKUP}.movClip, 1 KiB",
+            f"cat.MKVVideo, {math.ceil(len(video) / 1024)} KiB",
+            f"No preview in this browser{MARKUP}.movVideo, 1 KiB",
         ]
     )
     expect(cards.locator("video[controls]")).to_have_js_property("videoWidth", 96)
@@ -271,7 +271,7 @@ def test_clips_and_a_pdf_are_shown_sent_and_kept(page, server):
 def test_markup_stays_text(ui, force):
     ui.deliver("drop", MARKUP, b"words", "text/plain")
     expect(ui.error).to_have_text(
-        f"{MARKUP} is not a picture, a clip (MP4, MOV, WebM, MKV) or a PDF."
+        f"{MARKUP} is not a picture, a video (MP4, MOV, WebM, MKV) or a PDF."
     )
 
     ui.message.focus()

@@ -8,21 +8,21 @@ import pytest
 from PIL import Image
 
 from support.images import user_turn
-from support.media import endless_pdf, lossless_clip, pan, pdf_bytes, pdf_part, video_part
+from support.media import endless_pdf, lossless_video, pan, pdf_bytes, pdf_part, video_part
 from support.server import error_of, wait_for
 
 FRAMES = pan(12)
-CLIP = lossless_clip(FRAMES, fps=4)
+VIDEO = lossless_video(FRAMES, fps=4)
 PDF = pdf_bytes()
 SMALL = {"mm_processor_kwargs": {"max_pixels": 112 * 112}}
 
 
 def test_a_video_stored_sideways_gives_the_bits_of_the_upright_one(server):
     sideways = [frame.transpose(Image.Transpose.ROTATE_90) for frame in FRAMES]
-    from_a_phone = lossless_clip(sideways, 4, container="mov", rotation=(-90, False))
-    expected = server.answer(video_part(CLIP), "what moves", max_tokens=8)
+    from_a_phone = lossless_video(sideways, 4, container="mov", rotation=(-90, False))
+    expected = server.answer(video_part(VIDEO), "what moves", max_tokens=8)
     assert server.answer(video_part(from_a_phone), "what moves", max_tokens=8) == expected
-    unturned = video_part(lossless_clip(sideways, 4))
+    unturned = video_part(lossless_video(sideways, 4))
     assert server.answer(unturned, "what moves", max_tokens=8) != expected
 
 
@@ -32,8 +32,8 @@ def test_every_way_to_name_a_file_gives_the_same_answer(server, image_host, medi
         image_host.image = data
         return (media_folder / name).as_uri(), image_host.url + "/cat"
 
-    expected = server.answer(video_part(CLIP))
-    for url in named(CLIP, "a.mp4"):
+    expected = server.answer(video_part(VIDEO))
+    for url in named(VIDEO, "a.mp4"):
         assert server.answer({"type": "video_url", "video_url": {"url": url}}) == expected
     expected = server.answer(pdf_part(PDF), **SMALL)
     for url in named(PDF, "a.pdf"):
@@ -43,11 +43,11 @@ def test_every_way_to_name_a_file_gives_the_same_answer(server, image_host, medi
         frame.save(media_folder / f"{number}.png")
         urls.append((media_folder / f"{number}.png").as_uri())
     frames = {"type": "video_url", "video_url": {"url": urls}}
-    assert server.answer(frames) == server.answer(video_part(CLIP))
+    assert server.answer(frames) == server.answer(video_part(VIDEO))
 
 
 def test_the_sdk_sends_both_and_tokenize_counts_them(server):
-    messages = [user_turn(video_part(CLIP), pdf_part(PDF), "what are these")]
+    messages = [user_turn(video_part(VIDEO), pdf_part(PDF), "what are these")]
     counts = []
     for extra in SMALL, SMALL | {"media_io_kwargs": {"video": {"num_frames": 2}}}:
         answer = server.openai.chat.completions.create(
@@ -59,7 +59,7 @@ def test_the_sdk_sends_both_and_tokenize_counts_them(server):
     assert counts[0] - counts[1] == 2 * 6  # two pairs of 84 x 56 pixels
 
 
-@pytest.mark.parametrize("part", [video_part(CLIP[:-200]), pdf_part(PDF[:-200])])
+@pytest.mark.parametrize("part", [video_part(VIDEO[:-200]), pdf_part(PDF[:-200])])
 def test_a_cut_file_is_named_before_the_stream(server, part):
     error = error_of(server.ask("see", part, stream=True), 400)
     assert "damaged or cut short" in error["message"]
@@ -81,11 +81,11 @@ def test_a_decoder_that_hangs_and_then_crashes_fails_only_its_request(server):
         except psutil.NoSuchProcess:  # the fork that counted the pages
             return None
 
-    expected = server.answer(video_part(CLIP))
+    expected = server.answer(video_part(VIDEO))
     with ThreadPoolExecutor() as pool:
         doomed = pool.submit(server.ask, pdf_part(endless_pdf()), **SMALL)
         fork = wait_for(find, "the decoder to be busy")
-        assert server.answer(video_part(CLIP), cache_salt="decode it again") == expected
+        assert server.answer(video_part(VIDEO), cache_salt="decode it again") == expected
         fork.send_signal(signal.SIGSEGV)
         assert "the decoder crashed" in error_of(doomed.result(), 400)["message"]
     assert server.answer(pdf_part(PDF), cache_salt="draw it again", **SMALL)

@@ -20,11 +20,11 @@ from mmserve.request import EngineInfo
 from mmserve.vision.decode_pool import DecodePool
 from support.harness import Harness
 from support.images import data_url, encoded, summary, user_turn
-from support.media import lossless_clip, media_url, pan, video_part
+from support.media import lossless_video, media_url, pan, video_part
 from support.templates import make_builder, published_templates
 
 FRAMES = pan(8)
-CLIP = lossless_clip(FRAMES, fps=2)
+VIDEO = lossless_video(FRAMES, fps=2)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def listed(frames, **options):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_a_list_of_frames_is_the_video_that_has_them(builder, family):
-    expected = prompt(builder(family), video_part(CLIP, fps=2))
+    expected = prompt(builder(family), video_part(VIDEO, fps=2))
     joined = ",".join(base64.b64encode(encoded(frame)).decode() for frame in FRAMES)
     parts = [
         listed(FRAMES, sample_fps=2),
@@ -66,7 +66,10 @@ def test_a_list_of_frames_is_the_video_that_has_them(builder, family):
 
 def test_a_list_may_say_where_its_frames_came_from(builder):
     prompts, indices = builder("qwen3_vl"), [0, 2, 5, 7]
-    expected, frames = prompt(prompts, video_part(CLIP, num_frames=4)), [FRAMES[i] for i in indices]
+    expected, frames = (
+        prompt(prompts, video_part(VIDEO, num_frames=4)),
+        [FRAMES[i] for i in indices],
+    )
     for origin in (
         {"fps": 2, "frames_indices": indices},
         {"total_num_frames": 8, "duration": 4},
@@ -81,8 +84,8 @@ def test_a_list_may_say_where_its_frames_came_from(builder):
 
 
 def test_each_peers_way_to_set_the_rate(builder, checkpoint):
-    prompts, plain = builder(), video_part(CLIP)
-    expected = prompt(prompts, video_part(CLIP, fps=1))
+    prompts, plain = builder(), video_part(VIDEO)
+    expected = prompt(prompts, video_part(VIDEO, fps=1))
     assert len(expected[1]) == 2 and len(prompt(prompts, plain)[1]) == 4
     for options in (
         {"mm_processor_kwargs": {"fps": 1}},
@@ -91,7 +94,7 @@ def test_each_peers_way_to_set_the_rate(builder, checkpoint):
         {"video_config": {"max_frames": 4}},
     ):
         assert prompt(prompts, plain, **options) == expected, options
-    assert prompt(prompts, video_part(CLIP, fps=1), video_config={"num_frames": 2}) == expected
+    assert prompt(prompts, video_part(VIDEO, fps=1), video_config={"num_frames": 2}) == expected
     server = PromptBuilder(prompts._config, mm_processor_kwargs={"num_frames": 2})
     assert len(prompt(server, listed(FRAMES))[1]) == 1
     assert len(prompt(server, listed(FRAMES, fps=2))[1]) == 4
@@ -99,7 +102,7 @@ def test_each_peers_way_to_set_the_rate(builder, checkpoint):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_a_single_frame_is_a_video(builder, family):
-    assert len(prompt(builder(family), video_part(lossless_clip(FRAMES[:1])))[1]) == 1
+    assert len(prompt(builder(family), video_part(lossless_video(FRAMES[:1])))[1]) == 1
 
 
 def test_a_template_that_knows_only_images_gives_the_same_prompt(builder, tmp_path):
@@ -146,7 +149,7 @@ def test_a_file_on_disk_is_read_in_place_and_noticed_when_it_changes(builder, tm
         assert conversation.media[0].source == file
         return summary(prompts.chat(conversation))
 
-    for data in CLIP, lossless_clip(FRAMES[::-1], fps=2):
+    for data in VIDEO, lossless_video(FRAMES[::-1], fps=2):
         file.write_bytes(data)
         assert from_disk() == prompt(prompts, video_part(data))
 
@@ -162,10 +165,10 @@ def test_a_second_question_decodes_and_encodes_nothing(builder, checkpoint, monk
     harness.prompts.clear_caches()
     # The question comes first, so the prefix cache is of no use.
     for question in "what moves", "a story about this":
-        harness.answer(harness.request(user_turn(question, video_part(CLIP)), max_tokens=1))
+        harness.answer(harness.request(user_turn(question, video_part(VIDEO)), max_tokens=1))
         assert (jobs, len(encoded_spans)) == (["video_file.probe", "video_file.decode"], 4)
-    salted = prompt(harness.prompts, video_part(CLIP), cache_salt="mine")
-    assert len(jobs) == 4 and salted != prompt(harness.prompts, video_part(CLIP))
+    salted = prompt(harness.prompts, video_part(VIDEO), cache_salt="mine")
+    assert len(jobs) == 4 and salted != prompt(harness.prompts, video_part(VIDEO))
 
 
 def test_equal_frames_at_another_rate_are_no_hit_in_the_prefix_cache(checkpoint):
@@ -188,13 +191,13 @@ def test_positions_past_the_context_are_refused(builder):
 
 
 def test_without_sampling_every_frame_is_kept_up_to_max_frames(builder):
-    part = video_part(lossless_clip(FRAMES, fps=30), do_sample_frames=False)
+    part = video_part(lossless_video(FRAMES, fps=30), do_sample_frames=False)
     assert len(prompt(builder(), part)[1]) == 4
     assert len(prompt(builder(), part, video_config={"max_frames": 6})[1]) == 3
 
 
 def test_counting_tokens_keeps_no_pixels_and_spoils_no_cache(builder):
-    prompts, messages = builder(), [user_turn(video_part(CLIP, max_frames=6))]
+    prompts, messages = builder(), [user_turn(video_part(VIDEO, max_frames=6))]
     counted = prompts.chat(messages, ctx=PreprocessContext(needs_pixels=False))
     assert not any(span.pixels.size for span in counted.images)
     real = prompts.chat(messages)
@@ -205,7 +208,7 @@ def test_a_video_leaves_the_budget_of_images_alone(builder):
     budget = Budget(SizeClass(math.inf, capacity=1))
     with closing(budget.reserve(1)):
         ctx = PreprocessContext(pixel_budget=budget)
-        assert prompt(builder(), video_part(CLIP), cache_salt="new", ctx=ctx)
+        assert prompt(builder(), video_part(VIDEO), cache_salt="new", ctx=ctx)
         ctx.release_pixels()
 
 
@@ -229,16 +232,16 @@ def test_a_null_video_key_does_not_make_a_part_a_video(builder):
 def test_a_video_that_cannot_fit_is_refused_before_it_is_decoded(builder, monkeypatch):
     monkeypatch.setattr(type(builder()._media._jobs), "load", lambda *_: pytest.fail("decoded"))
     with pytest.raises(RequestError, match=r"maximum context length.*num_frames"):
-        prompt(builder(), video_part(CLIP, max_frames=7), max_prompt_tokens=35)
+        prompt(builder(), video_part(VIDEO, max_frames=7), max_prompt_tokens=35)
 
 
 @pytest.mark.parametrize(
     ("setting", "most", "parts"),
     [
-        ("max_video_bytes", len(CLIP), [video_part(CLIP)]),
-        ("max_video_seconds", 4, [video_part(CLIP)]),
-        ("max_video_pixels", 96 * 64, [video_part(CLIP)]),
-        ("max_videos", 2, [video_part(CLIP)] * 2),
+        ("max_video_bytes", len(VIDEO), [video_part(VIDEO)]),
+        ("max_video_seconds", 4, [video_part(VIDEO)]),
+        ("max_video_pixels", 96 * 64, [video_part(VIDEO)]),
+        ("max_videos", 2, [video_part(VIDEO)] * 2),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -251,21 +254,21 @@ def test_limits_are_exact_and_named(builder, setting, most, parts):
 @pytest.mark.parametrize(
     ("cause", "part", "options"),
     [
-        ("damaged or cut short", video_part(CLIP[: len(CLIP) // 2]), {}),
+        ("damaged or cut short", video_part(VIDEO[: len(VIDEO) // 2]), {}),
         ("not an MP4", video_part(encoded(FRAMES[0])), {}),
-        ("not valid base64", {"type": "video_url", "video_url": media_url(CLIP) + "!"}, {}),
+        ("not valid base64", {"type": "video_url", "video_url": media_url(VIDEO) + "!"}, {}),
         ("needs a data URL", {"type": "video_url", "video_url": {}}, {}),
         ("1 to 4,096 frames", listed([]), {}),
         ("frame 2 of 2.*damaged", listed([FRAMES[0], b"?"]), {}),
         ("aspect ratio", listed([Image.new("RGB", (1000, 2))]), {}),
-        ("fps must be", video_part(CLIP, fps=-2), {}),
-        ("max_pixels must be", video_part(CLIP, max_pixels=0), {}),
-        ("no option 'video_end'", video_part(CLIP, video_end=2), {}),
-        ("no option 'max_frame'", video_part(CLIP, max_frame=2), {}),
+        ("fps must be", video_part(VIDEO, fps=-2), {}),
+        ("max_pixels must be", video_part(VIDEO, max_pixels=0), {}),
+        ("no option 'video_end'", video_part(VIDEO, video_end=2), {}),
+        ("no option 'max_frame'", video_part(VIDEO, max_frame=2), {}),
         ("surrogate", {"type": "video_url", "video_url": "data:video/mp4,\ud800"}, {}),
         ("1 entries for 8", listed(FRAMES), {"video_config": {"frames_indices": [0]}}),
-        ("for a list of frames", video_part(CLIP), {"video_config": {"duration": 3}}),
-        ("belongs in a video_url", {"type": "image", "image": CLIP}, {}),
+        ("for a list of frames", video_part(VIDEO), {"video_config": {"duration": 3}}),
+        ("belongs in a video_url", {"type": "image", "image": VIDEO}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -278,4 +281,4 @@ def test_a_bad_video_is_named(builder, cause, part, options):
 @pytest.mark.parametrize(("family", "cause"), [("idefics3", "no video"), ("qwen2", "only text")])
 def test_a_model_without_video_says_so(builder, family, cause):
     with pytest.raises(RequestError, match=f"this model takes {cause}"):
-        prompt(builder(family), video_part(CLIP))
+        prompt(builder(family), video_part(VIDEO))

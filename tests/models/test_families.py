@@ -11,7 +11,7 @@ from support.crowd import crowded_settings, each_alone, in_a_crowd, random_reque
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
-from support.media import clip_bytes, pan
+from support.media import encoded_video, pan
 from support.reference import TOLERANCES, Reference, assert_matches
 
 reference_for = functools.lru_cache(maxsize=1)(Reference)
@@ -47,7 +47,7 @@ def test_videos_match_transformers(checkpoint, family):
     harness = Harness(checkpoint(family), dtype="float32", max_num_batched_tokens=50)
     reference = reference_for(checkpoint(family))
     # The second has a long, uneven step in time, and Qwen3-VL keeps an odd number of its frames.
-    first, second = clip_bytes(pan(40)), clip_bytes(pan(25, (64, 112), "rocket"), fps=7)
+    first, second = encoded_video(pan(40)), encoded_video(pan(25, (64, 112), "rocket"), fps=7)
     videos = [{"type": "video", "video": video} for video in (first, second)]
     # transformers cannot give SmolVLM2 videos and images at once.
     beside = [] if family == "smolvlm" else [photo("coffee", (131, 97))]

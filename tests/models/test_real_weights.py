@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from mmserve import LLM, SamplingParams
 from support.harness import CHAIN, ONE_TILE, Harness
 from support.images import photo, user_turn
-from support.media import clip_bytes, pdf_bytes, pdf_part
+from support.media import encoded_video, pdf_bytes, pdf_part
 from support.reference import TOLERANCES, Reference, assert_matches
 from support.server import running_server
 
@@ -61,7 +61,7 @@ def test_a_crowd_drafts_and_two_ranks_change_no_bit(model):
 
 def test_smolvlm2_watches_a_video_as_transformers_does():
     frames = [photo(name, (320, 240)) for name in ("cat", "rocket") for _ in range(10)]
-    video = {"type": "video", "video": clip_bytes(frames)}
+    video = {"type": "video", "video": encoded_video(frames)}
     reference, harness = Reference(SMOLVLM2), Harness(SMOLVLM2, dtype="float32")
     answer = assert_matches(harness, reference, [user_turn(video, "What animal is shown?")], 12)
     assert "cat" in answer.text.lower()

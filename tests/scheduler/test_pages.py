@@ -18,6 +18,17 @@ def test_eviction_takes_unkeyed_pages_then_the_end_of_the_least_recent_prefix():
     assert pool.lookup([b"b1", b"b2"]) == second[:1]
 
 
+def test_a_capped_cache_reuses_its_pages_and_keeps_a_shared_prefix():
+    pool = PagePool(100, max_cached=3)
+    used = set(shared := cache(pool, b"shared"))
+    for row in range(50):
+        pages = pool.allocate(1, pool.lookup([b"shared"]))
+        pool.publish(pages[1], b"%d" % row)
+        pool.free(pages)
+        used.update(pages)
+    assert (len(used), pool.num_free, pool.lookup([b"shared"])) == (4, 100, shared)
+
+
 def test_a_refused_request_takes_nothing():
     pool = PagePool(3)
     cached = cache(pool, b"a1", b"a2")

@@ -1,4 +1,4 @@
-"""Clips and PDFs for tests, and the content parts that carry them."""
+"""Videos and PDFs for tests, and the content parts that carry them."""
 
 import base64
 import io
@@ -26,7 +26,7 @@ def pan(count, size=(96, 64), name="cat"):
     return [scene.crop((x, y, x + width, y + height)) for x, y in corners]
 
 
-def clip_bytes(
+def encoded_video(
     frames=None,
     fps=10,
     container="mp4",
@@ -40,7 +40,7 @@ def clip_bytes(
 ):
     """`frames` are images, or PyAV's frames.
 
-    `times` gives each frame's start in seconds, and then the clip's end.
+    `times` gives each frame's start in seconds, and then the video's end.
 
     `rotation` is (degrees anticlockwise, mirrored), which a player applies.
     """
@@ -78,10 +78,12 @@ def _silence(output, container, seconds):
     return stream.encode(frame) + stream.encode(None)
 
 
-def lossless_clip(frames, fps=10, **options):
+def lossless_video(frames, fps=10, **options):
     """It decodes to exactly these RGB frames."""
     lossless = {"qp": "0", "preset": "ultrafast"}
-    return clip_bytes(frames, fps, codec="libx264rgb", pix_fmt="rgb24", options=lossless, **options)
+    return encoded_video(
+        frames, fps, codec="libx264rgb", pix_fmt="rgb24", options=lossless, **options
+    )
 
 
 def looped(data, count):

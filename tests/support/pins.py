@@ -4,7 +4,7 @@ from support.checkpoints import make_checkpoint
 from support.harness import CHAIN, TREE, Harness
 from support.heads import write_random_head
 from support.images import photo, user_turn
-from support.media import lossless_clip, pan, pdf_bytes, pdf_part, video_part
+from support.media import lossless_video, pan, pdf_bytes, pdf_part, video_part
 
 PRECISIONS = {
     "auto": {},
@@ -47,6 +47,6 @@ def answer_bits(folder, precision, drafter):
 
 def media_bits(folder):
     """The digests of a video's and a PDF's spans. The video's frames are unevenly spaced."""
-    video = video_part(lossless_clip(pan(131, (32, 32)), fps=3))
+    video = video_part(lossless_video(pan(131, (32, 32)), fps=3))
     prompt = Harness(folder).prompts.chat([user_turn(video, pdf_part(pdf_bytes()))])
     return [span.digest.hex() for span in prompt.images]

@@ -16,7 +16,7 @@ from mmserve import RequestError
 from mmserve.request import Cancelled
 from mmserve.vision.decode_pool import DecodePool
 from mmserve.vision.video_timeline import VideoLimits
-from support.media import clip_bytes, endless_pdf, looped, lossless_clip, pan, pdf_bytes
+from support.media import encoded_video, endless_pdf, looped, lossless_video, pan, pdf_bytes
 from support.server import wait_until_gone
 
 PAGE = [(0, (64, 64))]
@@ -55,7 +55,7 @@ def test_a_file_that_takes_too_long_is_refused(pool):
 def test_a_job_that_is_cut_off_leaves_no_process(pool, event, error, message):
     process = psutil.Process(pool._idle[-1]._process.pid)
     frames = [0] * 10**4  # More than the socket holds, so the fork waits until it is signalled.
-    data, is_cancelled = clip_bytes(pan(1)), False
+    data, is_cancelled = encoded_video(pan(1)), False
 
     def check():
         if is_cancelled:
@@ -74,7 +74,7 @@ def test_a_job_that_is_cut_off_leaves_no_process(pool, event, error, message):
 
 def test_ten_times_the_length_takes_no_more_memory():
     noise = Image.frombytes("RGB", (320, 240), random.Random(0).randbytes(320 * 240 * 3))
-    frame = lossless_clip([noise], fps=30)
+    frame = lossless_video([noise], fps=30)
 
     def peak_kib(seconds):
         data, limits = looped(frame, 30 * seconds), VideoLimits(999, 10**6)

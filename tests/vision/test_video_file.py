@@ -15,7 +15,7 @@ from mmserve import RequestError
 from mmserve.vision import video_file
 from mmserve.vision.video_timeline import VideoLimits
 from support.images import encoded, photo
-from support.media import clip_bytes, lossless_clip, pan
+from support.media import encoded_video, lossless_video, pan
 
 LIMITS = VideoLimits(max_seconds=100, max_pixels=200 * 200)
 FRAMES = pan(30)
@@ -64,7 +64,7 @@ def remuxed(data, container, first_packet=0, shift=0, has_pts=True):
 @pytest.mark.parametrize(("container", "codec"), FORMATS)
 def test_each_container_and_codec(container, codec):
     options = {"container": container, "codec": codec, "options": {"g": "6"}, "sound_seconds": 5}
-    data = clip_bytes(FRAMES, fps="30000/1001", **options)
+    data = encoded_video(FRAMES, fps="30000/1001", **options)
     info, frames = read(data)
     assert (info.size, info.num_frames, info.fps) == ((96, 64), 30, pytest.approx(30000 / 1001))
     assert frames == played(data) and len(set(frames)) == 30
@@ -81,7 +81,7 @@ def test_each_container_and_codec(container, codec):
     ],
 )
 def test_skipping_to_a_keyframe_gives_the_frames_of_playing_it_all(codec, options):
-    data, rng = clip_bytes(pan(60), codec=codec, options=options), random.Random(0)
+    data, rng = encoded_video(pan(60), codec=codec, options=options), random.Random(0)
     frames = played(data)
     for _ in range(12):
         indices = sorted(rng.sample(range(60), rng.randint(1, 5)))
@@ -97,7 +97,7 @@ def test_groups_without_a_wanted_frame_are_not_decoded(monkeypatch):
             yield number, frame
 
     monkeypatch.setattr(video_file._Video, "_decode_skipping", counted)
-    read(clip_bytes(pan(60), options={"x264-params": "keyint=10:scenecut=0"}), [1, 52])
+    read(encoded_video(pan(60), options={"x264-params": "keyint=10:scenecut=0"}), [1, 52])
     assert 52 in decoded and not any(10 <= number < 50 for number in decoded)
 
 
@@ -116,7 +116,9 @@ def test_a_turned_video_gives_the_bits_of_the_upright_one(container, pix_fmt):
             turned(av.VideoFrame.from_image(f).reformat(format=pix_fmt), turn) for f in squares
         ]
         options = {"container": container, "codec": codec, "pix_fmt": pix_fmt}
-        return clip_bytes(frames, options={"qp": "0"}, rotation=(degrees, is_mirrored), **options)
+        return encoded_video(
+            frames, options={"qp": "0"}, rotation=(degrees, is_mirrored), **options
+        )
 
     upright = read(stored(0, False))
     assert upright[0].size == (96, 64)
@@ -142,8 +144,8 @@ def turned(frame, turn):
 
 def test_a_turned_video_keeps_its_colours():
     options = {"qp": "0", "x264-params": "colormatrix=bt709:fullrange=on"}
-    plain = played(clip_bytes(FRAMES[:1], options=options))[0]
-    (half_turned,) = read(clip_bytes(FRAMES[:1], options=options, rotation=(180, False)))[1]
+    plain = played(encoded_video(FRAMES[:1], options=options))[0]
+    (half_turned,) = read(encoded_video(FRAMES[:1], options=options, rotation=(180, False)))[1]
     assert Image.frombytes("RGB", (96, 64), half_turned).rotate(180).tobytes() == plain
 
 
@@ -151,14 +153,14 @@ def test_a_turned_video_keeps_its_colours():
 def test_a_variable_rate_is_sampled_by_time(container):
     """Ten frames in the first second, and then one that stands for five and one for two."""
     frames, times = FRAMES[:12], [*(number / 10 for number in range(11)), 6, 8]
-    data = lossless_clip(frames, times=times, container=container)
+    data = lossless_video(frames, times=times, container=container)
     info, pixels = read(data, [0, 15, 30, 179, 180, 239])
     assert (info.num_frames, info.fps) == (240, 30)
     assert pixels == [frames[number].tobytes() for number in (0, 5, 10, 10, 11, 11)]
 
 
 def test_an_edit_list_hides_frames_that_the_header_counts():
-    data = clip_bytes(FRAMES)
+    data = encoded_video(FRAMES)
     trimmed = remuxed(data, "mp4", shift=-1.2)
     assert av.open(io.BytesIO(trimmed)).streams.video[0].frames == 30
     info, frames = read(trimmed)
@@ -168,14 +170,14 @@ def test_an_edit_list_hides_frames_that_the_header_counts():
 @pytest.mark.parametrize("codec", ["libx264", "libvpx-vp9"])
 def test_frames_before_the_first_keyframe_are_skipped_as_a_player_skips_them(codec):
     options = {"g": "10", "keyint_min": "10", "bf": "0"}
-    data = clip_bytes(FRAMES, container="matroska", codec=codec, options=options)
+    data = encoded_video(FRAMES, container="matroska", codec=codec, options=options)
     assert read(remuxed(data, "matroska", first_packet=4))[1] == played(data)[10:]
 
 
 def test_joined_videos_whose_times_overlap():
     """A muxer then gives the second one's first frames almost the same time, in stored order."""
     options = {"x264-params": "keyint=15:scenecut=0:b-adapt=0:bframes=3"}
-    data, file = clip_bytes(FRAMES, options=options), io.BytesIO()
+    data, file = encoded_video(FRAMES, options=options), io.BytesIO()
     with av.open(io.BytesIO(data)) as source, av.open(file, "w", "mp4") as output:
         stream = output.add_stream_from_template(source.streams.video[0])
         for number, packet in enumerate(packet for packet in source.demux(video=0) if packet.size):
@@ -191,7 +193,7 @@ def test_joined_videos_whose_times_overlap():
 def test_b_frames_whose_times_are_in_the_order_of_storage():
     """That is what a copy from AVI gives."""
     options = {"x264-params": "keyint=10:scenecut=0:b-adapt=0:bframes=2"}
-    data = clip_bytes(FRAMES, options=options)
+    data = encoded_video(FRAMES, options=options)
     copied = remuxed(data, "mp4", shift=0.2, has_pts=False)
     assert read(copied)[1] == played(data)
     assert read(copied, [4, 25])[1] == [played(data)[index] for index in (4, 25)]
@@ -205,13 +207,13 @@ def test_b_frames_whose_times_are_in_the_order_of_storage():
     ],
 )
 def test_a_recording_whose_header_has_no_length(options):
-    info, frames = read(data := clip_bytes(FRAMES, **options))
+    info, frames = read(data := encoded_video(FRAMES, **options))
     assert (info.seconds, frames) == (3, played(data))
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 def test_a_single_frame(container):
-    info, frames = read(lossless_clip(FRAMES[:1], container=container))
+    info, frames = read(lossless_video(FRAMES[:1], container=container))
     assert (info.num_frames, frames) == (1, [FRAMES[0].tobytes()])
 
 
@@ -226,7 +228,7 @@ def test_a_single_frame(container):
     ],
 )
 def test_a_cut_file_is_refused_unless_it_lost_no_frame(options):
-    data = clip_bytes(FRAMES, sound_seconds=1, **options)
+    data = encoded_video(FRAMES, sound_seconds=1, **options)
     whole, refused = read(data, [0, 29]), 0
     for size in random.Random(0).sample(range(len(data)), 60):
         try:
@@ -238,7 +240,7 @@ def test_a_cut_file_is_refused_unless_it_lost_no_frame(options):
 
 @pytest.mark.parametrize(("container", "codec"), FORMATS)
 def test_a_block_of_zeros_in_a_frame_is_refused(container, codec):
-    data = bytearray(clip_bytes(FRAMES, container=container, codec=codec))
+    data = bytearray(encoded_video(FRAMES, container=container, codec=codec))
     with av.open(io.BytesIO(data)) as file:
         start = data.index(bytes(list(file.demux(video=0))[8]))
     assert len(read(bytes(data))[1]) == 30
@@ -250,7 +252,7 @@ def test_a_block_of_zeros_in_a_frame_is_refused(container, codec):
 def sound_only():
     file = io.BytesIO()
     with (
-        av.open(io.BytesIO(clip_bytes(sound_seconds=1))) as source,
+        av.open(io.BytesIO(encoded_video(sound_seconds=1))) as source,
         av.open(file, "w", "mp4") as to,
     ):
         stream = to.add_stream_from_template(source.streams.audio[0])
@@ -267,13 +269,13 @@ def sound_only():
         ("no video track", sound_only),
         (
             "codec is png; send H.264",
-            lambda: clip_bytes(container="mov", codec="png", pix_fmt="rgb24"),
+            lambda: encoded_video(container="mov", codec="png", pix_fmt="rgb24"),
         ),
-        ("not an MP4", lambda: clip_bytes(container="avi", codec="mpeg4")),
-        ("not an MP4", lambda: clip_bytes(container="mpegts")),
+        ("not an MP4", lambda: encoded_video(container="avi", codec="mpeg4")),
+        ("not an MP4", lambda: encoded_video(container="mpegts")),
         ("not an MP4", lambda: encoded(photo("cat", (64, 64)), "AVIF")),
-        ("max_video_seconds", lambda: clip_bytes(FRAMES[:2], times=[0, 1, 100.1])),
-        ("202x200.*max_video_pixels", lambda: clip_bytes(pan(1, (202, 200)))),
+        ("max_video_seconds", lambda: encoded_video(FRAMES[:2], times=[0, 1, 100.1])),
+        ("202x200.*max_video_pixels", lambda: encoded_video(pan(1, (202, 200)))),
     ],
 )
 def test_refusals_name_their_cause(cause, make):
@@ -282,11 +284,11 @@ def test_refusals_name_their_cause(cause, make):
 
 
 def test_a_video_at_the_limits_is_read():
-    assert read(clip_bytes(pan(2, (200, 200)), times=[0, 50, 100]), [0])[0].seconds == 100
+    assert read(encoded_video(pan(2, (200, 200)), times=[0, 50, 100]), [0])[0].seconds == 100
 
 
 def test_a_playlist_cannot_name_another_file(tmp_path):
-    (tmp_path / "secret.mp4").write_bytes(clip_bytes())
+    (tmp_path / "secret.mp4").write_bytes(encoded_video())
     concat = f"ffconcat version 1.0\nfile '{tmp_path}/secret.mp4'\n"
     hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{tmp_path}/secret.mp4\n#EXT-X-ENDLIST\n"
     for playlist in concat, hls:
@@ -309,7 +311,7 @@ def test_the_pixels_do_not_follow_the_instruction_set(codec, pix_fmt):
     if not bundled:
         pytest.skip("needs the FFmpeg that PyAV's wheel bundles")
     force_flags = ctypes.CDLL(str(bundled[0])).av_force_cpu_flags
-    data = clip_bytes(FRAMES[:4], container="mov", codec=codec, pix_fmt=pix_fmt)
+    data = encoded_video(FRAMES[:4], container="mov", codec=codec, pix_fmt=pix_fmt)
     expected = read(data)
     try:
         force_flags(0)

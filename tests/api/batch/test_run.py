@@ -22,7 +22,7 @@ from mmserve.engine.client import ProcessClient
 from mmserve.engine.frontend import Frontend
 from mmserve.request import OUT_OF_MEMORY, Delta
 from support.images import encoded, photo, user_turn
-from support.media import clip_bytes, pdf_bytes, pdf_part, video_part
+from support.media import encoded_video, pdf_bytes, pdf_part, video_part
 from support.server import CHAT, DEADLINE_SECONDS, MMSERVE, url_part, wait_for, wait_until_gone
 
 NUM_ROWS, MAX_NUM_SEQS = 90, 4
@@ -314,7 +314,7 @@ def test_a_folder_gets_the_answers_of_its_files_as_requests(run, tmp_path, out):
     files = {
         "100% cat?.png": (url_part, encoded(photo("cat", (56, 56)))),
         "sub/caf\udce9.JPG": (url_part, encoded(photo("coffee", (56, 84)), "JPEG")),
-        "sub/clip.mp4": (video_part, clip_bytes()),
+        "sub/video.mp4": (video_part, encoded_video()),
         "document.pdf": (pdf_part, pdf_bytes(size=(60, 80))),
         "damaged.png": (url_part, b"\x89PNG"),
     }
@@ -322,6 +322,9 @@ def test_a_folder_gets_the_answers_of_its_files_as_requests(run, tmp_path, out):
     for name, (make_part, data) in files.items():
         (folder / name).write_bytes(data)
         lines.append(request(name.replace("\udce9", "\\xe9"), **about(make_part(data))))
+    with (folder / "sub/video.mp4").open("ab") as file:  # Padding takes it past --max-fetch-bytes.
+        file.write((65 * 2**20).to_bytes(4) + b"free")
+        file.truncate(file.tell() + 65 * 2**20 - 8)
     (folder / "notes.txt").write_text("Not a picture")
     (source := tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
     run(source, out)

@@ -261,6 +261,7 @@ def test_a_part_that_only_another_server_takes_is_sent_as_it_is(tmp_path):
     parts = [
         {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
         {"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,AAAA"}},
+        {"type": "file", "file": {"file_id": "file-1"}},
         {"type": "text", "text": "What happens?"},
     ]
     messages, file = [{"role": "user", "content": parts}], tmp_path / "requests.jsonl"

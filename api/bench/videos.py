@@ -1,4 +1,4 @@
-"""Encodes a benchmark's clips, each tinted so that it misses the server's caches."""
+"""Encodes a benchmark's videos, each tinted so that it misses the server's caches."""
 
 import io
 import mimetypes
@@ -27,16 +27,16 @@ _X264_OPTIONS = {"preset": "veryfast", "x264-params": "keyint=infinite:scenecut=
 _JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's form, with commas between the frames
 _PIXEL_FORMAT = "yuv420p"
 _KEYFRAME_SECONDS = 2
-_LAST_MARGIN = 0.2  # The share of each side that a synthetic clip has cropped by its end.
+_LAST_MARGIN = 0.2  # The share of each side that a synthetic video has cropped by its end.
 
 
 @dataclass(frozen=True)
-class Clip:
+class Video:
     source: Source
     place: str  # for errors
 
     def url(self, tint_rng: random.Random | None) -> str:
-        """New metadata would not make a clip distinct: a cache may be keyed by decoded frames."""
+        """New metadata would not make a video distinct: a cache may be keyed by decoded frames."""
         if tint_rng is None:
             name = self.source.name if isinstance(self.source, Path) else ""
             media_type = mimetypes.guess_type(name)[0] or "video/mp4"
@@ -52,13 +52,13 @@ class Clip:
         except (av.FFmpegError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ConfigError(
-                f"{self.place}: the clip is damaged, or is not MP4, MOV, WebM or MKV ({cause})"
+                f"{self.place}: the video is damaged, or is not MP4, MOV, WebM or MKV ({cause})"
             ) from error
 
 
 @dataclass(frozen=True)
 class FrameList:
-    """A clip that is given as its frames."""
+    """A video that is given as its frames."""
 
     frames: tuple[Picture, ...]
 
@@ -70,16 +70,16 @@ class FrameList:
         return _JOINED_FRAMES + ",".join(url.partition(",")[2] for url in urls)
 
 
-def clip_of(part: MediaPart, place: str) -> Clip | FrameList:
+def video_of(part: MediaPart, place: str) -> Video | FrameList:
     source = part.source
     if isinstance(source, str) and source.startswith(_JOINED_FRAMES):
         source = tuple(f"data:;base64,{frame}" for frame in source.split(",")[1:])
     if isinstance(source, tuple):
         return FrameList(tuple(Picture(parse_source(str(frame)), place) for frame in source))
-    return Clip(parse_source(str(source)), place)
+    return Video(parse_source(str(source)), place)
 
 
-def synthetic_clip(photo: Path, seconds: float, size: tuple[int, int], fps: int) -> Clip:
+def synthetic_video(photo: Path, seconds: float, size: tuple[int, int], fps: int) -> Video:
     """A slow zoom into a photograph, so that no frame repeats."""
     with Image.open(photo) as file:
         image = ImageOps.fit(file.convert("RGB"), size)
@@ -93,7 +93,7 @@ def synthetic_clip(photo: Path, seconds: float, size: tuple[int, int], fps: int)
         frame.pict_type = PictureType.NONE if index % (_KEYFRAME_SECONDS * fps) else PictureType.I
         return frame
 
-    return Clip(_encode(map(frame_at, range(count)), Fraction(fps)), photo.name)
+    return Video(_encode(map(frame_at, range(count)), Fraction(fps)), photo.name)
 
 
 def _tinted(frames: Iterator[av.VideoFrame], tint_rng: random.Random) -> Iterator[av.VideoFrame]:

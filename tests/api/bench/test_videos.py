@@ -9,9 +9,9 @@ import av
 import numpy as np
 import pytest
 
-from mmserve.api.bench.clips import Clip
-from mmserve.api.bench.data import DESCRIBE_CLIP
-from support.media import clip_bytes, media_url, pan, pdf_bytes, pdf_part, video_part
+from mmserve.api.bench.data import DESCRIBE_VIDEO
+from mmserve.api.bench.videos import Video
+from support.media import encoded_video, media_url, pan, pdf_bytes, pdf_part, video_part
 
 
 def frames_of(url):
@@ -29,17 +29,17 @@ def write_request(folder, *parts):
     return file
 
 
-def test_no_frame_of_the_synthetic_clips_repeats_unless_asked(bench, mock):
-    flags = ("--clip-seconds=2.5", "--clip-size=64x48", "--clip-fps=2", "--num-prompts=7")
+def test_no_frame_of_the_synthetic_videos_repeats_unless_asked(bench, mock):
+    flags = ("--video-seconds=2.5", "--video-size=64x48", "--video-fps=2", "--num-prompts=7")
     (run,) = bench(mock.url, *flags, dataset=None)
-    assert run.dataset == "synthetic clips of 2.5 s, 64x48, 2 fps"
+    assert run.dataset == "synthetic videos of 2.5 s, 64x48, 2 fps"
     seen = set()
     for body in mock.bodies:
-        clip, text = body["messages"][0]["content"]
-        url = clip["video_url"]["url"]
-        assert clip == {"type": "video_url", "video_url": {"url": url}}
+        video, text = body["messages"][0]["content"]
+        url = video["video_url"]["url"]
+        assert video == {"type": "video_url", "video_url": {"url": url}}
         assert url.startswith("data:video/mp4;base64,")
-        assert text == {"type": "text", "text": DESCRIBE_CLIP}
+        assert text == {"type": "text", "text": DESCRIBE_VIDEO}
         frames = frames_of(url)
         assert [(f.time, f.width, f.height) for f in frames] == [(n / 2, 64, 48) for n in range(5)]
         assert [frame.time for frame in frames if frame.key_frame] == [0, 2]
@@ -61,10 +61,10 @@ def test_no_frame_of_the_synthetic_clips_repeats_unless_asked(bench, mock):
     ],
     ids=["turned with uneven times", "odd sides", "10 bits with sound", "full range"],
 )
-def test_a_tinted_clip_is_distinct_and_keeps_its_look_times_and_keyframes(options):
-    data = clip_bytes(**{"frames": pan(6), "options": {"g": "4"}} | options)
+def test_a_tinted_video_is_distinct_and_keeps_its_look_times_and_keyframes(options):
+    data = encoded_video(**{"frames": pan(6), "options": {"g": "4"}} | options)
     original, rng = frames_of(media_url(data)), random.Random(0)
-    copies = [frames_of(Clip(data, "here").url(rng)) for _ in range(3)]
+    copies = [frames_of(Video(data, "here").url(rng)) for _ in range(3)]
 
     def facts(frames):
         return [(round(frame.time, 3), frame.key_frame, frame.rotation) for frame in frames]
@@ -75,25 +75,25 @@ def test_a_tinted_clip_is_distinct_and_keeps_its_look_times_and_keyframes(option
         assert np.abs(shrunk(copy) - shrunk(original)).mean() < 4
 
 
-def test_a_data_files_clips_are_tinted_and_its_pdfs_are_not(bench, mock, pictures, caplog):
-    clip, pdf = clip_bytes(pan(3)), pdf_bytes()
-    (pictures / "a.mp4").write_bytes(clip)
+def test_a_data_files_videos_are_tinted_and_its_pdfs_are_not(bench, mock, pictures, caplog):
+    video, pdf = encoded_video(pan(3)), pdf_bytes()
+    (pictures / "a.mp4").write_bytes(video)
     (pictures / "a.pdf").write_bytes(pdf)
     data = write_request(
         pictures,
         {"type": "video", "video": "a.mp4", "fps": 1},
-        video_part(clip),
+        video_part(video),
         {"type": "file", "file": {"filename": "document.pdf", "file_data": "a.pdf", "pages": "2"}},
         {"type": "video", "video": ["white.png", "white.png"]},
     )
     bench(mock.url, "--num-prompts=1", "--reuse-images", dataset=data)
     *sent, _ = mock.bodies[-1]["messages"][0]["content"]
-    assert sent == [video_part(clip, fps=1), video_part(clip), pdf_part(pdf, pages="2")]
+    assert sent == [video_part(video, fps=1), video_part(video), pdf_part(pdf, pages="2")]
     assert "PDF" not in caplog.text
 
     bench(mock.url, "--num-prompts=1", dataset=data)
     first, second, file, listed = mock.bodies[-1]["messages"][0]["content"]
-    urls = [media_url(clip), first["video_url"]["url"], second["video_url"]["url"]]
+    urls = [media_url(video), first["video_url"]["url"], second["video_url"]["url"]]
     assert len({shrunk(frames_of(url)).tobytes() for url in urls}) == 3
     assert (first["video_url"]["fps"], file) == (1, sent[2])
     header, *frames = listed["video_url"]["url"].split(",")
@@ -105,17 +105,19 @@ def test_a_data_files_clips_are_tinted_and_its_pdfs_are_not(bench, mock, picture
     assert len({*frames, *again["video_url"]["url"].split(",")[1:]}) == 4
 
 
-def test_clips_need_no_torch():
+def test_videos_need_no_torch():
     code = "import sys; sys.modules.update(torch=None, transformers=None)"
     subprocess.run(
-        [sys.executable, "-P", "-c", f"{code}; import mmserve.api.bench.clips"], check=True
+        [sys.executable, "-P", "-c", f"{code}; import mmserve.api.bench.videos"], check=True
     )
 
 
-def test_a_clip_that_cannot_be_tinted_is_named(bench, mock, tmp_path):
-    for data in (b"text", clip_bytes(pan(2), container="avi")):
+def test_a_video_that_cannot_be_tinted_is_named(bench, mock, tmp_path):
+    for data in (b"text", encoded_video(pan(2), container="avi")):
         file = write_request(tmp_path, video_part(data))
-        bench(mock.url, dataset=file, exits=r"requests.jsonl:1: the clip is damaged, or is not MP4")
+        bench(
+            mock.url, dataset=file, exits=r"requests.jsonl:1: the video is damaged, or is not MP4"
+        )
     part = {"type": "video_url", "video_url": {"url": f"{mock.url}/cat.mp4"}}
     bench(mock.url, dataset=write_request(tmp_path, part), exits=r"jsonl:1: .*--reuse-images")
     assert mock.bodies == []
