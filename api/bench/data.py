@@ -59,6 +59,8 @@ def synthetic_videos(
 ) -> Dataset:
     """One video for each bundled photograph. Its name holds the settings, for the results."""
 
+    from .videos import synthetic_video  # It imports PyAV.
+
     def about_video(photo: Path) -> Sample:
         video = synthetic_video(photo, seconds, size, fps)
         message = Message("user", (MediaPart("video", "", video.place), TextPart(DESCRIBE_VIDEO)))

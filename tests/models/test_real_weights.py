@@ -1,5 +1,6 @@
 """Published models read a page as transformers does, and keep their bits however they are run."""
 
+import functools
 import re
 
 import pytest
@@ -18,6 +19,8 @@ LINE = "The quick brown fox jumps"
 SMOLVLM2, DOCLING = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"
 PROMPTS = {SMOLVLM2: "Transcribe the text.", DOCLING: "Convert this page to docling."}
 
+reference_for = functools.lru_cache(maxsize=1)(Reference)
+
 
 @pytest.fixture(scope="module", params=PROMPTS)
 def model(request):
@@ -30,8 +33,20 @@ def page():
     return image
 
 
+def test_smolvlm2_watches_a_video_as_transformers_does():
+    frames = [photo(name, (320, 240)) for name in ("cat", "rocket") for _ in range(10)]
+    video = {"type": "video", "video": encoded_video(frames)}
+    reference, harness = reference_for(SMOLVLM2), Harness(SMOLVLM2, dtype="float32")
+    answer = assert_matches(harness, reference, [user_turn(video, "What animal is shown?")], 12)
+    assert "cat" in answer.text.lower()
+    # The video's first word then shares a token with the text before it.
+    after_text = [user_turn("Look: ", video, "\nWhat is it?")]
+    expected = reference.inputs(after_text)["input_ids"][0].tolist()
+    assert harness.prompts.chat(after_text).token_ids == expected
+
+
 def test_it_reads_a_page_as_transformers_does(model):
-    reference, messages = Reference(model), [user_turn(page(), PROMPTS[model])]
+    reference, messages = reference_for(model), [user_turn(page(), PROMPTS[model])]
     for dtype, tolerance in TOLERANCES.items():
         harness = Harness(model, dtype=dtype)
         assert LINE in assert_matches(harness, reference, messages, 32, tolerance, **ONE_TILE).text
@@ -57,18 +72,6 @@ def test_a_crowd_drafts_and_two_ranks_change_no_bit(model):
         outputs = [result.outputs[0] for result in llm.chat([*chats, chats[1]], params)]
     assert [output.tokens for output in outputs] == expected
     assert outputs[2].usage.accepted_draft_tokens
-
-
-def test_smolvlm2_watches_a_video_as_transformers_does():
-    frames = [photo(name, (320, 240)) for name in ("cat", "rocket") for _ in range(10)]
-    video = {"type": "video", "video": encoded_video(frames)}
-    reference, harness = Reference(SMOLVLM2), Harness(SMOLVLM2, dtype="float32")
-    answer = assert_matches(harness, reference, [user_turn(video, "What animal is shown?")], 12)
-    assert "cat" in answer.text.lower()
-    # The video's first word then shares a token with the text before it.
-    after_text = [user_turn("Look: ", video, "\nWhat is it?")]
-    expected = reference.inputs(after_text)["input_ids"][0].tolist()
-    assert harness.prompts.chat(after_text).token_ids == expected
 
 
 def test_docling_turns_a_pdf_into_tagged_text_through_the_sdk():
