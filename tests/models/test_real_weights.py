@@ -84,7 +84,7 @@ def test_docling_turns_a_pdf_into_tagged_text_through_the_sdk():
         answer = server.openai.chat.completions.create(
             model=DOCLING,
             messages=messages,
-            max_tokens=100,
+            max_tokens=200,
             temperature=0,
             extra_body={"skip_special_tokens": False},
         )

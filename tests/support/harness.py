@@ -68,7 +68,8 @@ class Harness:
         loading |= {key: options.pop(key) for key in LORA_OPTIONS if key in options}
         # An engine writes to its model's adapter slots, so such a model is not shared.
         load = _model.__wrapped__ if loading.get("enable_lora") else _model
-        self.model, self.prompts = load(name, **loading), _prompt_builder(name)
+        head = "none" if draft == "ngram" else loading["draft"]  # Both load the same model.
+        self.model, self.prompts = load(name, **loading | {"draft": head}), _prompt_builder(name)
         options = EngineOptions(name, **loading, **{"max_total_tokens": 4096} | options)
         with like_a_gpu(self.model.kernels, *LOOPS[loop]):
             vocabulary = self.prompts.token_bytes(), self.prompts.special_token_bytes()
