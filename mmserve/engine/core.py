@@ -30,12 +30,15 @@ from mmserve.runner.runner_output import RunnerOutput
 from mmserve.runner.scheduler_output import SchedulerOutput
 from mmserve.runner.verifier import NO_TOKEN
 from mmserve.scheduler.batch import PrefillChunk, ScheduledBatch, SchedulerLimits, SpecBudget
+from mmserve.scheduler.encoder_cache import EncoderBatch
 from mmserve.scheduler.scheduler import Scheduler
 from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams
 from mmserve.scheduler.states import StateLimits
 from mmserve.spec.draft_policy import DraftPolicy
 
 logger = logging.getLogger("mmserve")
+
+_IMAGES_PER_TRIM = 64  # Not fewer, since the pages that a trim frees must be faulted in again.
 
 
 @dataclass
@@ -100,6 +103,7 @@ class Engine:
                 max_cached_pages=max_cached and max_cached // PAGE_SIZE,
             )
         )
+        self._images_since_trim = 0
         self._draft_timer = DraftTimer(draft_policy or budget.draft_policy(options))
         self._groups: dict[str, SequenceGroup] = {}  # the unfinished requests, by id
         self._is_paused = False
@@ -218,9 +222,17 @@ class Engine:
                 raise
             logger.error("A step ran out of memory: %s", error)
             return deltas + self._recover_from_oom(step)
-        if any(image_slice.progress == 1 for image_slice in step.batch.encoder.slices):
-            trim_heap()  # A large image's activations have just been freed.
+        self._release_activations(step.batch.encoder)
         return deltas
+
+    def _release_activations(self, encoded: EncoderBatch) -> None:
+        """Cached embeddings fragment the heap, and a busy engine never idles to trim it."""
+        if self.info.device == "cpu":
+            self._images_since_trim += len(encoded.images)
+        is_large = any(image_slice.progress == 1 for image_slice in encoded.slices)
+        if is_large or self._images_since_trim >= _IMAGES_PER_TRIM:
+            self._images_since_trim = 0
+            trim_heap()
 
     def _enqueue(self, groups: list[SequenceGroup]) -> None:
         by_id = {group.request.id: group for group in groups}
