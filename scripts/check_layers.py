@@ -16,7 +16,7 @@ ROWS = [
     ["layers", "sampling", "grammar", "scheduler"],
     ["loading"],
     ["kernels", "distributed", "finish"],
-    ["config", "request", "bounded_cache"],
+    ["config", "request", "bounded_cache", "fork_server"],
     ["adapter", "reply_format"],
 ]
 WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter", "reply_format"}

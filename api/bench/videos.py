@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 
 from mmserve.config import ConfigError
 from mmserve.inputs.conversation import MediaPart
+from mmserve.inputs.media_parts import JOINED_FRAMES, split_frames
 
 from .pictures import TINT_STRENGTH, Picture, random_tint
 from .sources import Source, data_url, is_remote, parse_source, read_source, unchanged_url
@@ -24,7 +25,6 @@ from .sources import Source, data_url, is_remote, parse_source, read_source, unc
 _DEMUXERS = {"format_whitelist": "mov,matroska"}
 # Keyframes are only where the frames ask for one, since they decide what a server's seek costs.
 _X264_OPTIONS = {"preset": "veryfast", "x264-params": "keyint=infinite:scenecut=0"}
-_JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's form, with commas between the frames
 _PIXEL_FORMAT = "yuv420p"
 _KEYFRAME_SECONDS = 2
 _LAST_MARGIN = 0.2  # The share of each side that a synthetic video has cropped by its end.
@@ -67,13 +67,13 @@ class FrameList:
         urls = [frame.url(tint_rng) for frame in self.frames]
         if any(map(is_remote, urls)):
             return urls
-        return _JOINED_FRAMES + ",".join(url.partition(",")[2] for url in urls)
+        return JOINED_FRAMES + ",".join(url.partition(",")[2] for url in urls)
 
 
 def video_of(part: MediaPart, place: str) -> Video | FrameList:
     source = part.source
-    if isinstance(source, str) and source.startswith(_JOINED_FRAMES):
-        source = tuple(f"data:;base64,{frame}" for frame in source.split(",")[1:])
+    if isinstance(source, str) and source.startswith(JOINED_FRAMES):
+        source = split_frames(source)
     if isinstance(source, tuple):
         return FrameList(tuple(Picture(parse_source(str(frame)), place) for frame in source))
     return Video(parse_source(str(source)), place)

@@ -8,7 +8,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, wait
@@ -18,6 +17,7 @@ from typing import IO
 import psutil
 
 from mmserve.bounded_cache import BoundedCache
+from mmserve.fork_server import start_fork_server
 from mmserve.request import Cancelled, EngineError, Grammar, RequestError
 
 PID_BYTES = 8
@@ -215,15 +215,7 @@ class GrammarCompiler:
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
         with theirs:
-            module = "mmserve.grammar.compiler_process"
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
-                process_group=0,
-                # The process forks, which is safe only without threads.
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            )
+            process = start_fork_server("mmserve.grammar.compiler_process", theirs, subprocess.PIPE)
         threading.Thread(target=self._send_vocabulary, args=[process.stdin], daemon=True).start()
         return process
 

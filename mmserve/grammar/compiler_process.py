@@ -10,7 +10,6 @@ import os
 import pickle
 import random
 import re
-import resource
 import signal
 import socket
 import sys
@@ -18,9 +17,9 @@ import zlib
 from typing import Any
 
 import numpy as np
-import psutil
 import xgrammar
 
+from mmserve.fork_server import limit_fork
 from mmserve.grammar.compiler import PID_BYTES
 from mmserve.grammar.json_rules import json_ebnf
 from mmserve.grammar.matcher import Matcher, Vocabulary
@@ -73,15 +72,7 @@ def pack(source: str, vocabulary: Vocabulary) -> bytes:
 def _serve(job: socket.socket, vocabulary: Vocabulary) -> None:
     job.sendall(os.getpid().to_bytes(PID_BYTES))
     source, timeout = pickle.load(job.makefile("rb"))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    # The kernel kills the fork after this much CPU time.
-    signal.setitimer(signal.ITIMER_PROF, timeout)
-    # xgrammar's warnings would put the request's text in the log.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # A lower limit may be in force already.
-        limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    limit_fork(timeout, _MEMORY_BYTES)
     reply: bytes | str
     try:
         reply = pack(source, vocabulary)

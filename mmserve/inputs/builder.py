@@ -108,7 +108,11 @@ class PromptBuilder:
             messages = self.parse(messages, max_prompt_tokens=max_prompt_tokens, ctx=ctx)
         video_fields = {"media_io_kwargs": video_io_options(media_io_kwargs)}
         video_fields["video_config"] = video_config
-        media = self._open_media(messages, mm_processor_kwargs, video_fields, cache_salt, ctx)
+        media = None
+        if self._media:
+            media = self._media.open(messages, mm_processor_kwargs, video_fields, cache_salt, ctx)
+        else:
+            _check_text_only(messages, mm_processor_kwargs)
         conversation = media.conversation if media else messages
         length = LengthCheck(self._tokenizer, max_prompt_tokens, "messages", ctx)
         variables = template.check_variables(chat_template_kwargs, length)
@@ -139,28 +143,6 @@ class PromptBuilder:
         if thinks and continue_final_message:
             prompt = replace(prompt, thinking=reasoning.thinking_within(escaped[-1]))
         return prompt
-
-    def _open_media(
-        self,
-        conversation: Conversation,
-        mm_processor_kwargs: Mapping[str, Any] | None,
-        video_fields: Mapping[str, object],
-        cache_salt: str,
-        ctx: PreprocessContext,
-    ) -> RequestMedia | None:
-        if self._media:
-            return self._media.open(
-                conversation, mm_processor_kwargs, video_fields, cache_salt, ctx
-            )
-        for part in conversation.media:
-            noun = "an image" if part.modality == "image" else f"a {part.noun}"
-            raise RequestError(
-                f"{part.param} is {noun}, but this model takes only text", part.param
-            )
-        if mm_processor_kwargs:
-            param = "mm_processor_kwargs"
-            raise RequestError(f"{param}: this model takes only text", param)
-        return None
 
     def _insert_media(
         self,
@@ -254,6 +236,16 @@ class PromptBuilder:
             name = self.token_name(highest)
             raise RequestError(f"the model has no embedding for the token {name!r}", param)
         return token_ids
+
+
+def _check_text_only(conversation: Conversation, mm_processor_kwargs: object) -> None:
+    if conversation.media:
+        part = conversation.media[0]
+        noun = "an image" if part.modality == "image" else f"a {part.noun}"
+        raise RequestError(f"{part.param} is {noun}, but this model takes only text", part.param)
+    if mm_processor_kwargs:
+        param = "mm_processor_kwargs"
+        raise RequestError(f"{param}: this model takes only text", param)
 
 
 def _check_continuable(messages: Sequence[Message], add_generation_prompt: bool | None) -> None:

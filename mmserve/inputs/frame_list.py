@@ -1,33 +1,30 @@
 """A video that is sent as a list of images, which the client has already sampled."""
 
-import re
 import time
 from collections.abc import Generator, Sequence
 
-import numpy as np
 from PIL import Image
 
 from mmserve.inputs.conversation import MediaPart
-from mmserve.inputs.media_parts import MAX_FRAMES
+from mmserve.inputs.media_parts import JOINED_FRAMES, MAX_FRAMES, split_frames
 from mmserve.request import RequestError
 from mmserve.vision.decode import DecodedImage, EncodedImage
 from mmserve.vision.decode_pool import decoding_too_slow
 from mmserve.vision.image_file import Check, image_errors
+from mmserve.vision.video import evenly_spaced
 from mmserve.vision.video_options import VideoOptions
 from mmserve.vision.video_timeline import VideoInfo
 
 Frame = Image.Image | bytes | str
 
-_JOINED_FRAMES = re.compile(r"data:video/jpeg;base64,", re.IGNORECASE)  # vLLM's, with commas
-
 
 def listed_frames(part: MediaPart) -> list[Frame] | None:
     """None if the part is a video file."""
     source = part.source
-    if isinstance(source, str) and (header := _JOINED_FRAMES.match(source)):
+    if isinstance(source, str) and source[: len(JOINED_FRAMES)].lower() == JOINED_FRAMES:
         if (count := source.count(",")) > MAX_FRAMES:
             raise RequestError(f"a video may have {MAX_FRAMES:,} frames, not {count:,}")
-        return [f"data:;base64,{frame}" for frame in source[header.end() :].split(",")]
+        return [*split_frames(source)]
     if isinstance(source, tuple | Image.Image):
         return [file.source for file in part.files if isinstance(file.source, Frame)]
     return None
@@ -36,7 +33,7 @@ def listed_frames(part: MediaPart) -> list[Frame] | None:
 def kept_frames(count: int, options: VideoOptions) -> list[int]:
     """All of them, unless the options ask for fewer."""
     most = min(count, options.num_frames or count, options.max_frames or count)
-    return [int(place) for place in np.linspace(0, count - 1, most).round()]
+    return evenly_spaced(count, most)
 
 
 def source_video(
@@ -50,7 +47,7 @@ def source_video(
     by_duration = round(seconds * fps) if seconds and fps else 0
     total = options.total_num_frames or max(by_duration, indices[-1] + 1)
     if not options.frames_indices:
-        indices = [int(index) for index in np.linspace(0, total - 1, count).round()]
+        indices = evenly_spaced(total, count)
     if indices[-1] >= total:
         raise RequestError(f"frames_indices goes past total_num_frames, which is {total}")
     return VideoInfo(size, total, fps or (total / seconds if seconds else default_fps)), indices

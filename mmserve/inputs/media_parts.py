@@ -17,6 +17,7 @@ from mmserve.request import RequestError, excerpt
 Dialect = Literal["openai", "qwen", "dataset"]
 
 MAX_FRAMES = 4096  # of one video, whether they are listed or sampled
+JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's list of frames, with commas between them
 
 _IMAGE_TYPES = ("image", "image_url")
 _VIDEO_TYPES = ("video", "video_url")
@@ -111,6 +112,11 @@ def _with_url_header(data: object) -> object:
     if isinstance(data, str) and data.startswith(_BASE64_PDF):  # Some clients send bare base64.
         return f"data:application/pdf;base64,{data}"
     return data
+
+
+def split_frames(url: str) -> tuple[str, ...]:
+    """A data URL for each frame of a URL that starts with JOINED_FRAMES."""
+    return tuple(f"data:;base64,{frame}" for frame in url.split(",")[1:])
 
 
 def dataset_source(file: object) -> str:

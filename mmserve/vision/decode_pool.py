@@ -5,7 +5,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from mmserve.fork_server import start_fork_server
 from mmserve.request import EngineError, RequestError
 from mmserve.vision.decode_process import LENGTH_BYTES, Job, framed
 from mmserve.vision.image_file import Check, file_pieces
@@ -103,14 +103,7 @@ class _Process:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_POLL_SECONDS)
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", Job.__module__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                process_group=0,
-                # The process forks, which is safe only without threads.
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            )
+            self._process = start_fork_server(Job.__module__, theirs, subprocess.DEVNULL)
 
     def send(self, message: object) -> None:
         self._transfer(self._socket.send, framed(message))

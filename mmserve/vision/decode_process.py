@@ -10,7 +10,6 @@ and is answered by its results and None, or by a RequestError.
 
 import os
 import pickle
-import resource
 import signal
 import socket
 import sys
@@ -21,9 +20,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import psutil
-
 from mmserve.config import GIB
+from mmserve.fork_server import limit_fork
 from mmserve.request import RequestError
 
 LENGTH_BYTES = 8
@@ -74,7 +72,7 @@ def _receive(incoming: IO[bytes]) -> Any:
 def _run(
     job: Job, function: Callable[..., Iterator[object]], file: IO[bytes], connection: socket.socket
 ) -> None:
-    _limit_resources(job.cpu_seconds)
+    limit_fork(job.cpu_seconds, MAX_MEMORY_BYTES)
     last: RequestError | None = None
     try:
         for result in function(job.path.open("rb") if job.path else file, *job.arguments):
@@ -88,16 +86,6 @@ def _run(
         last = RequestError(f"the file is damaged or cut short ({cause})")
     signal.setitimer(signal.ITIMER_PROF, 0)
     connection.sendall(framed(last))
-
-
-def _limit_resources(cpu_seconds: float) -> None:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # The kernel then kills the fork.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Warnings may quote the client's file.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError, OSError):  # A lower limit may be in force already.
-        limit = psutil.Process().memory_info().vms + MAX_MEMORY_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 if __name__ == "__main__":

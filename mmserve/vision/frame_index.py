@@ -15,7 +15,6 @@ class FrameIndex:
     def __init__(self) -> None:
         self.times = array("d")  # in seconds, for each packet that is shown
         self.last_duration = 0.0
-        self.first_keyframe = -1  # a packet's number
         self._packets = array("q")  # the numbers of those that are shown
         self._num_packets, self._last_time = 0, -np.inf
         self._key_packets, self._key_times = array("q"), array("d")
@@ -24,7 +23,6 @@ class FrameIndex:
         if is_keyframe:
             self._key_packets.append(self._num_packets)
             self._key_times.append(time)
-            self.first_keyframe = self._key_packets[0]
         # An edit list discards packets, and a player skips those before the first keyframe.
         if not is_discarded and self._key_times and time >= self._key_times[0]:
             self.times.append(time)
@@ -45,6 +43,11 @@ class FrameIndex:
         self._frames = np.full(self._num_packets, -1)
         self._frames[packets[order]] = np.arange(len(order))
         self._shown_keys = [packet for packet in self._key_packets if self._frames[packet] >= 0]
+
+    @property
+    def first_keyframe(self) -> int:
+        """A packet's number."""
+        return self._key_packets[0]
 
     def frame_in(self, packet: int) -> int:
         """-1 if the packet is not shown."""

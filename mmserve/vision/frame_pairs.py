@@ -15,7 +15,7 @@ from mmserve.vision.decode import DecodedImage
 from mmserve.vision.native_resolution import NativeResolutionPreprocessor
 from mmserve.vision.preprocess import PreparedImage, frames_span
 from mmserve.vision.resize import Resize, resample_filter, resize
-from mmserve.vision.video import VideoPlan
+from mmserve.vision.video import VideoPlan, evenly_spaced
 from mmserve.vision.video_options import VideoOptions
 from mmserve.vision.video_timeline import VideoInfo
 
@@ -120,8 +120,7 @@ class TimestampedFramePairs(FramePairs):
         self._smart_resize = smart_resize
 
     def sample(self, info: VideoInfo, options: VideoOptions) -> Sequence[int]:
-        spaced = np.linspace(0, info.num_frames - 1, self._count(info, options))
-        return [int(index) for index in spaced.round()]
+        return evenly_spaced(info.num_frames, self._count(info, options))
 
     def _frame_size(
         self,

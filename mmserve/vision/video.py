@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from mmserve.request import MediaSpan
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import PreparedImage
@@ -41,3 +43,8 @@ class VideoPreprocessor(Protocol):
 
     def spans(self, plan: VideoPlan, frames: Iterator[DecodedImage]) -> Iterator[MediaSpan]:
         """Takes one frame at a time, so that only resized ones stay in memory."""
+
+
+def evenly_spaced(total: int, count: int) -> list[int]:
+    """`count` indices into `total` frames, from the first to the last."""
+    return [int(index) for index in np.linspace(0, total - 1, count).round()]

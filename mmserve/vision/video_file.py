@@ -124,7 +124,8 @@ class _Video:
             for number, packet in packets:
                 if packet is not None:
                     if number < (keyframe := index.keyframe_before(wanted[0])):
-                        codec.flush_buffers()
+                        if not has_skipped:
+                            codec.flush_buffers()
                         start = expected = index.frame_in(keyframe)
                         has_skipped = True
                         continue

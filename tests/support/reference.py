@@ -55,8 +55,6 @@ class Reference:
             if self.model.config.model_type == "smolvlm":
                 defaults |= {"fps": 1, "num_frames": 64}
                 frames[:] = [frames[:]]  # one list for each prompt
-            elif "num_frames" in processor_kwargs:
-                defaults["fps"] = None
             else:
                 defaults["fps"] = 2
             processor_kwargs = defaults | processor_kwargs
