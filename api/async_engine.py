@@ -12,6 +12,7 @@ from mmserve.request import Delta, EngineError, Event, Failure, Request
 
 from .errors import ApiError, as_api_error, shutting_down
 from .metrics import ChoiceTimer, Metrics
+from .request_record import RequestRecord
 
 _DELTAS_PER_READ = 256  # A backlog is read in batches, so that other clients run in between.
 
@@ -110,7 +111,7 @@ class AsyncEngine:
 
     @contextmanager
     def generate(
-        self, requests: Sequence[Request], arrival: float, release_pixels: Callable[[], None]
+        self, requests: Sequence[Request], record: RequestRecord, release_pixels: Callable[[], None]
     ) -> Iterator[Generation]:
         """Submits the requests, and aborts any that are unfinished when the block exits.
 
@@ -118,7 +119,12 @@ class AsyncEngine:
         """
         self.check_open()
         generation = Generation(
-            requests, self._metrics, arrival, self._max_unread, self._engine.abort, release_pixels
+            requests,
+            self._metrics,
+            record.arrival,
+            self._max_unread,
+            self._engine.abort,
+            release_pixels,
         )
         on_event = partial(self._post, asyncio.get_running_loop(), generation)
         self._generations.add(generation)

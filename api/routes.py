@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -31,6 +30,7 @@ from .model_list import ModelList
 from .options import ServerOptions
 from .parsing import parse_body
 from .preprocess_pool import JobRunner, PreprocessPool, Result
+from .request_record import RequestRecord
 from .responses import AnswerResponse, JsonResponse, error_response, until_disconnect
 from .schemas import (
     Body,
@@ -186,7 +186,7 @@ class Routes:
         answer_format: type[AnswerFormat],
     ) -> Response:
         """Runs `_read_input`, `build` and any grammar's compilation, and returns the response."""
-        arrival = time.monotonic()
+        record = RequestRecord.of(http.scope)
         ctx = PreprocessContext(pixel_budget=self._pool.pixels, waiting_budget=self._pool.waiting)
 
         async def build_response(parsed: _Input[AnyGenerationBody], jobs: JobRunner) -> Response:
@@ -201,7 +201,7 @@ class Routes:
             if parsed.adapter:
                 requests = [replace(request, adapter=parsed.adapter) for request in requests]
             # Nothing is submitted yet: AnswerResponse enters this context once it is being sent.
-            generate = self._async_engine.generate(requests, arrival, ctx.release_pixels)
+            generate = self._async_engine.generate(requests, record, ctx.release_pixels)
             return AnswerResponse(generate, answer_format(requests, self._frontend), parsed.body)
 
         try:

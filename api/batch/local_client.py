@@ -36,7 +36,7 @@ class LocalClient:
         async def receive() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await _never()
 
-        return await self._handlers[url](Request(_SCOPE, receive))
+        return await self._handlers[url](Request(dict(_SCOPE), receive))
 
     async def generate(self, response: Response) -> bytes:
         """Submits a prepared request, and returns the body of its answer."""
