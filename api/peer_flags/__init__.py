@@ -1,0 +1,1 @@
+"""The flags of `vllm serve` and of SGLang's launcher."""

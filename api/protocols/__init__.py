@@ -1,0 +1,1 @@
+"""The wire protocols: OpenAI's chat, completions and responses, and Anthropic's messages."""
