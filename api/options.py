@@ -20,6 +20,19 @@ class ServerOptions:
     host: str = option("127.0.0.1", "the address")
     port: int = option(8000, "0 takes any free port")
     api_key: str | None = option(None, f"what clients must send (default: ${API_KEY_VARIABLE})")
+    ssl_certfile: Path | None = option(None, "serve HTTPS with this certificate chain, as PEM")
+    ssl_keyfile: Path | None = option(None, "its private key (default: in the certificate's file)")
+    ssl_ca_certs: Path | None = option(None, "the authorities that sign clients' certificates")
+    ssl_cert_reqs: int = option(0, "a client's certificate is 0 ignored, 1 optional or 2 required")
+    allowed_origins: tuple[str, ...] | None = option(
+        None, "the origins whose web pages may call the server, or * for all (default: no CORS)"
+    )
+    allow_credentials: bool = option(False, "let those pages send cookies and client certificates")
+    access_log: bool = option(True, "log a line for each request, without its content")
+    otlp_traces_endpoint: str | None = option(
+        None, "send OpenTelemetry traces to this collector; needs mmserve[otel]"
+    )
+    vllm_metric_names: bool = option(False, "start the metrics' names with vllm:, not mmserve:")
     enable_admin_routes: bool = option(
         False, "add the routes that load adapters, pause and reload weights; needs an API key"
     )
@@ -47,7 +60,7 @@ class ServerOptions:
             value = getattr(self, item.name)
             if item.type not in (int, float):
                 continue
-            if item.name in ("port", "drain_timeout", "max_fetch_redirects"):
+            if item.name in ("port", "drain_timeout", "max_fetch_redirects", "ssl_cert_reqs"):
                 if not value >= 0:
                     raise ConfigError(f"{item.name} must be 0 or more: {value!r}")
             elif not 0 < value < math.inf:

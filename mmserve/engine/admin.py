@@ -1,5 +1,6 @@
 """The front end's calls that change what is served: adapters, a pause, and new weights."""
 
+import hashlib
 import logging
 import threading
 import time
@@ -62,6 +63,12 @@ class Admin:
         """Call this once the engine is ready."""
         while self._first_adapters:
             self._add_adapter(*self._first_adapters.pop(0))
+
+    def fingerprint(self, adapter: str = "") -> str:
+        """Names all that decides an answer's bits, apart from the request."""
+        source = self.adapters.get(adapter)
+        parts = repr((self.weights.path, source.path if source else ""))
+        return "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:16]
 
     def load_adapter(self, name: str, path: str, load_inplace: bool = False) -> None:
         with self._lock:
