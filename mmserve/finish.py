@@ -30,7 +30,10 @@ def token_limit(params: SamplingParams, prompt_tokens: int, context: int, pool: 
     capacity = min(context, pool)
     note = "" if context <= pool else f" (the KV pool is smaller than the context of {context})"
     limit = capacity - prompt_tokens
-    if limit < 1:
+    if 0 in asked.values():  # The prompt is only scored, so it may fill the context.
+        if limit < 0:
+            raise context_exceeded(capacity, f"the prompt has {prompt_tokens}{note}", "prompt")
+    elif limit < 1:
         problem = f"the prompt's {prompt_tokens} tokens leave no room for an answer{note}"
         raise context_exceeded(capacity, problem, "prompt")
     if asked:
@@ -78,12 +81,15 @@ class StopCriteria:
             self._shown_names = named
         eos_ids = () if params.ignore_eos else eos_token_ids
         self.token_ids = frozenset((*params.stop_token_ids, *eos_ids, *named))
+        # What `stop_reason` reports for a stop token. As in vLLM, the model's own end has none.
+        self.reasons: dict[int, str | int] = {i: name.decode() for i, name in named.items()}
+        self.reasons |= {i: i for i in params.stop_token_ids}
 
     def text_of(self, token_id: int) -> bytes:
         return self._token_bytes[token_id] or self._shown_names.get(token_id, b"")
 
-    def find(self, data: bytes, num_old: int) -> int | None:
-        """Where to cut `data`, if a stop string ends after its first `num_old` bytes."""
+    def find(self, data: bytes, num_old: int) -> tuple[int, str] | None:
+        """Where to cut `data` and for which stop string, if one ends after `num_old` bytes."""
         spans = [
             (end - len(stop), end)
             for end in range(num_old + 1, len(data) + 1)
@@ -94,7 +100,7 @@ class StopCriteria:
         if not spans:
             return None
         start, end = min(spans)
-        return end if self.shows_stop else start
+        return end if self.shows_stop else start, data[start:end].decode(errors="surrogatepass")
 
     def possible_start(self, data: bytes, earliest: int) -> int:
         """Where the longest tail that could still grow into a stop string starts."""
@@ -116,6 +122,7 @@ class Finisher:
     def __init__(self, stops: StopCriteria, max_tokens: int) -> None:
         self.reason: FinishReason | None = None
         self.problem = ""  # why it was aborted, unless its caller asked for that
+        self.stop_reason: str | int | None = None
         self.num_tokens = 0
         self.stop_ids = stops.token_ids
         self._stops, self._max_tokens = stops, max_tokens
@@ -151,8 +158,10 @@ class Finisher:
         self._held.append(token.with_data(new))
         data = self._held_data = self._held_data + new
         if is_stop_id:
+            self.stop_reason = stops.reasons.get(token.id)
             self._finish("stop", data)
-        elif may_stop and (cut := stops.find(data, len(data) - len(new))) is not None:
+        elif may_stop and (found := stops.find(data, len(data) - len(new))):
+            cut, self.stop_reason = found
             self._finish("stop", data[:cut])
         elif grammar == "finished":  # Nothing can follow, despite min_tokens or ignore_eos.
             self._finish("stop", data)
@@ -164,6 +173,10 @@ class Finisher:
         else:
             self._num_certain = stops.possible_start(data, self._num_certain)
             self._release()
+
+    def end_unanswered(self) -> None:
+        """For max_tokens=0, once the prompt has been scored."""
+        self._finish("length", b"")
 
     def abort(self, problem: str = "") -> None:
         if not self.reason:

@@ -102,6 +102,8 @@ class SamplingParams:
     n: int = 1
     logprobs: bool | int = False  # a number is vLLM's way to ask for that many top_logprobs
     top_logprobs: int = 0
+    # Score the prompt's tokens too, each with this many alternatives. It allows max_tokens=0.
+    prompt_logprobs: int | None = None
     response_format: dict[str, Any] | None = None  # of the type text, json_object or json_schema
     structured_outputs: dict[str, Any] | None = None  # json, json_object, regex, choice or grammar
 
@@ -110,6 +112,9 @@ class SamplingParams:
             value, may_be_unset = getattr(self, name), getattr(SamplingParams, name) is None
             if value is not None or not may_be_unset:
                 _check_range(name, value, kind, low, high)
+        for name in "max_tokens", "max_completion_tokens":
+            if getattr(self, name) == 0 and self.prompt_logprobs is None:
+                raise RequestError(f"{name} must be at least 1, unless the prompt is scored", name)
         _check_ranges("stop_token_ids", self.stop_token_ids, int, 0, math.inf)
         _check_ranges("logit_bias", self.logit_bias, int, 0, math.inf)
         _check_ranges("logit_bias", self.logit_bias.values(), float, -100, 100)
@@ -133,8 +138,8 @@ class SamplingParams:
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, math.inf),
-    "max_completion_tokens": (int, 1, math.inf),
+    "max_tokens": (int, 0, math.inf),
+    "max_completion_tokens": (int, 0, math.inf),
     "min_tokens": (int, 0, math.inf),
     "temperature": (float, 0, 100),
     "top_p": (float, 0, 1),
@@ -146,6 +151,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (int, -(2**63), 2**64 - 1),
     "n": (int, 1, math.inf),
     "top_logprobs": (int, 0, math.inf),
+    "prompt_logprobs": (int, 0, math.inf),
 }
 
 
@@ -248,6 +254,21 @@ class Token:
         return Token(self.id, self.logprob, self.top_logprobs, data, self.drafted)
 
 
+@dataclass(frozen=True, eq=False)
+class PromptLogprobs:
+    """A row for each token of a prompt but the first, which has no logprob."""
+
+    logprobs: NDArray[np.float32]  # [tokens - 1]
+    ranks: NDArray[np.int32]  # [tokens - 1]: 1 is the likeliest, and ties go to the lowest id
+    top_ids: NDArray[np.int32]  # [tokens - 1, alternatives], likeliest first
+    top_logprobs: NDArray[np.float32]  # like `top_ids`
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PromptLogprobs) and all(
+            map(np.array_equal, vars(self).values(), vars(other).values())
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     completion_tokens: int
@@ -255,6 +276,14 @@ class Usage:
     steps: int  # Forward passes of the target model that produced the tokens.
     accepted_draft_tokens: int
     rejected_draft_tokens: int
+    # Times are not part of the answer, so equality ignores them. A preemption's wait counts toward
+    # the phase that it interrupts. With max_tokens=0, the prefill lasts until the end.
+    queue_seconds: float = field(default=0.0, compare=False)  # from its arrival to its first step
+    prefill_seconds: float = field(default=0.0, compare=False)  # from then to its first token
+    decode_seconds: float = field(default=0.0, compare=False)  # from then to its end
+    # The part of the prefill that the vision encoder spent on this choice's images. A step's
+    # encoding time is shared among its images by their work, and a cached image costs nothing.
+    encode_seconds: float = field(default=0.0, compare=False)
 
 
 OUT_OF_MEMORY = "the GPU ran out of memory while it ran this request"
@@ -274,6 +303,8 @@ class Delta:
     usage: Usage | None = None
     problem: str = ""  # with "abort": one of the three above, or the request's own fault
     num_choices: int = 1  # one abort ends all the choices from `index` on that never started
+    stop_reason: str | int | None = None  # the request's stop string or token id that ended it
+    prompt_logprobs: PromptLogprobs | None = None  # only in a request's first delta, of any choice
 
     @property
     def num_finished(self) -> int:
@@ -327,6 +358,7 @@ class EngineInfo:
     draft: str
     max_model_len: int
     max_total_tokens: int
+    device_name: str = ""  # the GPU's model, or the CPU's architecture
 
     @property
     def capacity(self) -> int:

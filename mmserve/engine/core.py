@@ -352,8 +352,9 @@ class Engine:
             accepted_draft_tokens=accepted,
             rejected_draft_tokens=sequence.num_drafted_tokens - accepted,
         )
+        ending = finisher.reason, usage, finisher.problem
         return Delta(
-            request_id, sequence.index, text, tokens, finisher.reason, usage, finisher.problem
+            request_id, sequence.index, text, tokens, *ending, stop_reason=finisher.stop_reason
         )
 
     def _free(self, sequence: Sequence) -> None:

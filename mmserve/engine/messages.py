@@ -15,7 +15,8 @@ from mmserve.request import Delta, EngineStats, Request, Token, Usage
 
 _TOKEN_FIELDS = attrgetter("id", "logprob", "top_logprobs", "data", "drafted")
 _DELTA_FIELDS = attrgetter(
-    "request_id", "index", "text", "finish_reason", "usage", "problem", "num_choices"
+    *("request_id", "index", "text", "finish_reason", "usage", "problem", "num_choices"),
+    *("stop_reason", "prompt_logprobs"),
 )
 
 

@@ -1,6 +1,7 @@
 """Works out the context and the KV pool from the options and the machine, and makes the runner."""
 
 import logging
+import platform
 from typing import NamedTuple
 
 import torch
@@ -67,6 +68,7 @@ def start_runner(
         draft=model.head.name if model.head else options.draft.replace("auto", "ngram"),
         max_model_len=context,
         max_total_tokens=pages * PAGE_SIZE,
+        device_name=device.name if device else platform.machine(),
     )
     try:
         runner = _new_runner(

@@ -32,6 +32,7 @@ def check_limits(params: SamplingParams, options: EngineOptions) -> None:
         ("n", params.n, "max_n"),
         ("stop", len(params.stop_strings), "max_stop_strings"),
         ("top_logprobs", params.num_top_logprobs, "max_top_logprobs"),
+        ("prompt_logprobs", params.prompt_logprobs or 0, "max_top_logprobs"),
     ):
         if value > (limit := getattr(options, option)):
             raise RequestError(f"{name} takes at most {limit} ({option}), not {value}", name)
@@ -92,10 +93,10 @@ def _token_limit(prompt: Prompt, params: SamplingParams, info: EngineInfo) -> in
 def _resolve(params: SamplingParams, model: ModelConfig) -> SamplingParams:
     """Checks the params against the vocabulary, and fills in the model's defaults."""
     vocab_size = model.decoder.vocab_size
-    if params.num_top_logprobs > vocab_size:
-        raise RequestError(
-            f"top_logprobs is above the {vocab_size} tokens there are", "top_logprobs"
-        )
+    counts = {"top_logprobs": params.num_top_logprobs, "prompt_logprobs": params.prompt_logprobs}
+    for name, count in counts.items():
+        if (count or 0) > vocab_size:
+            raise RequestError(f"{name} is above the {vocab_size} tokens there are", name)
     stop_token_ids = tuple(map(int, set(params.stop_token_ids)))
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     check_token_ids("stop_token_ids", stop_token_ids, vocab_size)
