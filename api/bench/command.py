@@ -12,7 +12,7 @@ from pathlib import Path
 from mmserve.config import ConfigError
 
 from .client import Target, connect, parse_target
-from .data import has_pdf, load_dataset, synthetic_videos, token_limit
+from .data import PLACE, has_pdf, has_untinted_video, load_dataset, synthetic_videos, token_limit
 from .measure import measure, warm_up
 from .options import BenchOptions
 from .page import render_page
@@ -68,6 +68,13 @@ async def _measure_all(targets: Sequence[Target], options: BenchOptions, runs: l
     if not options.reuse_images and (num_pdfs := sum(map(has_pdf, dataset.samples))):
         logger.warning(
             "%d requests have a PDF, which is not made distinct: watch for cache hits", num_pdfs
+        )
+    if not options.reuse_images and (untinted := [*filter(has_untinted_video, dataset.samples)]):
+        logger.warning(
+            "%d requests, such as %s, have a video that is not made distinct, since it is at a "
+            "URL, is damaged, or is not MP4, MOV, WebM or MKV: watch for cache hits",
+            len(untinted),
+            untinted[0][PLACE],
         )
     # It does not follow the seed, because a server may have cached the last benchmark's images.
     cache_buster = secrets.token_hex()

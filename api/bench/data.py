@@ -33,7 +33,7 @@ DESCRIBE_VIDEO = "Describe this video in detail."
 _PROMPT_COLUMNS = ("turns", "conversation")
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".tif", ".tiff", ".bmp", ".heic"}
 
-# A request body, with a Picture, a Video or a Pdf in place of each URL.
+# A request body, with a Picture, a Video or a Pdf in place of each URL that needs encoding.
 Sample = dict[str, Any]
 PLACE = "place"  # The key of a sample's file and line. It is for errors, and is not sent.
 # Making a sample opens its images to count their pages, so only the chosen ones are made.
@@ -84,8 +84,17 @@ def token_limit(sample: Sample) -> float:
 
 
 def has_pdf(sample: Sample) -> bool:
+    return bool(_parts(sample, "file"))
+
+
+def has_untinted_video(sample: Sample) -> bool:
+    urls = (part["video_url"]["url"] for part in _parts(sample, "video_url"))
+    return any(isinstance(url, str | list) for url in urls)
+
+
+def _parts(sample: Sample, kind: str) -> list[dict[str, Any]]:
     contents = (message["content"] for message in sample["messages"])
-    return any(part.get("type") == "file" for c in contents if isinstance(c, list) for part in c)
+    return [part for c in contents if isinstance(c, list) for part in c if part.get("type") == kind]
 
 
 def _choose(samples: list[_LazySample], count: int, seed: int) -> list[Sample]:

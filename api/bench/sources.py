@@ -26,7 +26,7 @@ def read_source(source: Source, place: str) -> bytes:
     """Returns the content, to be tinted. `place` is for errors."""
     if is_remote(source):
         raise ConfigError(
-            f"{place}: a picture or video at a URL cannot be made distinct; "
+            f"{place}: a picture at a URL cannot be made distinct; "
             "give its path, or pass --reuse-images"
         )
     try:

@@ -1,9 +1,12 @@
 """Encodes a benchmark's videos, each tinted so that it misses the server's caches."""
 
 import io
+import logging
 import mimetypes
+import os
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
@@ -20,6 +23,8 @@ from mmserve.inputs.media_parts import JOINED_FRAMES, split_frames
 
 from .pictures import TINT_STRENGTH, Picture, random_tint
 from .sources import Source, data_url, is_remote, parse_source, read_source, unchanged_url
+
+logger = logging.getLogger("mmserve")
 
 # Other demuxers, such as a playlist's, would open the files and URLs that the data names.
 _DEMUXERS = {"format_whitelist": "mov,matroska"}
@@ -41,19 +46,31 @@ class Video:
             name = self.source.name if isinstance(self.source, Path) else ""
             media_type = mimetypes.guess_type(name)[0] or "video/mp4"
             return unchanged_url(self.source, media_type, self.place)
-        file = io.BytesIO(read_source(self.source, self.place))
         try:
-            with av.open(file, "r", options=_DEMUXERS, metadata_errors="ignore") as container:
-                if not container.streams.video:
-                    raise ValueError("it has no video track")
-                stream = container.streams.video[0]
-                frames = _tinted(container.decode(stream), tint_rng)
-                return data_url(_encode(frames, stream.average_rate), "video/mp4")
-        except (av.FFmpegError, ValueError) as error:
+            with self._decoded() as (frames, rate):
+                return data_url(_encode(_tinted(frames, tint_rng), rate), "video/mp4")
+        except (av.FFmpegError, ValueError) as error:  # Damage after the first frame shows here.
             cause = getattr(error, "strerror", error)
-            raise ConfigError(
-                f"{self.place}: the video is damaged, or is not MP4, MOV, WebM or MKV ({cause})"
-            ) from error
+            logger.warning("%s: a video is sent as it is, not distinct (%s)", self.place, cause)
+            return self.url(None)
+
+    def can_be_tinted(self) -> bool:
+        """Decodes only the first frame, since --reuse-images needs no more."""
+        try:
+            with self._decoded() as (frames, _):
+                return next(frames, None) is not None
+        except (av.FFmpegError, ValueError, ConfigError):
+            return False
+
+    @contextmanager
+    def _decoded(self) -> Iterator[tuple[Iterator[av.VideoFrame], Fraction | None]]:
+        """Yields the frames and their rate."""
+        file = io.BytesIO(read_source(self.source, self.place))
+        with av.open(file, "r", options=_DEMUXERS, metadata_errors="ignore") as container:
+            if not container.streams.video:
+                raise ValueError("it has no video track")
+            stream = container.streams.video[0]
+            yield container.decode(stream), stream.average_rate
 
 
 @dataclass(frozen=True)
@@ -70,13 +87,19 @@ class FrameList:
         return JOINED_FRAMES + ",".join(url.partition(",")[2] for url in urls)
 
 
-def video_of(part: MediaPart, place: str) -> Video | FrameList:
+def video_of(part: MediaPart, place: str) -> Video | FrameList | str | list[str]:
+    """Returns the URL itself for a video that cannot be tinted, which the server may still take."""
     source = part.source
     if isinstance(source, str) and source.startswith(JOINED_FRAMES):
         source = split_frames(source)
     if isinstance(source, tuple):
-        return FrameList(tuple(Picture(parse_source(str(frame)), place) for frame in source))
-    return Video(parse_source(str(source)), place)
+        pictures = tuple(Picture(parse_source(str(frame)), place) for frame in source)
+        listed = FrameList(pictures)
+        return listed.url(None) if any(is_remote(p.source) for p in pictures) else listed
+    video = Video(parse_source(str(source)), place)
+    if isinstance(video.source, Path) and not os.path.isfile(video.source):
+        return str(source)  # a file: URL on the server's machine
+    return video if video.can_be_tinted() else video.url(None)
 
 
 def synthetic_video(photo: Path, seconds: float, size: tuple[int, int], fps: int) -> Video:

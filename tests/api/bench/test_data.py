@@ -260,6 +260,7 @@ def test_bad_data_is_named_and_nothing_is_sent(bench, mock, tmp_path, name, cont
 def test_a_part_that_only_another_server_takes_is_sent_as_it_is(tmp_path):
     parts = [
         {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
+        {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}},
         {"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,AAAA"}},
         {"type": "file", "file": {"file_id": "file-1"}},
         {"type": "text", "text": "What happens?"},

@@ -99,6 +99,7 @@ def test_a_data_files_videos_are_tinted_and_its_pdfs_are_not(bench, mock, pictur
     header, *frames = listed["video_url"]["url"].split(",")
     assert (header, len(set(frames))) == ("data:video/jpeg;base64", 2)
     assert "1 requests have a PDF, which is not made distinct" in caplog.text
+    assert "a video" not in caplog.text
 
     bench(mock.url, "--num-prompts=1", dataset=write_request(pictures, listed))
     (again,) = mock.bodies[-1]["messages"][0]["content"]
@@ -112,14 +113,33 @@ def test_videos_need_no_torch():
     )
 
 
-def test_a_video_that_cannot_be_tinted_is_named(bench, mock, tmp_path):
-    for data in (b"text", encoded_video(pan(2), container="avi")):
-        file = write_request(tmp_path, video_part(data))
-        bench(
-            mock.url, dataset=file, exits=r"requests.jsonl:1: the video is damaged, or is not MP4"
-        )
-    part = {"type": "video_url", "video_url": {"url": f"{mock.url}/cat.mp4"}}
-    bench(mock.url, dataset=write_request(tmp_path, part), exits=r"jsonl:1: .*--reuse-images")
-    assert mock.bodies == []
-    bench(mock.url, "--num-prompts=1", "--reuse-images", dataset=file)
+def test_a_video_that_cannot_be_tinted_is_named(bench, mock, tmp_path, caplog):
+    avi, remote = encoded_video(pan(2), container="avi"), f"{mock.url}/cat.mp4"
+    elsewhere = (tmp_path / "only-on-the-server.mp4").as_uri()
+    for url in (media_url(b"text"), media_url(avi), remote, [remote, remote], elsewhere):
+        part = {"type": "video_url", "video_url": {"url": url}}
+        for flags, warnings in ([], 1), (["--reuse-images"], 0):
+            mock.bodies.clear()
+            caplog.clear()
+            bench(
+                mock.url, "--num-prompts=2", *flags, dataset=(file := write_request(tmp_path, part))
+            )
+            assert [body["messages"][0]["content"] for body in mock.bodies] == [[part]] * 3
+            warning = f"2 requests, such as {file}:1, have a video that is not made distinct"
+            assert caplog.text.count(warning) == warnings
+
+    (tmp_path / "a.avi").write_bytes(avi)
+    data = write_request(tmp_path, {"type": "video", "video": "a.avi"})
+    bench(mock.url, "--num-prompts=1", dataset=data)
+    (sent,) = mock.bodies[-1]["messages"][0]["content"]
+    assert base64.b64decode(sent["video_url"]["url"].partition(",")[2]) == avi
+
+
+def test_a_video_that_is_damaged_after_its_start_is_sent_as_it_is(bench, mock, tmp_path, caplog):
+    data = encoded_video(pan(30))
+    with av.open(io.BytesIO(data)) as container:
+        last = [packet for packet in container.demux(video=0) if packet.size][-1]
+    part = video_part(data[: last.pos] + b"\xff" * last.size + data[last.pos + last.size :])
+    bench(mock.url, "--num-prompts=1", dataset=write_request(tmp_path, part))
     assert mock.bodies[-1]["messages"][0]["content"] == [part]
+    assert "requests.jsonl:1: a video is sent as it is" in caplog.text
