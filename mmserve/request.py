@@ -259,7 +259,7 @@ class PromptLogprobs:
     """A row for each token of a prompt but the first, which has no logprob."""
 
     logprobs: NDArray[np.float32]  # [tokens - 1]
-    ranks: NDArray[np.int32]  # [tokens - 1]: 1 is the likeliest, and ties go to the lowest id
+    ranks: NDArray[np.int32]  # [tokens - 1]: one more than the number of likelier tokens
     top_ids: NDArray[np.int32]  # [tokens - 1, alternatives], likeliest first
     top_logprobs: NDArray[np.float32]  # like `top_ids`
 
@@ -283,6 +283,7 @@ class Usage:
     decode_seconds: float = field(default=0.0, compare=False)  # from then to its end
     # The part of the prefill that the vision encoder spent on this choice's images. A step's
     # encoding time is shared among its images by their work, and a cached image costs nothing.
+    # On a GPU it is the device's time, between two events.
     encode_seconds: float = field(default=0.0, compare=False)
 
 

@@ -67,6 +67,7 @@ class ResumableRequest:
         self._request = request
         self._on_event = on_event
         self._choices: dict[int, _Choice] = defaultdict(_Choice)  # Those that have started.
+        self._has_sent = False
         self.num_open = request.params.n
 
     async def answer(self, run: Run) -> None:
@@ -108,7 +109,12 @@ class ResumableRequest:
                         return self.abort(delta.problem)
                     if unsent := self._choices[delta.index].unsent_part(delta):
                         self.num_open -= unsent.num_finished
-                        self._on_event(replace(unsent, request_id=self._request.id))
+                        # Each attempt's first delta has the prompt's logprobs.
+                        scores = None if self._has_sent else unsent.prompt_logprobs
+                        self._has_sent = True
+                        self._on_event(
+                            replace(unsent, request_id=self._request.id, prompt_logprobs=scores)
+                        )
                 if not self.num_open:
                     return None
         raise ReplicaLost

@@ -1,6 +1,7 @@
 """The engine's step: schedule a batch, execute it, and process its outputs."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -115,6 +116,7 @@ class Engine:
             MatcherLoader(grammar_vocabulary(token_bytes, self._eos_token_ids))
         )
         self._in_flight: list[_InFlight] = []
+        self._scores_in_flight: tuple[list[PrefillChunk], AsyncHostCopy] | None = None
         self._num_unfinished_seqs = 0  # including the choices that are not yet created
         self._counters = EngineStats()
 
@@ -274,7 +276,9 @@ class Engine:
                 needs_hidden_states=bool(self.runner.drafter.aux_hidden_layers),
             )
         )
-        self._started.update(sequence.group.shared for sequence in batch.new_seqs)
+        for sequence in batch.new_seqs:
+            self._started.add(sequence.group.shared)
+            sequence.timeline.first_step = sequence.timeline.first_step or time.perf_counter()
         encodes = batch.encoder.work_done > 0
         self._counters.num_steps += bool(batch.chunks or batch.decode_seqs or encodes)
         if batch.new_seqs and encodes and self._on_encode:
@@ -288,6 +292,13 @@ class Engine:
 
     def _sample(self, step: _Step, forward_output: ForwardOutput) -> None:
         """Launch the sampling of the finished prefills, and then of the decodes."""
+        if timer := forward_output.encoder_timer:
+            for sequence, work in step.batch.encoder_work:
+                if not sequence.has_output:  # Encoding again after a preemption is no prefill.
+                    share = work / step.batch.encoder.work_done
+                    sequence.timeline.encodings.append((timer.seconds, share))
+        if forward_output.scores:
+            self._scores_in_flight = step.batch.chunks, AsyncHostCopy(*forward_output.scores)
         for pending, sequences, max_new_tokens in (
             (forward_output.finished_prefills, step.batch.finished_prefills, 1),
             (forward_output.decodes, step.batch.decode_seqs, step.draft.tree_config.depth + 1),
@@ -299,6 +310,9 @@ class Engine:
 
     def _process_outputs(self) -> list[Delta]:
         """Wait for the tokens that are in flight, and append them to their sequences."""
+        if self._scores_in_flight:  # A prompt's last scores come no later than its first token.
+            _receive_scores(*self._scores_in_flight)
+            self._scores_in_flight = None
         in_flight, self._in_flight, deltas = self._in_flight, [], []
         for step, sequences, max_new_tokens, host_copy in in_flight:
             output = RunnerOutput(host_copy)
@@ -315,9 +329,10 @@ class Engine:
 
     def _append_tokens(self, sequence: Sequence, output: RunnerOutput, index: int) -> None:
         counters, finisher = self._counters, sequence.finisher
-        if not sequence.num_steps and not sequence.index:  # A prompt counts once, whatever `n` is.
-            counters.prompt_tokens += len(sequence.request.prompt.token_ids)
-            counters.cached_tokens += sequence.num_cached_tokens or 0
+        if not sequence.num_steps:
+            self._end_prefill(sequence)
+            if finisher.reason:
+                return
         num_appended = 0
         for token in output.tokens(index, sequence.request.params):
             if token.id == NO_TOKEN:
@@ -337,25 +352,39 @@ class Engine:
             counters.draft_tokens += num_drafts
             counters.accepted_draft_tokens += num_appended - 1
 
+    def _end_prefill(self, sequence: Sequence) -> None:
+        if not sequence.index:  # A prompt counts once, whatever `n` is.
+            self._counters.prompt_tokens += len(sequence.request.prompt.token_ids)
+            self._counters.cached_tokens += sequence.num_cached_tokens or 0
+        if sequence.group.scores and sequence.group.scores.is_broken:
+            sequence.finisher.abort(NAN_LOGITS)
+        elif not sequence.request.max_tokens:  # It sampled like any other, and drops that token.
+            sequence.finisher.end_unanswered()
+        else:
+            sequence.timeline.first_token = time.perf_counter()
+
     def _take_delta(self, sequence: Sequence) -> Delta:
         """The sequence's output since the last call. If it has finished, it is also freed."""
-        request_id, finisher = sequence.request.id, sequence.finisher
+        group, finisher = sequence.group, sequence.finisher
         text, tokens = finisher.take()
+        delta = Delta(sequence.request.id, sequence.index, text, tokens)
+        if group.scores and finisher.reason != "abort":
+            delta.prompt_logprobs, group.scores = group.scores.arrays(), None
         if not finisher.reason:
-            return Delta(request_id, sequence.index, text, tokens)
+            return delta
         self._free(sequence)
         accepted = finisher.num_tokens - sequence.num_steps
-        usage = Usage(
+        delta.usage = Usage(
             completion_tokens=finisher.num_tokens,
             cached_tokens=sequence.num_cached_tokens or 0,
             steps=sequence.num_steps,
             accepted_draft_tokens=accepted,
             rejected_draft_tokens=sequence.num_drafted_tokens - accepted,
+            **sequence.timeline.seconds(),
         )
-        ending = finisher.reason, usage, finisher.problem
-        return Delta(
-            request_id, sequence.index, text, tokens, *ending, stop_reason=finisher.stop_reason
-        )
+        delta.finish_reason, delta.stop_reason = finisher.reason, finisher.stop_reason
+        delta.problem = finisher.problem
+        return delta
 
     def _free(self, sequence: Sequence) -> None:
         if self._on_finish:
@@ -375,6 +404,14 @@ class Engine:
         self.scheduler.preempt_all()
         self.runner.image_embeddings.clear()
         return deltas
+
+
+def _receive_scores(chunks: list[PrefillChunk], host_copy: AsyncHostCopy) -> None:
+    arrays, start = host_copy.wait(), 0
+    for chunk in chunks:
+        if chunk.scored and (scores := chunk.sequence.group.scores):
+            scores.receive(*(array[start : start + len(chunk.scored)] for array in arrays))
+        start += len(chunk.scored)
 
 
 def _unqueued_copy(group: SequenceGroup) -> SequenceGroup:

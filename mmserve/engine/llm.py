@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any, Self
@@ -19,6 +19,7 @@ from mmserve.request import (
     EngineError,
     Event,
     Failure,
+    PromptLogprobs,
     ReplyFinishReason,
     ReplyPiece,
     Request,
@@ -50,16 +51,26 @@ class Completion:
     usage: Usage | None = None
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_reason: str | int | None = None  # the request's stop string or token id that ended it
 
     @property
     def token_ids(self) -> list[int]:
         return [token.id for token in self.tokens]
 
 
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
 @dataclass
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[Completion]  # one for each of the n choices
+    # As in vLLM: None for the first token, and then each token and its alternatives, by id.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
 
 class LLM:
@@ -87,8 +98,8 @@ class LLM:
 
         `prompt_options` are tools, tool_choice, parallel_tool_calls, mm_processor_kwargs,
         media_io_kwargs, video_config, chat_template_kwargs, add_generation_prompt,
-        continue_final_message, reasoning_effort and cache_salt. If one conversation is invalid, the
-        error names it and none is run.
+        continue_final_message, continue_token_ids, reasoning_effort and cache_salt. If one
+        conversation is invalid, the error names it and none is run.
         """
         is_batch = _is_list(messages) and messages and _is_list(messages[0])
         prepare = partial(self._prepare_chat, **prompt_options)
@@ -192,11 +203,15 @@ class LLM:
             for r in requests
         }
         parsers = {(r.id, i): ReplyParser(r) for r in requests for i in range(r.params.n)}
+        decode = cache(lambda token_id: self._frontend.detokenize([token_id]))
         for delta in self._stream(requests):
-            completion = results[delta.request_id].outputs[delta.index]
+            result = results[delta.request_id]
+            if scores := delta.prompt_logprobs:
+                result.prompt_logprobs = [None, *_entries(result.prompt_token_ids, scores, decode)]
+            completion = result.outputs[delta.index]
             _extend(completion, parsers[delta.request_id, delta.index].feed(delta))
             completion.tokens += delta.tokens
-            completion.usage = delta.usage
+            completion.usage, completion.stop_reason = delta.usage, delta.stop_reason
         return list(results.values())
 
     def _stream(self, requests: list[Request]) -> Iterator[Delta]:
@@ -229,6 +244,18 @@ def _extend(completion: Completion, piece: ReplyPiece) -> None:
         if call.id and call.name:
             completion.tool_calls.append(ToolCall(call.id, call.name))
         completion.tool_calls[call.index].arguments += call.arguments
+
+
+def _entries(
+    token_ids: list[int], scores: PromptLogprobs, decode: Callable[[int], str]
+) -> Iterator[dict[int, Logprob]]:
+    for row, token_id in enumerate(token_ids[1:]):
+        own = Logprob(float(scores.logprobs[row]), int(scores.ranks[row]), decode(token_id))
+        entry = {token_id: own}
+        top = zip(scores.top_ids[row].tolist(), scores.top_logprobs[row].tolist(), strict=True)
+        for rank, (top_id, logprob) in enumerate(top, 1):
+            entry.setdefault(top_id, Logprob(logprob, rank, decode(top_id)))
+        yield entry
 
 
 def _is_list(value: object) -> bool:

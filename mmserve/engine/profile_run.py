@@ -22,6 +22,7 @@ from mmserve.runner.scheduler_output import (
     SamplingBatch,
     SamplingFlags,
     SchedulerOutput,
+    Scoring,
 )
 from mmserve.sampling.sampler import bitmask_words
 
@@ -52,7 +53,7 @@ def run_largest_decodes(runner: Runner, model: Model, largest: LargestStep) -> N
 
 
 def run_largest_prefills(runner: Runner, model: Model, largest: LargestStep) -> None:
-    """A whole budget of prefills with the largest image, beside the largest decode batch."""
+    """A whole budget of scored prefills with the largest image, beside the most decodes."""
     images = []
     if vision := model.config.vision:
         images = [_blank_image(vision, max(largest.image_tokens, largest.tower_tokens))]
@@ -61,7 +62,8 @@ def run_largest_prefills(runner: Runner, model: Model, largest: LargestStep) -> 
         size = min(largest.context, largest.prefill_tokens - start)
         chunks = [ImageChunk(image.digest, 0, min(size, image.num_tokens), 0) for image in images]
         slots, positions = np.full(size, -1, np.int32), np.zeros((3, 1 + size), np.int32)
-        prefills.append(Prefill(runner.tables.dummy_req_index, 0, slots, positions, chunks))
+        prefill = Prefill(runner.tables.dummy_req_index, 0, slots, positions, chunks)
+        prefills.append(replace(prefill, scoring=Scoring(0, size, largest.top_logprobs)))
     size, tree_config = largest.decode_batches[0]
     step = SchedulerOutput(
         images=images,
@@ -78,7 +80,8 @@ def run_largest_prefills(runner: Runner, model: Model, largest: LargestStep) -> 
         for _ in range(model.ranks.size if images else 1):  # Each rank encodes the image once.
             runner.execute(step)
     # A batch of prefills alone uses a different attention kernel.
-    runner.execute(SchedulerOutput(prefills=[replace(prefill, images=[]) for prefill in prefills]))
+    plain = [replace(prefill, images=[], scoring=None) for prefill in prefills]
+    runner.execute(SchedulerOutput(prefills=plain))
 
 
 def _costliest_batch(runner: Runner, largest: LargestStep, size: int) -> SamplingBatch:

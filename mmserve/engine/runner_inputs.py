@@ -10,6 +10,7 @@ from mmserve.runner.scheduler_output import (
     SamplingBatch,
     SamplingFlags,
     SchedulerOutput,
+    Scoring,
 )
 from mmserve.sampling.sampler import SamplerSettings
 from mmserve.scheduler.batch import PrefillChunk, ScheduledBatch
@@ -69,6 +70,9 @@ def _prefill(chunk: PrefillChunk) -> Prefill:
         images.append(
             ImageChunk(image.digest, first - image.offset, last - image.offset, first - start)
         )
+    scoring = None
+    if chunk.scored and (scores := sequence.group.scores):
+        scoring = Scoring(chunk.scored.start, chunk.scored.stop, scores.top)
     return Prefill(
         sequence.req_index,
         start,
@@ -78,6 +82,7 @@ def _prefill(chunk: PrefillChunk) -> Prefill:
         sequence.state_slot,
         chunk.snapshots,
         sequence.adapter_slot,
+        scoring,
     )
 
 

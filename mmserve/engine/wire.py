@@ -30,6 +30,7 @@ from mmserve.runner.scheduler_output import (
     SamplingBatch,
     SamplingFlags,
     SchedulerOutput,
+    Scoring,
 )
 from mmserve.sampling.sampler import SamplerSettings
 from mmserve.scheduler.encoder_cache import ImageSlice
@@ -40,7 +41,7 @@ Message = SchedulerOutput | EngineOptions | ModelConfig | WeightsCommand
 _RECORDS = (
     *(EngineOptions, ModelConfig, DecoderConfig, RopeConfig, VisionConfig),
     *(DeltaNetConfig, MoeConfig, QuantizationConfig, QuantizationGroup),
-    *(SchedulerOutput, NewRequest, Prefill, ImageChunk, ImageSlice, MediaSpan),
+    *(SchedulerOutput, NewRequest, Prefill, Scoring, ImageChunk, ImageSlice, MediaSpan),
     *(SamplingBatch, SamplingFlags, SamplerSettings, DraftTreeConfig),
     *(Adapter, LoraModule, StageWeights, CommitWeights, DiscardWeights),
 )

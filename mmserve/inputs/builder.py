@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.inputs import reasoning
 from mmserve.inputs.context import PreprocessContext
@@ -21,7 +23,7 @@ from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.inputs.tools import Functions, choose_tools, parse_functions
 from mmserve.models.registry import find_text_family
 from mmserve.reply_format import HERMES, Thinking, Tools
-from mmserve.request import Prompt, RequestError
+from mmserve.request import Prompt, RequestError, context_exceeded, excerpt
 
 
 class PromptBuilder:
@@ -92,6 +94,7 @@ class PromptBuilder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        continue_token_ids: Sequence[int] | None = None,
         reasoning_effort: str | None = None,
         max_prompt_tokens: int | None = None,
         cache_salt: str = "",
@@ -99,11 +102,14 @@ class PromptBuilder:
     ) -> Prompt:
         """Takes a conversation whose URLs and paths are already loaded, or OpenAI's messages.
 
+        `continue_token_ids` follow all that the template writes, as the start of the answer.
         `max_prompt_tokens` is the longest that could be served, and only bounds the work here.
         A finished prompt is returned even if it is longer, so the caller can report its length.
         """
         template, renderer = self._chat_template()
         ctx = ctx or PreprocessContext()
+        if continue_token_ids is not None:
+            self._check_continuation(continue_token_ids, max_prompt_tokens)
         if not isinstance(messages, Conversation):
             messages = self.parse(messages, max_prompt_tokens=max_prompt_tokens, ctx=ctx)
         video_fields = {"media_io_kwargs": video_io_options(media_io_kwargs)}
@@ -142,7 +148,28 @@ class PromptBuilder:
             prompt = self._insert_media(text, prompt, media, max_prompt_tokens, ctx)
         if thinks and continue_final_message:
             prompt = replace(prompt, thinking=reasoning.thinking_within(escaped[-1]))
-        return prompt
+        return self._continue(prompt, list(continue_token_ids)) if continue_token_ids else prompt
+
+    def _check_continuation(self, token_ids: object, max_prompt_tokens: int | None) -> None:
+        param, vocab_size = "continue_token_ids", self._config.decoder.vocab_size
+        if not isinstance(token_ids, list | tuple):
+            raise RequestError(f"{param} must be a list of ids, not {excerpt(token_ids)}", param)
+        if max_prompt_tokens is not None and len(token_ids) > max_prompt_tokens:
+            raise context_exceeded(max_prompt_tokens, f"{param} has {len(token_ids)}", param)
+        for index, token_id in enumerate(token_ids):
+            if type(token_id) is not int or not 0 <= token_id < vocab_size:
+                problem = f"must be an id from 0 to {vocab_size - 1}, not {excerpt(token_id)}"
+                raise RequestError(f"{param}[{index}] {problem}", param)
+
+    def _continue(self, prompt: Prompt, token_ids: list[int]) -> Prompt:
+        """The tokens get the positions that decoding them would, and are never placeholders."""
+        positions = prompt.positions
+        if positions is not None:
+            following = positions.max() + 1 + np.arange(len(token_ids), dtype=np.int32)
+            positions = np.hstack([positions, np.tile(following, (3, 1))])
+        text = self._tokenizer.pretrained.decode(token_ids)
+        thinking = reasoning.thinking_continued(self.thinking(prompt), text)
+        return Prompt([*prompt.token_ids, *token_ids], prompt.images, positions, thinking)
 
     def _insert_media(
         self,

@@ -62,6 +62,15 @@ def thinking_within(message: Message) -> Thinking | None:
     return "never" if turn else None
 
 
+def thinking_continued(before: Thinking, text: str) -> Thinking:
+    """The state once the model's answer has begun with `text`."""
+    if before == "never" or CLOSING in text:
+        return "never"
+    if before == "open" or text.lstrip().startswith(OPENING):
+        return "open"
+    return "never" if text.strip() else "optional"
+
+
 def render_continued(
     messages: list[Message], render: Callable[[list[Message]], str], mark: Callable[[str], str]
 ) -> str:

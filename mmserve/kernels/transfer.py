@@ -1,5 +1,6 @@
-"""Copies between the host and a device that do not make the host wait."""
+"""Copies between the host and a device, and a timer, none of which makes the host wait."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -29,3 +30,25 @@ class AsyncHostCopy:
         if self._done is not None:
             self._done.synchronize()
         return [copy.numpy() for copy in self._copies]
+
+
+class AsyncTimer:
+    """Times the work that is queued between its creation and `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_cuda = device.type == "cuda"
+        self._start = self._end = self._mark()
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def seconds(self) -> float:
+        """It is 0 while a GPU has yet to finish the work."""
+        if not self._is_cuda:
+            return float(self._end - self._start)
+        return self._start.elapsed_time(self._end) / 1000 if self._end.query() else 0.0
+
+    def _mark(self) -> Any:
+        if not self._is_cuda:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

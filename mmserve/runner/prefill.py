@@ -15,6 +15,7 @@ from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
 from mmserve.runner.scheduler_output import Prefill
+from mmserve.runner.scorer import ScoredRows
 from mmserve.runner.states import prefill_slots
 from mmserve.runner.tables import RequestTables
 
@@ -125,6 +126,17 @@ class PrefillBatch:
             inputs_embeds=inputs_embeds,
             aux_hidden_states=aux_hidden_states,
         )
+
+    def scored_rows(self) -> ScoredRows | None:
+        rows, token_ids, top = [], [], 0
+        for prefill, first_row in zip(self._prefills, self._starts, strict=False):
+            if scoring := prefill.scoring:
+                start, end, top = scoring.start, scoring.end, max(top, scoring.top)
+                rows.append(np.arange(start, end) + first_row - prefill.start)
+                token_ids.append(self._tables.token_ids[prefill.req_index, start + 1 : end + 1])
+        if not rows:
+            return None
+        return ScoredRows(self._upload_joined(rows), torch.cat(token_ids).long(), top)
 
     def _upload(self, values: object) -> Tensor:
         return upload(values, self._tables.device, np.int32)

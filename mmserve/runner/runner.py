@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mmserve.kernels.interface import AttentionMetadata, CacheGroups
-from mmserve.kernels.transfer import AsyncHostCopy, staged, upload
+from mmserve.kernels.transfer import AsyncHostCopy, AsyncTimer, staged, upload
 from mmserve.layers.rope import RopeTable
 from mmserve.runner.drafter import AcceptedTokens, Drafter, NgramDrafter
 from mmserve.runner.eagle_drafter import EagleDrafter
@@ -26,6 +26,7 @@ from mmserve.runner.loading import Model
 from mmserve.runner.padded_batch import PaddedBatches
 from mmserve.runner.prefill import ForwardBatch, PrefillBatch
 from mmserve.runner.scheduler_output import SamplingBatch, SamplingFlags, SchedulerOutput
+from mmserve.runner.scorer import ScorerOutput, score
 from mmserve.runner.states import RecurrentStates, StateSizes
 from mmserve.runner.tables import RequestTables, SeqState
 from mmserve.runner.verifier import SamplerOutput, TreeVerifier
@@ -62,10 +63,12 @@ class PendingSample:
 
 
 class ForwardOutput(NamedTuple):
-    """The two batches of a step that sample. Each is None if it is empty."""
+    """Each part is None if the step has no such work. The first two have yet to sample."""
 
     finished_prefills: PendingSample | None
     decodes: PendingSample | None
+    scores: ScorerOutput | None = None  # of the prefills that have a Scoring, in their order
+    encoder_timer: AsyncTimer | None = None
 
 
 class Runner:
@@ -116,10 +119,7 @@ class Runner:
             self.tables.add_pages(step.new_pages)
         if self._states:
             self._states.update(step)
-        if step.images:
-            self.image_embeddings.encode(step.images)
-        for image_slice in step.image_slices:
-            self.image_embeddings.encode_slice(image_slice)
+        encoder_timer = self._encode_images(step) if step.images or step.image_slices else None
         if step.prefills:
             output = self._forward_mixed(step)
         elif step.decodes.req_indexes:
@@ -128,7 +128,7 @@ class Runner:
             output = ForwardOutput(None, None)
         for digest in step.digests_to_drop:
             self.image_embeddings.drop(digest)
-        return output
+        return output._replace(encoder_timer=encoder_timer) if encoder_timer else output
 
     @torch.inference_mode()
     def sample(
@@ -144,7 +144,8 @@ class Runner:
     @torch.inference_mode()
     def execute(self, step: SchedulerOutput) -> None:
         """Run a whole step without reading its results, as workers and the profile run do."""
-        for pending in filter(None, self.forward(step)):
+        output = self.forward(step)
+        for pending in filter(None, (output.finished_prefills, output.decodes)):
             self._run_sample_stage(pending)
 
     @torch.inference_mode()
@@ -172,6 +173,15 @@ class Runner:
         head = self._model.head
         return EagleDrafter(head, tables, self.sampler) if head else NgramDrafter(tables)
 
+    def _encode_images(self, step: SchedulerOutput) -> AsyncTimer:
+        timer = AsyncTimer(self.tables.device)
+        if step.images:
+            self.image_embeddings.encode(step.images)
+        for image_slice in step.image_slices:
+            self.image_embeddings.encode_slice(image_slice)
+        timer.stop()
+        return timer
+
     def _forward_decode(
         self, decodes: SamplingBatch, tree_config: DraftTreeConfig
     ) -> PendingSample:
@@ -193,7 +203,9 @@ class Runner:
             self._plan_attention(batch, replayed=False)
             hidden, aux = self._run_decoder(batch)
 
-        finished_prefills = decodes = None
+        finished_prefills = decodes = scores = None
+        if scored := prefills.scored_rows():
+            scores = score(self._model.decoder.lm_head, self.sampler, hidden, scored)
         if aux is not None:
             part = slice(num_prefill_tokens)
             self.drafter.extend(prefills.accepted_tokens(batch.inputs_embeds[part], aux[part]))
@@ -209,7 +221,7 @@ class Runner:
             last_tokens = self._upload([prefills.last_tokens[i] for i in finished.req_indexes])
             roots = DraftBatch(seqs, Trees.chains(seqs.root_ids[:, None]), finished.flags)
             finished_prefills = PendingSample(roots, hidden.index_select(0, last_tokens))
-        return ForwardOutput(finished_prefills, decodes)
+        return ForwardOutput(finished_prefills, decodes, scores)
 
     # Stage 1: draft.
 

@@ -40,6 +40,15 @@ class ImageChunk:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """The tokens [start, end) of a sequence, each of whose logits score the token after it."""
+
+    start: int
+    end: int
+    top: int  # the number of alternatives
+
+
+@dataclass(frozen=True)
 class Prefill:
     """A chunk of a sequence's known tokens to compute, from index `start` on."""
 
@@ -52,6 +61,7 @@ class Prefill:
     state_slot: int = -1
     snapshots: list[tuple[int, int]] = field(default_factory=list)
     adapter_slot: int = NO_ADAPTER
+    scoring: Scoring | None = None  # within this chunk
 
 
 @dataclass(frozen=True)

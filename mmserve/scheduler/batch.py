@@ -41,6 +41,7 @@ class PrefillChunk:
     start: int
     end: int
     snapshots: list[Snapshot] = field(default_factory=list)
+    scored: range = range(0)  # the tokens whose logits score the prompt's next token
 
 
 @dataclass
@@ -60,3 +61,5 @@ class ScheduledBatch:
     finished_prefills: list[Sequence] = field(default_factory=list)
     digests_to_drop: list[bytes] = field(default_factory=list)  # images to free after the step
     adapter_loads: list[AdapterLoad] = field(default_factory=list)
+    # Each sequence for which images are encoded, and its part of `encoder.work_done`.
+    encoder_work: list[tuple[Sequence, int]] = field(default_factory=list)

@@ -45,7 +45,9 @@ class _Hit(NamedTuple):
     """What the prefix cache has of a sequence."""
 
     pages: list[int]
-    num_computed: int  # The pages that are not computed again: for a hybrid, up to a snapshot.
+    # The pages that are not computed again. They end at a hybrid's snapshot, and before any token
+    # that has yet to be scored, since the cache has no hidden states.
+    num_computed: int
 
 
 @dataclass
@@ -172,6 +174,8 @@ class Scheduler:
             self._requeue(sequence)
         for sequence in self.waiting:
             sequence.num_pending_tokens = 0
+            if sequence.group.scores:
+                sequence.group.scores.rewind()
         self.adapters.clear()
         self.reset_prefix_cache()
         self.abandon_images()
@@ -279,9 +283,10 @@ class Scheduler:
         hit = self._lookup(sequence)
         # The keys of what it would compute first: a page, and a snapshot that its hit lacked.
         keys = [self._next_key(sequence, len(hit.pages))]
-        if StateManager.forks(hit.num_computed, len(hit.pages)):
+        if self.states and self.states.forks(hit.num_computed, len(hit.pages)):
             keys.append(sequence.page_key(len(hit.pages) - 1))
-        producers = (state.producers.get(key) for key in keys if key)
+        may_wait = sequence.group.next_row_to_score is None  # or it gains nothing by a hit
+        producers = (state.producers.get(key) for key in keys if key and may_wait)
         if producer := next((p for p in producers if p and p.req_index >= 0), None):
             # Another sequence is computing that, so it will soon be a cache hit. This one waits,
             # and the producer runs with its priority.
@@ -365,9 +370,12 @@ class Scheduler:
 
     def _lookup(self, sequence: Sequence) -> _Hit:
         pages = self.pool.lookup(map(sequence.page_key, range(self._num_cacheable_pages(sequence))))
+        num_computed = len(pages)
+        if (row := sequence.group.next_row_to_score) is not None:
+            num_computed = min(num_computed, row // PAGE_SIZE)
         if self.states:
-            return _Hit(pages, self.states.longest_hit(sequence, len(pages)))
-        return _Hit(pages, len(pages))
+            num_computed = self.states.longest_hit(sequence, num_computed)
+        return _Hit(pages, num_computed)
 
     def _num_cacheable_pages(self, sequence: Sequence) -> int:
         # The last token is always computed, for its logits.
@@ -380,17 +388,20 @@ class Scheduler:
         if sequence in state.scheduled:
             return
         state.scheduled.add(sequence)
-        batch, encoder_work = state.batch, state.batch.encoder.work_done
+        batch, work_before = state.batch, state.batch.encoder.work_done
         # A resumed sequence prefills all but its last token, which roots the next tree, so its
         # drafts match an unpreempted run's.
         start, goal = sequence.num_computed_tokens, len(sequence.token_ids) - sequence.has_output
         end = self._schedule_images(batch, sequence, start, min(goal, start + batch.token_budget))
         if end > start:
             snapshots = self.states.snapshots_in_chunk(sequence, start, end) if self.states else []
-            batch.chunks.append(PrefillChunk(sequence, start, end, snapshots))
+            scored = sequence.group.scores.schedule(end) if sequence.group.scores else range(0)
+            batch.chunks.append(PrefillChunk(sequence, start, end, snapshots, scored))
             batch.token_budget -= end - start
         sequence.is_decoding = end == goal
-        work = end - start + batch.encoder.work_done - encoder_work
+        if encoder_work := batch.encoder.work_done - work_before:
+            batch.encoder_work.append((sequence, encoder_work))
+        work = end - start + encoder_work
         self.waiting.charge(sequence, sequence.remaining_cost if sequence.is_decoding else work)
         if sequence.is_decoding and not sequence.has_output:
             batch.finished_prefills.append(sequence)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from mmserve.config import PAGE_SIZE
 from mmserve.finish import Finisher, StopCriteria
 from mmserve.request import MediaSpan, Request, SamplingParams, Token
 from mmserve.scheduler.grammar_cursor import GrammarCursor, GrammarMatcher
+from mmserve.scheduler.prompt_scores import PromptScores
+from mmserve.scheduler.timeline import Timeline
 
 
 class SharedParams:
@@ -45,6 +48,10 @@ class SequenceGroup:
         self.request, self.shared, self.adapter = request, shared, adapter
         self.unfinished: list[Sequence] = []  # of those that have been created
         self.num_created = 0
+        self.arrival = time.perf_counter()
+        self.scores: PromptScores | None = None  # until its first delta takes them
+        if (top := request.params.prompt_logprobs) is not None:
+            self.scores = PromptScores(len(request.prompt.token_ids), int(top))
         salt = request.cache_salt.encode(errors="surrogatepass")
         # The root of the hash chain, and then the keys of the prompt's full pages.
         self.page_keys = [hashlib.sha256(salt).digest()]
@@ -58,6 +65,10 @@ class SequenceGroup:
     @property
     def num_uncreated(self) -> int:
         return self.request.params.n - self.num_created
+
+    @property
+    def next_row_to_score(self) -> int | None:
+        return self.scores.next_row if self.scores else None
 
     def create_next(self) -> "Sequence":
         self.unfinished.append(Sequence(self, self.num_created))
@@ -111,6 +122,7 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # set when it is first admitted
         self.num_steps = 0
         self.num_drafted_tokens = 0
+        self.timeline = Timeline(group.arrival)
 
     @property
     def has_output(self) -> bool:

@@ -19,7 +19,8 @@ logger = logging.getLogger("mmserve")
 
 _DEFAULT_MAX_TOKENS = 512
 _MAX_IGNORED_SHOWN = 20
-_SAMPLING_FIELDS = {f.name for f in fields(SamplingParams)} - {"n", "logprobs", "top_logprobs"}
+_SAMPLING_FIELDS = {f.name for f in fields(SamplingParams)}
+_SAMPLING_FIELDS -= {"n", "logprobs", "top_logprobs", "prompt_logprobs"}
 _TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
 _PROMPT_FIELDS = {
     "mm_processor_kwargs",
@@ -28,6 +29,7 @@ _PROMPT_FIELDS = {
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",
+    "continue_token_ids",
     "reasoning_effort",
 }
 _BOOLEAN_FIELDS = {f.name for f in fields(SamplingParams) if f.type is bool} - {"logprobs"}

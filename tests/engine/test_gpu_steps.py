@@ -109,7 +109,7 @@ def run_the_worst_steps(served, monkeypatch):
         served.step_until_all_decode()
         # Two fill the encoder's cache and then add to it. One is tall, and many share a call.
         grids = {256: [(128, 128)], 32: [(1638, 10)], 12: [(16, 16)] * 64}.get(batch_size, [])
-        late = [served.add(grids=grids, **COSTLIEST) for _ in range(2)]
+        late = [served.add(grids=grids, prompt_logprobs=top, **COSTLIEST) for top in (20, None)]
         served.step_until_all_decode()
         engine.step()
         assert len(engine.scheduler.running) == batch_size
@@ -133,6 +133,8 @@ def run_a_mixed_soak(served):
             )
             grids = [(rng.randint(1, 30), rng.randint(1, 30)) for _ in range(rng.choice([0, 0, 2]))]
             tokens = int(2 ** rng.uniform(0, 12))
+            if len(requests) % 5 == 0:
+                params |= {"prompt_logprobs": tokens % 21}
             requests.append(served.add(tokens, grids, max_tokens=rng.randint(1, 12), **params))
         if requests and rng.random() < 0.2:
             engine.abort(rng.choice(requests))

@@ -51,7 +51,8 @@ def test_random_traffic_in_a_tight_pool(monkeypatch, is_hybrid):
                 limit = min(tokens_left, draw.choice([1, 5, 20, 70]))
                 for _ in range(draw.choice([1, 1, 3])):
                     n, client = draw.choice([1, 1, 4]), draw.choice(["", "", "a", "b"])
-                    sequences.append(engine.add(prompt, limit, salt, n, client))
+                    scored = seed % 3 == len(sequences) % 2 == 0
+                    sequences.append(engine.add(prompt, limit, salt, n, client, scored))
             if engine.open and draw.random() < 0.08:
                 engine.remove(draw.choice(engine.open))
             if draw.random() < 0.02:
@@ -64,8 +65,19 @@ def test_random_traffic_in_a_tight_pool(monkeypatch, is_hybrid):
         hits = sum(bool(sequence.num_cached_tokens) for sequence in sequences)
         assert limits.prefix_caching or not hits
         seen.update(hits=hits, preemptions=engine.scheduler.num_preemptions)
-        seen.update(slices=engine.num_slices)
-    assert min(seen["hits"], seen["preemptions"], seen["slices"]) > 100
+        seen.update(slices=engine.num_slices, scored=len(engine.num_scored))
+    assert min(seen["hits"], seen["preemptions"], seen["slices"], seen["scored"]) > 100
+
+
+def test_scored_prompts_with_one_opening_share_a_step_and_then_its_cached_pages():
+    engine = FakeEngine(replace(ROOMY, max_num_batched_tokens=200))
+    for _ in range(2):
+        prompts = [prompt_of([0] * 32, [ending]) for ending in range(4)]
+        sequences = [engine.add(prompt, 3, scored=True) for prompt in prompts]
+        assert engine.step().finished_prefills == sequences
+        pages = {page for sequence in sequences for page in sequence.pages}
+        engine.finish()
+    assert len(pages) == 2 + 4
 
 
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (17, 16), (32, 16), (33, 32)])

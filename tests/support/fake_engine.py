@@ -57,15 +57,16 @@ class FakeEngine:
         self.tokens, self.pages = {}, {}  # the device's tables, by req_index
         self.states, self.next_snapshots = {}, {}  # by slot, and by req_index
         self.in_flight, self.num_encodings, self.num_slices = [], 0, 0
+        self.num_scored = Counter()  # rows, by request
         self._ids = map(str, itertools.count())
 
     @property
     def open(self):
         return [sequence for group in self.prompts for sequence in group.unfinished]
 
-    def add(self, prompt, max_tokens=1, salt="", n=1, client=""):
+    def add(self, prompt, max_tokens=1, salt="", n=1, client="", scored=False):
         """Returns the first choice."""
-        params = SamplingParams(n=n)
+        params = SamplingParams(n=n, prompt_logprobs=0 if scored else None)
         request = Request(next(self._ids), prompt, params, max_tokens, salt, client_id=client)
         self.prompts.append(group_of(request))
         self.scheduler.add(self.prompts[-1])
@@ -124,6 +125,7 @@ class FakeEngine:
         ]
         self._check_budgets(batch, spec)
         self._check_pages(batch.chunks + roots)
+        self._check_scores(batch)
         for image in [*batch.encoder.images, *filter(None, map(self._slice, batch.encoder.slices))]:
             assert image.digest not in self.embeddings
             self.embeddings[image.digest] = image.num_tokens
@@ -176,6 +178,17 @@ class FakeEngine:
         assert encoder.work_done <= limits.work_per_step or is_one_image
         # A preempted sequence resumes as a decode, or preemption would cost it a draft.
         assert not any(sequence.has_output for sequence in batch.finished_prefills)
+
+    def _check_scores(self, batch):
+        """Each row is scored once and in order, and all of them before any choice samples."""
+        for chunk in batch.chunks:
+            if rows := chunk.scored:
+                assert chunk.start <= rows.start == self.num_scored[chunk.sequence.request.id]
+                assert rows.stop <= chunk.end
+                self.num_scored[chunk.sequence.request.id] = rows.stop
+        for request in (sequence.request for sequence in batch.finished_prefills):
+            is_scored = request.params.prompt_logprobs is not None
+            assert self.num_scored[request.id] == is_scored * (len(request.prompt.token_ids) - 1)
 
     def _check_pages(self, chunks):
         running, waiting = self.scheduler.running, self.scheduler.waiting

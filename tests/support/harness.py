@@ -10,7 +10,7 @@ from mmserve.inputs import PromptBuilder
 from mmserve.loading.adapter_files import read_adapter
 from mmserve.loading.holdings import held_scheme
 from mmserve.models.model_config import load_model_config
-from mmserve.request import Prompt, SamplingParams, Usage
+from mmserve.request import Prompt, PromptLogprobs, SamplingParams, Usage
 from mmserve.runner.loading import load_model
 from support.graphs import like_a_gpu
 
@@ -31,6 +31,8 @@ class Answer:
     tokens: list = field(default_factory=list)
     reason: str | None = None
     usage: Usage | None = field(default=None, compare=False)
+    stop_reason: str | int | None = None
+    prompt_logprobs: PromptLogprobs | None = None  # The first choice holds the request's.
 
     @property
     def ids(self):
@@ -80,7 +82,7 @@ class Harness:
             if states := self.engine.runner.caches.states:
                 for values in states.recurrent, states.conv, states.drafts:
                     values.fill_(float("nan"))
-        self.answers = {}
+        self.answers, self._begun = {}, set()
 
     def request(self, prompt, processor=None, cache_salt="", adapter="", **params):
         """`prompt` is a message, a list of messages, or token ids. Greedy unless told otherwise."""
@@ -131,9 +133,14 @@ class Harness:
 
     def _take(self, deltas):
         for delta in deltas:
+            if delta.prompt_logprobs:
+                assert delta.request_id not in self._begun, "scores came after the first delta"
+                self.answers[delta.request_id][0].prompt_logprobs = delta.prompt_logprobs
+            self._begun.add(delta.request_id)
             for index in range(delta.index, delta.index + delta.num_choices):
                 answer = self.answers[delta.request_id][index]
                 assert answer.reason is None, "an event came after the end"
                 answer.text += delta.text
                 answer.tokens += delta.tokens
                 answer.reason, answer.usage = delta.finish_reason, delta.usage
+                answer.stop_reason = delta.stop_reason
