@@ -32,7 +32,7 @@ class AdmissionMiddleware:
         # Only POSTs count, so that health checks and scrapes get through when the server is full.
         is_counted = scope["method"] == "POST" and scope["path"] not in self._admin_paths
         if refusal := self._refusal(scope, is_counted):
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope["path"])(scope, receive, send)
             return
         self.num_open_requests += is_counted
         try:
@@ -56,9 +56,11 @@ class AdmissionMiddleware:
     def _has_key(self, scope: Scope) -> bool:
         if self._options.api_key is None:
             return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.strip().encode(), self._options.api_key.encode())
-        return matches and scheme.lower() == "bearer"
+        headers, expected = Headers(scope=scope), self._options.api_key.encode()
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        # Anthropic's SDK sends x-api-key.
+        keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(hmac.compare_digest(key.strip().encode(), expected) for key in keys)
 
 
 async def read_body(

@@ -1,5 +1,8 @@
 """Errors in OpenAI's format."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from mmserve.request import Cancelled, EngineError, RequestError
@@ -43,6 +46,23 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, EngineError):
         return ApiError(500, str(error), code="engine_error")
     return ApiError(500, "the server failed; its log has the cause")
+
+
+@contextmanager
+def under_own_names(own_names: Mapping[str, str]) -> Iterator[None]:
+    """Has a RequestError call its field, or the field that holds it, what the client called it."""
+    try:
+        yield
+    except RequestError as error:
+        name = error.param or ""
+        while name and name not in own_names:
+            name = name.rpartition(".")[0]
+        if name:
+            error.param = own_names[name] + (error.param or "").removeprefix(name)
+            # "the messages have too many images" is prose, and stays.
+            field = rf"(?<!the )\b{re.escape(name)}(?![\w[])"
+            error.args = (re.sub(field, lambda _: own_names[name], str(error), count=1),)
+        raise
 
 
 def drop_frames(error: BaseException) -> None:

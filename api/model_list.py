@@ -4,7 +4,7 @@ from mmserve.engine.admin import Source
 from mmserve.engine.frontend import Frontend
 
 from .errors import ApiError
-from .formats import Json
+from .json_text import Json
 
 _MAX_NAME_SHOWN = 128
 

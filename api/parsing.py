@@ -15,7 +15,7 @@ from mmserve.inputs.context import PreprocessContext
 from mmserve.request import RequestError
 
 from .errors import ApiError
-from .schemas import IGNORED, UNSUPPORTED
+from .schemas import IGNORED, UNSUPPORTED, Body
 
 logger = logging.getLogger("mmserve")
 
@@ -28,6 +28,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 FieldPath = tuple[str | int, ...]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_REPAIRED = ("messages", "input", "system")  # Their surrogates are replaced later, not refused.
 _PIECE_LENGTH = 2**16  # Characters searched at a time, because a search holds the GIL.
 
 _logged_names: set[str] = set()
@@ -68,16 +69,22 @@ class ValueCounter:
         return outside
 
 
+def parsed_size(num_bytes: int, num_values: int) -> int:
+    """An estimate of the memory that JSON takes once it is parsed, in bytes."""
+    return 2 * num_bytes + 128 * num_values
+
+
 def parse_body(read: Callable[[], bytes], schema: type[Schema], ctx: PreprocessContext) -> Schema:
     fields = _load_object(read, ctx)
-    _refuse_unsupported(fields, schema)
+    unsupported = schema.unsupported if issubclass(schema, Body) else UNSUPPORTED
+    _refuse_unsupported(fields, schema, unsupported)
     _check_values(fields, (), ctx)
     known = schema.model_fields
     if schema.model_config.get("extra") == "forbid":
         for name in fields:
             if name not in known and fields[name] is not None:
                 raise _field_error((name,), "is not a field of this route")
-    expected = known.keys() | UNSUPPORTED.keys() | IGNORED
+    expected = known.keys() | unsupported.keys() | IGNORED
     _log_unknown(name for name in fields if name not in expected and fields[name] is not None)
     try:
         return schema.model_validate({n: fields[n] for n in known if fields.get(n) is not None})
@@ -117,8 +124,7 @@ def _check_values(container: Any, path: FieldPath, ctx: PreprocessContext) -> No
             raise _field_error(path, "holds a lone surrogate, which is not text")
         kind = type(value)
         if kind is str:
-            # Surrogates in messages are replaced later, not refused.
-            if not value.isascii() and path[:1] != ("messages",) and _has_surrogate(value):
+            if not value.isascii() and (*path, key)[0] not in _REPAIRED and _has_surrogate(value):
                 raise _field_error((*path, key), "holds a lone surrogate, which is not text")
         elif kind is dict or kind is list:
             _check_values(value, (*path, key), ctx)
@@ -141,8 +147,10 @@ def _field_error(path: FieldPath, problem: str) -> RequestError:
     return RequestError(f"{name or 'the request body'}: {problem}", name or None)
 
 
-def _refuse_unsupported(fields: dict[str, Any], schema: type[BaseModel]) -> None:
-    for name, neutral in UNSUPPORTED.items():
+def _refuse_unsupported(
+    fields: dict[str, Any], schema: type[BaseModel], unsupported: dict[str, tuple[Any, ...]]
+) -> None:
+    for name, neutral in unsupported.items():
         value = fields.get(name)
         if value is not None and value not in neutral and name not in schema.model_fields:
             allowed = " or ".join(map(json.dumps, neutral))

@@ -1,10 +1,9 @@
 """Sends an answer, whole or as server-sent events, and stops if the client disconnects."""
 
 import asyncio
-import json
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from types import GeneratorType
+from itertools import chain, starmap
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -13,15 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from .async_engine import Generation
 from .errors import ApiError
-from .formats import AnswerFormat, Json
-from .schemas import GenerationBody
+from .json_text import json_fragments, to_json
+from .protocols import anthropic_answer
+from .protocols.answer import Answer
 
 Result = TypeVar("Result")
-
-# ASCII only, because some clients split lines at U+2028, U+2029 and U+0085.
-_to_json = json.JSONEncoder(
-    ensure_ascii=True, separators=(",", ":"), check_circular=False, default=list
-).encode
 
 _PIECE_BYTES = 2**17  # A large answer is written in pieces, so that other clients run in between.
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -41,90 +36,67 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return _to_json(content).encode()
+        return to_json(content).encode()
 
 
-def error_response(error: ApiError) -> Response:
-    return JsonResponse(error.to_json(), error.status, _ERROR_HEADERS.get(error.status))
+def error_response(
+    error: ApiError, path: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    """The error has the shape of the protocol that `path` belongs to."""
+    is_anthropic = path.startswith(anthropic_answer.PATH)
+    body = anthropic_answer.error_json(error) if is_anthropic else error.to_json()
+    return JsonResponse(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 class AnswerResponse(Response):
     """Submits the request only once the response is sent, so an error cannot orphan it."""
 
-    def __init__(
-        self,
-        generate: AbstractContextManager[Generation],
-        answer: AnswerFormat,
-        body: GenerationBody,
-    ) -> None:
+    def __init__(self, generate: AbstractContextManager[Generation], answer: Answer) -> None:
         super().__init__()
         self._generate = generate
         self._answer = answer
-        self._stream = body.stream
-        self._options = body.stream_options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect), self._generate as generation:
-            respond = self._send_stream if self._stream else self._send_whole
+            respond = self._send_stream if self._answer.is_stream else self._send_whole
             await until_disconnect(receive, respond(generation, send))
 
     async def _send_whole(self, generation: Generation, send: Send) -> None:
         while unread := await generation.read():
             for index, delta in unread:
                 self._answer.collect(index, delta)
-        fragments = _json_fragments(self._answer.whole())
+        fragments = json_fragments(self._answer.whole())
         piece, has_more = _take_piece(fragments)
         length = [] if has_more else [(b"content-length", b"%d" % len(piece))]
         await send(
             {"type": "http.response.start", "status": 200, "headers": length + _JSON_HEADERS}
         )
-        while has_more:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": piece, "more_body": has_more})
+        if has_more:
             await asyncio.sleep(0)
-            piece, has_more = _take_piece(fragments)
-        await send({"type": "http.response.body", "body": piece})
+            await _write(fragments, send, is_last=True)
 
     async def _send_stream(self, generation: Generation, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        with_tokens = bool(self._options.include_tokens)
         try:
             while unread := await generation.read():
-                chunks = (
-                    self._with_usage(self._answer.chunk(*item, with_tokens)) for item in unread
-                )
-                events = b"".join(map(_event, chunks))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = _event(self._answer.usage_chunk()) if self._options.include_usage else b""
+                await _write(chain.from_iterable(starmap(self._answer.stream, unread)), send)
+            last = self._answer.end_stream()
         except ApiError as error:
-            last = _event(error.to_json())
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
-
-    def _with_usage(self, chunk: Json) -> Json:
-        if self._options.continuous_usage_stats:
-            # The cached count is known only once a choice ends.
-            chunk["usage"] = self._answer.usage(with_details=False)
-        elif self._options.include_usage:
-            chunk["usage"] = None
-        return chunk
+            last = self._answer.fail_stream(error)
+        await _write(last, send, is_last=True)
 
 
-def _json_fragments(value: Any) -> Iterator[str]:
-    """Serialises lazily, so that a generator's items are made only as they are written."""
-    if isinstance(value, GeneratorType):
-        yield "["
-        for count, item in enumerate(value):
-            yield "," if count else ""
-            yield from _json_fragments(item)
-        yield "]"
-    elif isinstance(value, dict) and not {dict, GeneratorType}.isdisjoint(
-        map(type, value.values())
-    ):
-        for count, (key, item) in enumerate(value.items()):
-            yield f"{',' if count else '{'}{_to_json(key)}:"
-            yield from _json_fragments(item)
-        yield "}"
-    else:
-        yield _to_json(value)
+async def _write(text: Iterable[str], send: Send, is_last: bool = False) -> None:
+    fragments = iter(text)
+    while True:
+        piece, has_more = _take_piece(fragments)
+        await send(
+            {"type": "http.response.body", "body": piece, "more_body": has_more or not is_last}
+        )
+        if not has_more:
+            return
+        await asyncio.sleep(0)
 
 
 def _take_piece(fragments: Iterator[str]) -> tuple[bytes, bool]:
@@ -135,10 +107,6 @@ def _take_piece(fragments: Iterator[str]) -> tuple[bytes, bool]:
         if len(piece) >= _PIECE_BYTES:
             return bytes(piece), True
     return bytes(piece), False
-
-
-def _event(payload: Json) -> bytes:
-    return f"data: {_to_json(payload)}\n\n".encode()
 
 
 async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:

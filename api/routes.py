@@ -2,88 +2,82 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import closing
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, TypeVar
+from importlib.metadata import version
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mmserve.config import EngineOptions
+from mmserve.config import MIB, EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
-from mmserve.inputs.context import PreprocessContext
-from mmserve.inputs.conversation import Conversation
-from mmserve.inputs.length import SAMPLE_CHARACTERS
 from mmserve.request import Cancelled, EngineError, RequestError
 
 from .admin_routes import AdminRoutes
-from .admission import read_body
 from .async_engine import AsyncEngine
-from .errors import ApiError, as_api_error, drop_frames
-from .formats import AnswerFormat, ChatFormat, CompletionFormat
-from .media.fetch import MediaSurvey, fetch_media, survey_media
+from .errors import ApiError, as_api_error, drop_frames, under_own_names
 from .metrics import Metrics
 from .model_list import ModelList
+from .openapi import add_openapi_route
 from .options import ServerOptions
-from .parsing import parse_body
-from .preprocess_pool import JobRunner, PreprocessPool, Result
-from .request_record import RequestRecord
-from .responses import AnswerResponse, JsonResponse, error_response, until_disconnect
-from .schemas import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
-)
-from .spool import Spool
+from .preparation import Preparation, Services, prepare
+from .preprocess_pool import PreprocessPool
+from .protocols.anthropic import MessagesBody
+from .protocols.anthropic_answer import MessageAnswer
+from .protocols.chat import ChatAnswer, ChatBody
+from .protocols.completions import CompletionAnswer, CompletionBody
+from .protocols.response_store import ResponseStore, Turn, response_id
+from .protocols.responses import ResponsesBody
+from .protocols.responses_answer import ResponseAnswer
+from .responses import JsonResponse, error_response
+from .schemas import DetokenizeBody, TokenizeBody
 from .static import playground_file
-
-AnyBody = TypeVar("AnyBody", bound=Body)
-AnyGenerationBody = TypeVar("AnyGenerationBody", bound=GenerationBody)
-
-# An estimate of a parsed body's memory, in bytes.
-_MEMORY_PER_BYTE, _MEMORY_PER_VALUE = 2, 128
-# Parsing or hashing this many bytes is about as much work as tokenising one.
-_CHEAP_BYTES = 16
-_TINY_JOB = 256  # Parsing such a body costs the event loop less than handing it to a thread.
 
 _EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
 
-
-@dataclass(frozen=True)
-class _Input(Generic[AnyBody]):
-    """A request whose body is parsed and whose URLs are fetched."""
-
-    body: AnyBody
-    adapter: str  # The one that the body's `model` names. It is empty for the base model.
-    conversation: Conversation  # The body's messages. It is empty for a plain prompt.
-    job_size: int  # The cost of building its prompt, in bytes of text.
+_Steps = Callable[["Routes", Preparation], Awaitable[Response]]
+_Handler = Callable[["Routes", HttpRequest], Awaitable[Response]]
 
 
 def create_app(routes: "Routes", admin_routes: AdminRoutes | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", routes.chat, ["POST"])
     app.add_route("/v1/completions", routes.completions, ["POST"])
+    app.add_route("/v1/responses", routes.responses, ["POST"])
+    app.add_route("/v1/responses/input_tokens", routes.count_response_tokens, ["POST"])
+    app.add_route("/v1/responses/{id}", routes.stored_response, ["GET", "DELETE"])
+    app.add_route("/v1/messages", routes.messages, ["POST"])
+    app.add_route("/v1/messages/count_tokens", routes.count_message_tokens, ["POST"])
     app.add_route("/tokenize", routes.tokenize, ["POST"])
     app.add_route("/detokenize", routes.detokenize, ["POST"])
     app.add_route("/v1/models", routes.models, ["GET"])
     app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
+    app.add_route("/version", routes.version, ["GET"])
     app.add_route("/metrics", routes.metrics, ["GET"])
     app.add_route("/flush_cache", routes.flush_cache, ["GET", "POST"])
     app.add_route("/", playground_file, ["GET"])
     app.add_route("/playground/{name}", playground_file, ["GET"])
     if admin_routes:
         admin_routes.add_to(app)
+    add_openapi_route(app, {})
     # Starlette logs a traceback only for what reaches the handler of Exception itself.
     for kind in (*_EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
+
+
+def _prepared(needs_pixels: bool) -> Callable[[_Steps], _Handler]:
+    """Makes a handler of a method that takes a Preparation. Counting tokens needs no pixels."""
+
+    def decorate(steps: _Steps) -> _Handler:
+        async def handle(self: "Routes", http: HttpRequest) -> Response:
+            return await prepare(http, self._services, partial(steps, self), needs_pixels)
+
+        return handle
+
+    return decorate
 
 
 class Routes:
@@ -95,70 +89,113 @@ class Routes:
         engine_options: EngineOptions,
         options: ServerOptions,
     ) -> None:
-        self._engine_options = engine_options
-        self._options = options
-        self._frontend = frontend
-        self._async_engine = async_engine
-        self._pool = PreprocessPool(options.max_open_requests)
-        self._metrics = metrics
-        self._models = ModelList(frontend)
+        pool, models = PreprocessPool(options.max_open_requests), ModelList(frontend)
+        self._services = Services(frontend, async_engine, pool, models, engine_options, options)
+        self._frontend, self._models, self._metrics = frontend, models, metrics
+        self._store = ResponseStore(256 * MIB)
 
     def close(self) -> None:
         """Cancels the requests that are still being preprocessed."""
-        self._pool.close()
+        self._services.pool.close()
 
-    async def chat(self, http: HttpRequest) -> Response:
-        return await self._generate(http, ChatBody, self._build_chat, ChatFormat)
+    @_prepared(needs_pixels=True)
+    async def chat(self, steps: Preparation) -> Response:
+        body = await steps.parse(ChatBody)
+        request = await steps.chat_request(body)
+        return steps.respond([request], ChatAnswer(request, self._frontend, body))
 
-    def _build_chat(self, parsed: _Input[ChatBody], ctx: PreprocessContext) -> list[PendingRequest]:
-        body = parsed.body
-        params, options = body.sampling_params(), body.prompt_options()
-        return [
-            self._frontend.build_chat(
-                parsed.conversation, params, cache_salt=body.cache_salt, ctx=ctx, **options
-            )
-        ]
-
-    async def completions(self, http: HttpRequest) -> Response:
-        return await self._generate(http, CompletionBody, self._build_completions, CompletionFormat)
-
-    def _build_completions(
-        self, parsed: _Input[CompletionBody], ctx: PreprocessContext
-    ) -> list[PendingRequest]:
-        body = parsed.body
-        if len(body.prompt) > (most := self._options.max_prompts):
+    @_prepared(needs_pixels=True)
+    async def completions(self, steps: Preparation) -> Response:
+        body = await steps.parse(CompletionBody)
+        if len(body.prompt) > (most := self._services.options.max_prompts):
             raise RequestError(f"prompt takes at most {most} prompts (--max-prompts)", "prompt")
-        if (body.logprobs or 0) > (most := self._engine_options.max_top_logprobs):
+        if (body.logprobs or 0) > (most := self._services.engine_options.max_top_logprobs):
             message = f"logprobs takes at most {most} (--max-top-logprobs)"
             raise RequestError(message, "logprobs")
-        return self._frontend.build_texts(
-            body.prompt,
-            body.sampling_params(),
-            add_special_tokens=body.add_special_tokens,
-            cache_salt=body.cache_salt,
-            ctx=ctx,
+
+        def build() -> list[PendingRequest]:
+            return self._frontend.build_texts(
+                body.prompt,
+                body.sampling_params(),
+                add_special_tokens=body.add_special_tokens,
+                cache_salt=body.cache_salt,
+                ctx=steps.ctx,
+            )
+
+        with under_own_names(body.own_names):
+            requests = await steps.requests(build)
+        make_answer = partial(CompletionAnswer, requests, self._frontend, body)
+        answer = await steps.build(make_answer) if body.echo else make_answer()
+        return steps.respond(requests, answer)
+
+    @_prepared(needs_pixels=True)
+    async def responses(self, steps: Preparation) -> Response:
+        body = await steps.parse(ResponsesBody)
+        chat, turn = await self._response_as_chat(body, steps)
+        request = await steps.chat_request(chat)
+        is_stored = body.store and self._store.put_input(response_id(request.id), turn)
+        store = self._store if is_stored else None
+        answer = ResponseAnswer(request, self._frontend, body.stream, body.settings(), store)
+        return steps.respond([request], answer)
+
+    @_prepared(needs_pixels=False)
+    async def count_response_tokens(self, steps: Preparation) -> Response:
+        chat, _ = await self._response_as_chat(await steps.parse(ResponsesBody), steps)
+        count = await _count_tokens(chat, steps)
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _response_as_chat(
+        self, body: ResponsesBody, steps: Preparation
+    ) -> tuple[ChatBody, Turn]:
+        """Also returns the input, in the form in which it is stored."""
+        history = self._store.history(body.previous_response_id)
+        items, referenced = await steps.read(partial(self._store.resolve, body.items, steps.ctx))
+        steps.add_stored(referenced + sum(turn.size for turn in history))
+        earlier = (item for turn in history for item in turn.items)
+        chat = await steps.read(lambda: body.to_chat(list(earlier), items, steps.ctx))
+        return chat, Turn(items, body.previous_response_id, steps.body_memory + referenced)
+
+    async def stored_response(self, http: HttpRequest) -> Response:
+        name = http.path_params["id"]
+        if http.method == "DELETE":
+            self._store.delete(name)
+            return JsonResponse({"id": name, "object": "response", "deleted": True})
+        if http.query_params.get("stream") == "true":
+            raise RequestError("a stored response cannot be streamed", "stream")
+        return JsonResponse(self._store.get(name))
+
+    @_prepared(needs_pixels=True)
+    async def messages(self, steps: Preparation) -> Response:
+        body = await steps.parse(MessagesBody)
+        request = await steps.chat_request(await steps.read(partial(body.to_chat, steps.ctx)))
+        return steps.respond([request], MessageAnswer(request, self._frontend, body.stream))
+
+    @_prepared(needs_pixels=False)
+    async def count_message_tokens(self, steps: Preparation) -> Response:
+        body = await steps.parse(MessagesBody)
+        chat = await steps.read(partial(body.to_chat, steps.ctx))
+        return JsonResponse({"input_tokens": await _count_tokens(chat, steps)})
+
+    @_prepared(needs_pixels=False)
+    async def tokenize(self, steps: Preparation) -> Response:
+        body = await steps.parse(TokenizeBody)
+        if body.messages and body.prompt is None:
+            tokens = await steps.chat_tokens(body.messages, body)
+        elif body.prompt is not None and not body.messages:
+            job = partial(self._frontend.tokenize, body.prompt, body.add_special_tokens, steps.ctx)
+            tokens = await steps.build(job)
+        else:
+            raise RequestError("send either prompt or messages", "prompt")
+        context = self._frontend.info.max_model_len
+        answer = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+        return await steps.build(partial(JsonResponse, answer))
+
+    @_prepared(needs_pixels=False)
+    async def detokenize(self, steps: Preparation) -> Response:
+        tokens = (await steps.parse(DetokenizeBody)).tokens
+        return await steps.build(
+            lambda: JsonResponse({"prompt": self._frontend.detokenize(tokens)})
         )
-
-    async def tokenize(self, http: HttpRequest) -> Response:
-        def respond(parsed: _Input[TokenizeBody], ctx: PreprocessContext) -> Response:
-            body = parsed.body
-            if body.messages and body.prompt is None:
-                options = body.prompt_options()
-                tokens = self._frontend.tokenize_chat(parsed.conversation, ctx=ctx, **options)
-            elif body.prompt is not None and not body.messages:
-                tokens = self._frontend.tokenize(body.prompt, body.add_special_tokens, ctx=ctx)
-            else:
-                raise RequestError("send either prompt or messages", "prompt")
-            context = self._frontend.info.max_model_len
-            return JsonResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
-
-        return await self._compute(http, TokenizeBody, respond)
-
-    async def detokenize(self, http: HttpRequest) -> Response:
-        def respond(parsed: _Input[DetokenizeBody], ctx: PreprocessContext) -> Response:
-            return JsonResponse({"prompt": self._frontend.detokenize(parsed.body.tokens)})
-
-        return await self._compute(http, DetokenizeBody, respond)
 
     async def models(self, http: HttpRequest) -> Response:
         return JsonResponse({"object": "list", "data": self._models.cards()})
@@ -171,6 +208,10 @@ class Routes:
             raise ApiError(503, "the engine is not running")
         return JsonResponse({"status": "ok"})
 
+    async def version(self, http: HttpRequest) -> Response:
+        fingerprint = self._frontend.admin.fingerprint()
+        return JsonResponse({"version": version("mmserve"), "system_fingerprint": fingerprint})
+
     async def metrics(self, http: HttpRequest) -> Response:
         return Response(self._metrics.render(), media_type=Metrics.content_type)
 
@@ -178,112 +219,10 @@ class Routes:
         await asyncio.wrap_future(self._frontend.flush_cache())
         return JsonResponse({"status": "ok"})
 
-    async def _generate(
-        self,
-        http: HttpRequest,
-        schema: type[AnyGenerationBody],
-        build: Callable[[_Input[AnyGenerationBody], PreprocessContext], list[PendingRequest]],
-        answer_format: type[AnswerFormat],
-    ) -> Response:
-        """Runs `_read_input`, `build` and any grammar's compilation, and returns the response."""
-        record = RequestRecord.of(http.scope)
-        ctx = PreprocessContext(pixel_budget=self._pool.pixels, waiting_budget=self._pool.waiting)
 
-        async def build_response(parsed: _Input[AnyGenerationBody], jobs: JobRunner) -> Response:
-            size = parsed.job_size
-            pending = await jobs.run(partial(build, parsed, ctx), self._pool.text, size)
-            job = partial(self._frontend.constrain_all, pending, ctx=ctx)
-            if pending[0].needs_grammar:
-                ctx.move_to_waiting_budget()
-                requests = await jobs.run(job, self._pool.grammars, size)
-            else:
-                requests = job()
-            if parsed.adapter:
-                requests = [replace(request, adapter=parsed.adapter) for request in requests]
-            # Nothing is submitted yet: AnswerResponse enters this context once it is being sent.
-            generate = self._async_engine.generate(requests, record, ctx.release_pixels)
-            return AnswerResponse(generate, answer_format(requests, self._frontend), parsed.body)
-
-        try:
-            return await self._prepare(http, schema, ctx, build_response)
-        except BaseException:
-            ctx.cancel()
-            ctx.release_pixels()
-            raise
-
-    async def _compute(
-        self,
-        http: HttpRequest,
-        schema: type[AnyBody],
-        respond: Callable[[_Input[AnyBody], PreprocessContext], Response],
-    ) -> Response:
-        """Serves a route that does not need the engine."""
-        ctx = PreprocessContext(needs_pixels=False, waiting_budget=self._pool.waiting)
-
-        async def build_response(parsed: _Input[AnyBody], jobs: JobRunner) -> Response:
-            return await jobs.run(partial(respond, parsed, ctx), self._pool.text, parsed.job_size)
-
-        return await self._prepare(http, schema, ctx, build_response)
-
-    async def _prepare(
-        self,
-        http: HttpRequest,
-        schema: type[AnyBody],
-        ctx: PreprocessContext,
-        build_response: Callable[[_Input[AnyBody], JobRunner], Awaitable[Result]],
-    ) -> Result:
-        """Reads the input, then builds the response. A disconnect cancels whichever is running."""
-        with closing(Spool()) as raw:
-            num_values = await read_body(http, raw, self._options)
-
-            async def run() -> Result:
-                with self._pool.prepare(ctx) as jobs:
-                    parsed = await self._read_input(raw, num_values, schema, ctx, jobs)
-                    return await build_response(parsed, jobs)
-
-            return await until_disconnect(http.receive, run())
-
-    async def _read_input(
-        self,
-        raw: Spool,
-        num_values: int,
-        schema: type[AnyBody],
-        ctx: PreprocessContext,
-        jobs: JobRunner,
-    ) -> _Input[AnyBody]:
-        """Parses the body, which has `num_values` JSON values, and fetches its URLs."""
-        pool, max_images = self._pool, self._engine_options.max_images
-        await jobs.hold(pool.bodies, raw.size * _MEMORY_PER_BYTE + num_values * _MEMORY_PER_VALUE)
-        parse = partial(self._parse, raw, schema, ctx)
-        size = raw.size // _CHEAP_BYTES + num_values
-        if size <= _TINY_JOB:
-            body, adapter, conversation, media = parse()
-        else:
-            # Parsing messages also tokenises the start of each text, to refuse early.
-            size = min(raw.size, size + SAMPLE_CHARACTERS * num_values)
-            body, adapter, conversation, media = await jobs.run(parse, pool.text, size)
-        fetched_bytes = 0
-        if media.links:
-            ctx.move_to_waiting_budget()
-            reserve_memory = partial(jobs.hold, pool.fetched)
-            conversation, fetched_bytes = await fetch_media(
-                conversation, media, self._options, max_images, reserve_memory
-            )
-        text_bytes = raw.size - media.num_characters
-        job_size = text_bytes + (media.num_characters + fetched_bytes) // _CHEAP_BYTES
-        return _Input(body, adapter, conversation, job_size)
-
-    def _parse(
-        self, raw: Spool, schema: type[AnyBody], ctx: PreprocessContext
-    ) -> tuple[AnyBody, str, Conversation, MediaSurvey]:
-        body = parse_body(raw.take, schema, ctx)
-        adapter = self._models.adapter_for(body.model)
-        conversation = Conversation(())
-        if isinstance(body, ChatBody):
-            conversation = self._frontend.parse_chat(body.messages, ctx=ctx)
-        elif isinstance(body, TokenizeBody) and body.messages and body.prompt is None:
-            conversation = self._frontend.parse_chat_to_tokenize(body.messages, ctx)
-        return body, adapter, conversation, survey_media(conversation)
+async def _count_tokens(chat: ChatBody, steps: Preparation) -> int:
+    with under_own_names(chat.own_names):
+        return len(await steps.chat_tokens(chat.messages, chat))
 
 
 async def _error_response(http: HttpRequest, error: Exception) -> Response:
@@ -292,7 +231,8 @@ async def _error_response(http: HttpRequest, error: Exception) -> Response:
         drop_frames(error)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)  # nginx's code. Nobody will read it.
+    path = http.scope["path"]
     if isinstance(error, HTTPException):
         problem = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
-        return JsonResponse(problem.to_json(), problem.status, error.headers)
-    return error_response(as_api_error(error))
+        return error_response(problem, path, error.headers)
+    return error_response(as_api_error(error), path)

@@ -1,13 +1,12 @@
-"""The fields of request bodies and their types. SamplingParams checks the ranges."""
+"""The fields that the protocols' request bodies share. SamplingParams checks the ranges."""
 
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
-from mmserve.request import SamplingParams
-
-DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions only
+from mmserve.request import RequestError, SamplingParams
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),  # These five are refused only on routes that do not have the field.
@@ -18,19 +17,26 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **UNSUPPORTED_FIELDS,
 }
 
-# OpenAI's fields that have no bearing on the answer here.
+# Other servers' fields that have no bearing on the answer here.
 IGNORED = frozenset(
     {
+        "cache_control",
+        "guided_decoding_backend",
         "metadata",
         "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
+        "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
         "store",
         "user",
     }
 )
+
+# vLLM's older fields and SGLang's, each with the key of structured_outputs that it stands for.
+_GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
+_GUIDED |= {"guided_grammar": "grammar", "json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 
 
 def _whole_float_to_int(value: Any) -> Any:
@@ -54,33 +60,22 @@ def _string_to_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _is_prompt(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and all(type(token_id) is int for token_id in value)
-    return isinstance(value, str)
-
-
-def _to_prompt_list(value: Any) -> list[str | list[int]]:
-    prompts = [value] if _is_prompt(value) else value
-    if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
-        raise ValueError("must be a string, a list of token ids, or a list of either")
-    return prompts
+def _check_text_or_objects(value: Any) -> str | list[dict[str, Any]]:
+    is_list = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    if not (is_list or isinstance(value, str)):
+        raise ValueError("must be a string or a list of objects")
+    checked: str | list[dict[str, Any]] = value
+    return checked
 
 
 Integer = Annotated[int, BeforeValidator(_whole_float_to_int)]
 TokenId = Annotated[int, BeforeValidator(_to_token_id)]
-JsonObject = Annotated[dict[str, Any], PlainValidator(_check_object)]
+JsonObject = Annotated[dict[str, Any], PlainValidator(_check_object, dict[str, Any])]
+_TextOrObjects = str | list[dict[str, Any]]
+TextOrObjects = Annotated[_TextOrObjects, PlainValidator(_check_text_or_objects, _TextOrObjects)]
 # Without this pydantic builds an error for each item, and a million of them take a gigabyte.
 FAIL_FAST = Field(fail_fast=True)
 Messages = Annotated[list[JsonObject], FAIL_FAST, Field(min_length=1)]
-
-
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-    include_tokens: bool | None = None
 
 
 class SamplingFields(BaseModel):
@@ -105,13 +100,8 @@ class SamplingFields(BaseModel):
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[TokenId, float], FAIL_FAST] | None = None
     seed: Integer | None = None
-    n: Integer | None = None
     response_format: JsonObject | None = None
     structured_outputs: JsonObject | None = None
-
-    def _sampling_params(self, **extra: Any) -> SamplingParams:
-        values = {name: getattr(self, name) for name in SamplingFields.model_fields} | extra
-        return SamplingParams(**{name: v for name, v in values.items() if v is not None})
 
 
 class PromptFields(BaseModel):
@@ -124,6 +114,7 @@ class PromptFields(BaseModel):
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    continue_token_ids: Annotated[list[Integer], FAIL_FAST] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: JsonObject | None = None
     mm_processor_kwargs: JsonObject | None = None
@@ -136,44 +127,43 @@ class PromptFields(BaseModel):
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True)
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
     model: str | None = None
 
 
 class GenerationBody(Body, SamplingFields):
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     cache_salt: str = ""
     max_new_tokens: Annotated[Integer, Field(ge=1)] | None = None  # SGLang's name
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], FAIL_FAST] | None = None
+    guided_grammar: str | None = None
+    json_schema: Any = None
+    regex: str | None = None
+    ebnf: str | None = None
 
-    def _token_limit(self) -> int | None:
-        limits = (self.max_tokens, self.max_new_tokens)
-        return min((limit for limit in limits if limit is not None), default=None)
+    @cached_property
+    def own_names(self) -> dict[str, str]:
+        """The client's name for each field that later stages know by another, for errors."""
+        return {"structured_outputs": guided[0]} if (guided := self._guided()) else {}
 
+    def _guided(self) -> list[str]:
+        return [name for name in _GUIDED if getattr(self, name) is not None]
 
-class ChatBody(GenerationBody, PromptFields):
-    messages: Messages
-    logprobs: bool = False
-    top_logprobs: Integer = 0
-
-    def sampling_params(self) -> SamplingParams:
-        return self._sampling_params(
-            max_tokens=self._token_limit(), logprobs=self.logprobs, top_logprobs=self.top_logprobs
-        )
-
-
-class CompletionBody(GenerationBody):
-    prompt: Annotated[list[str | list[int]], PlainValidator(_to_prompt_list)]
-    logprobs: Annotated[int, Field(ge=0)] | None = None
-    add_special_tokens: bool = True
-
-    def sampling_params(self) -> SamplingParams:
-        has_limit = self._token_limit() is not None or self.max_completion_tokens is not None
-        return self._sampling_params(
-            max_tokens=self._token_limit() if has_limit else DEFAULT_COMPLETION_TOKENS,
-            logprobs=self.logprobs is not None,
-            top_logprobs=self.logprobs,
-        )
+    def _sampling_params(self, **extra: Any) -> SamplingParams:
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        limits = [n for n in (self.max_tokens, self.max_new_tokens) if n is not None]
+        values["max_tokens"] = min(limits, default=None)
+        given = ["structured_outputs"] * (self.structured_outputs is not None)
+        for name in self._guided():
+            if given:
+                raise RequestError(f"{name} cannot be used together with {given[0]}", name)
+            given.append(name)
+            values["structured_outputs"] = {_GUIDED[name]: getattr(self, name)}
+        values |= {name: value for name, value in extra.items() if value is not None}
+        return SamplingParams(**{name: v for name, v in values.items() if v is not None})
 
 
 class TokenizeBody(Body, PromptFields):

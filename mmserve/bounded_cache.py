@@ -1,4 +1,4 @@
-"""The LRU cache for grammars and images, bounded by both their size and their number."""
+"""An LRU cache that bounds both the size of its values and their number."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -33,6 +33,10 @@ class BoundedCache(Generic[Value]):
                 self._entries[key] = value
             if len(self._entries) > self._max_entries:
                 self._entries.popitem()
+
+    def pop(self, key: Hashable) -> Value | None:
+        with self._lock:
+            return self._entries.pop(key, None) if self._entries else None
 
     def clear(self) -> None:
         with self._lock:

@@ -90,7 +90,7 @@ def _check_extra_body(raw: bytes) -> None:
 
     from ..errors import ApiError
     from ..parsing import parse_body
-    from ..schemas import ChatBody
+    from ..protocols.chat import ChatBody
 
     try:
         body = parse_body(lambda: raw, ChatBody, PreprocessContext())

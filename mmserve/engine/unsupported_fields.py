@@ -3,7 +3,8 @@
 from typing import Any
 
 # They would change the answer, so ignoring them would mislead. Each maps to its no-op values,
-# which are accepted.
+# which are accepted. Some, such as echo and guided_json, are fields of certain routes, and are
+# refused on the others and in data files.
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -21,6 +22,7 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
+    "continue_token_ids": (),
     "documents": ([],),
     "echo": (False,),
     "length_penalty": (1,),

@@ -4,16 +4,27 @@ import hashlib
 import json
 import re
 from array import array
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from mmserve.finish import reply_finish_reason
 from mmserve.outputs import unclosed_reasoning, xml_call
 from mmserve.outputs.scanner import NOT_A_TAG, SPACES, Reading, Scanner
 from mmserve.reply_format import XML, CallFormat
-from mmserve.request import Delta, ReplyPiece, Request, ToolCallPiece
+from mmserve.request import Delta, ReplyFinishReason, ReplyPiece, Request, ToolCallPiece
 
 _PROSE = re.compile(r"([^<]*[^<\s])?")  # Stops where a tag, or the space before one, may begin.
 _IN_STRING, _IN_OBJECT = re.compile(r'[^"\\]*'), re.compile(r'[^"{}<]*')
+
+
+@dataclass(slots=True)
+class TextPiece:
+    kind: Literal["reasoning", "content"]
+    text: str
+
+
+ReplyEvent = TextPiece | ToolCallPiece
 
 
 class ReplyParser:
@@ -31,14 +42,16 @@ class ReplyParser:
         self._request, self._format = request, request.reply_format
         self._scanner = Scanner()
         self._choice = self._calls_begun = self._calls_ended = 0
-        # Output that the next ReplyPiece will carry.
+        # Output that has not become events yet.
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._arguments: list[str] = []
-        self._calls: list[ToolCallPiece] = []
+        self._events: list[ReplyEvent] = []
+        self._is_in_call = False
         self._reading: Reading[None] | None = self._read()
 
-    def feed(self, delta: Delta) -> ReplyPiece:
+    def events(self, delta: Delta) -> tuple[list[ReplyEvent], ReplyFinishReason | None]:
+        """Returns what the delta adds, in the order in which the model wrote it."""
         params = self._request.params
         # A delta does not say whether EOS or one of the client's own stops ended the answer.
         is_whole = delta.finish_reason == "stop" and not (
@@ -49,10 +62,22 @@ class ReplyParser:
         if self._reading is None or next(self._reading, True):
             self._reading = None
             self._content.append(self._scanner.take(len(self._scanner.text)))
-        self._flush_arguments()
-        calls, self._calls = self._calls, []
+        self._flush()
+        events, self._events = self._events, []
         reason = reply_finish_reason(delta.finish_reason, self._calls_begun, self._calls_ended)
-        return ReplyPiece(_drain(self._content), _drain(self._reasoning), calls, reason)
+        return events, reason
+
+    def feed(self, delta: Delta) -> ReplyPiece:
+        """Like `events`, but sorted into the fields of a chat message."""
+        events, reason = self.events(delta)
+        texts: dict[str, list[str]] = {"content": [], "reasoning": []}
+        calls: list[ToolCallPiece] = []
+        for event in events:
+            if isinstance(event, TextPiece):
+                texts[event.kind].append(event.text)
+            else:
+                calls.append(event)
+        return ReplyPiece("".join(texts["content"]), "".join(texts["reasoning"]), calls, reason)
 
     def _read(self) -> Reading[None]:
         if self._format.thinking != "never":
@@ -133,7 +158,9 @@ class ReplyParser:
             reader = xml_call.ArgumentsReader(
                 self._scanner, types, is_constrained, self._arguments, self._content
             )
+            self._is_in_call = True
             self._calls_ended += yield from reader.read()
+            self._is_in_call = False
             if not reader.may_go_on:
                 break
             name = yield from xml_call.read_function(self._scanner, names, [])
@@ -167,18 +194,25 @@ class ReplyParser:
         return hashlib.sha256(array("i", self._request.prompt.token_ids))
 
     def _begin_call(self, name: str) -> None:
-        self._flush_arguments()
+        self._flush()
         # The id depends on the prompt, or a chat with a fixed seed would repeat ids across turns.
         digest = self._prompt_digest.copy()
         digest.update(f"{self._request.params.seed},{self._choice},{self._calls_begun}".encode())
         call_id = f"call_{digest.hexdigest()[:24]}"
-        self._calls.append(ToolCallPiece(self._calls_begun, call_id, name))
+        self._events.append(ToolCallPiece(self._calls_begun, call_id, name))
         self._calls_begun += 1
 
-    def _flush_arguments(self) -> None:
+    def _flush(self) -> None:
+        if text := _drain(self._reasoning):
+            self._events.append(TextPiece("reasoning", text))
         if text := _drain(self._arguments):
-            self._calls = self._calls or [ToolCallPiece(self._calls_begun - 1)]
-            self._calls[-1].arguments = text
+            if self._events and isinstance(begun := self._events[-1], ToolCallPiece):
+                begun.arguments = text
+            else:
+                self._events.append(ToolCallPiece(self._calls_begun - 1, arguments=text))
+        # Stray text inside an XML call waits for its end, so that nothing interrupts a call.
+        if not self._is_in_call and (text := _drain(self._content)):
+            self._events.append(TextPiece("content", text))
 
     def _read_object(self, read: list[str]) -> Reading[bool]:
         """Reads one JSON object, and returns whether it closed. A "<" outside a string ends it."""

@@ -94,13 +94,13 @@ def test_bad_message_is_named(server, fields):
     [
         (COMPLETIONS, "tools", [{"type": "function", "function": {"name": "f"}}]),
         (CHAT, "functions", [{"name": "f"}]),
-        (CHAT, "guided_json", {}),
+        (CHAT, "guided_whitespace_pattern", " "),
         (CHAT, "audio", {"voice": "alloy"}),
         (CHAT, "use_beam_search", True),
-        (COMPLETIONS, "echo", True),
+        (CHAT, "echo", True),
         (COMPLETIONS, "suffix", "the end"),
         (COMPLETIONS, "best_of", 2),
-        (COMPLETIONS, "prompt_logprobs", 0),
+        (COMPLETIONS, "continue_token_ids", [5]),
     ],
 )
 def test_unsupported_option_is_named(server, path, name, value):

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from mmserve.api.async_engine import Generation
-from mmserve.api.formats import ChatFormat, CompletionFormat
 from mmserve.api.metrics import Metrics
+from mmserve.api.protocols.chat import ChatAnswer, ChatBody
+from mmserve.api.protocols.completions import CompletionAnswer, CompletionBody
 from mmserve.api.responses import AnswerResponse
-from mmserve.api.schemas import StreamOptions
 from mmserve.request import Delta, EngineStats, Prompt, Request, SamplingParams, Token, Usage
 from support.server import stream_events
 
@@ -20,12 +20,13 @@ TOP = tuple((token_id, -token_id / 7) for token_id in range(20))
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("answer_format", [ChatFormat, CompletionFormat])
-def test_other_tasks_run_while_a_large_answer_is_built(answer_format, stream):
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_other_tasks_run_while_a_large_answer_is_built(is_chat, stream):
     params = SamplingParams(n=N, logprobs=True, top_logprobs=20)
     request, spelled, bodies = Request("id", Prompt([1]), params, LENGTH), [], []
     frontend = SimpleNamespace(
         model_name="m",
+        admin=SimpleNamespace(fingerprint=lambda adapter: "fp"),
         token_bytes=lambda token_id: spelled.append(1) or b"%d" % token_id,
         engine=SimpleNamespace(stats=EngineStats()),
         info=SimpleNamespace(device="", kernels="", dtype="", products=""),
@@ -42,8 +43,11 @@ def test_other_tasks_run_while_a_large_answer_is_built(answer_format, stream):
                 generation.add(
                     Delta("id", index, "é", [Token(3, -1.0, TOP, "é".encode())], *end), 0
                 )
-        body = SimpleNamespace(stream=stream, stream_options=StreamOptions())
-        response = AnswerResponse(nullcontext(generation), answer_format([request], frontend), body)
+        if is_chat:
+            answer = ChatAnswer(request, frontend, ChatBody(messages=[{}], stream=stream))
+        else:
+            answer = CompletionAnswer([request], frontend, CompletionBody(prompt="", stream=stream))
+        response = AnswerResponse(nullcontext(generation), answer)
         task, counts = asyncio.create_task(response({}, asyncio.Event().wait, send)), []
         while not task.done():
             await asyncio.sleep(0)

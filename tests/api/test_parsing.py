@@ -8,7 +8,9 @@ import pytest
 
 from mmserve.api.errors import ApiError, as_api_error
 from mmserve.api.parsing import MAX_KEYS, ValueCounter, parse_body
-from mmserve.api.schemas import ChatBody, CompletionBody, DetokenizeBody
+from mmserve.api.protocols.chat import ChatBody
+from mmserve.api.protocols.completions import CompletionBody
+from mmserve.api.schemas import DetokenizeBody
 from mmserve.inputs.context import PreprocessContext
 from mmserve.request import Cancelled, RequestError, SamplingParams
 

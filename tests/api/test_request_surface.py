@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mmserve.api.schemas import UNSUPPORTED, ChatBody, CompletionBody
+from mmserve.api.protocols.chat import ChatBody
+from mmserve.api.protocols.completions import CompletionBody
+from mmserve.api.schemas import UNSUPPORTED
 from support.images import user_turn
 from support.server import CHAT, error_of, image_part, stream_events
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmserve.api.formats import ChatFormat
 from mmserve.api.options import ServerOptions
+from mmserve.api.protocols.chat import ChatAnswer, ChatBody
 from mmserve.api.replicas.affinity import KEY_TOKENS, affinity_key, is_overloaded
 from mmserve.api.replicas.config import read_config
 from mmserve.api.replicas.pool import total_stats
@@ -27,6 +27,7 @@ from mmserve.request import (
     Failure,
     MediaSpan,
     Prompt,
+    PromptLogprobs,
     Request,
     RequestError,
     SamplingParams,
@@ -84,10 +85,12 @@ def events_of(*runs):
 
 
 def as_a_client_sees(deltas):
-    answer = ChatFormat([REQUEST], SimpleNamespace(model_name="m", token_bytes=None))
+    admin = SimpleNamespace(fingerprint=lambda adapter: "fp")
+    frontend = SimpleNamespace(model_name="m", token_bytes=None, admin=admin)
+    answer = ChatAnswer(REQUEST, frontend, ChatBody(messages=[{}], stream=True))
     seen = defaultdict(list)
     for delta in deltas:
-        (choice,) = answer.chunk(delta.index, delta, False)["choices"]
+        (choice,) = answer.chunk(delta.index, delta)["choices"]
         parts = choice["delta"] | {"logprobs": choice["logprobs"]["content"]}
         calls = parts.pop("tool_calls", [])
         parts["arguments"] = "".join(call["function"]["arguments"] for call in calls)
@@ -121,6 +124,15 @@ def test_a_client_cannot_tell_that_replicas_died(lost_runs, last_sizes):
 def test_an_undisturbed_run_passes_as_it_is():
     deltas = engine_deltas([1])
     assert events_of(deltas) == [replace(delta, request_id="ours") for delta in deltas]
+
+
+@pytest.mark.parametrize("num_sent", [0, 1, 5])
+def test_the_prompts_logprobs_are_sent_once_with_the_first_delta(num_sent):
+    scores = PromptLogprobs(np.zeros(2), np.ones(2), np.zeros((2, 0)), np.zeros((2, 0)))
+    lost, last = engine_deltas([1]), engine_deltas([4])
+    lost[0].prompt_logprobs = last[0].prompt_logprobs = scores
+    first, *others = (delta.prompt_logprobs for delta in events_of(lost[:num_sent], last))
+    assert first is scores and not any(others)
 
 
 def test_another_answer_is_an_error_and_is_not_spliced_on():

@@ -34,9 +34,10 @@ def list_internals():
     This is the only use of the release's internals, and must follow them when they move.
     """
     from mmserve.api import routes, schemas
+    from mmserve.api.protocols import chat, completions
     from mmserve.config import EngineOptions
 
-    bodies = (schemas.ChatBody, schemas.CompletionBody, schemas.TokenizeBody)
+    bodies = (chat.ChatBody, completions.CompletionBody, schemas.TokenizeBody)
     bodies += (schemas.DetokenizeBody,)
     fields = {url: [*body.model_fields] for url, body in zip(examples.BODIES, bodies, strict=True)}
     # These are accepted and have no effect: some with any value, and others with a neutral one.

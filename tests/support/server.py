@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -83,6 +84,7 @@ class Server:
         self._log_path = log_path
         self.model, self.url = self.wait_for_log(r"Ready: serving (.+) at (http://\S+)\n").groups()
         self.engine_pid = int(self.wait_for_log(r"Engine pid (\d+)")[1])
+        self._api_key = api_key or "unused"
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         # trust_env=False keeps a proxy named in the environment away from loopback.
         self.http = httpx.Client(
@@ -94,9 +96,22 @@ class Server:
         )
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
-            api_key=api_key or "unused",
+            api_key=self._api_key,
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    @functools.cached_property
+    def anthropic(self):
+        """Anthropic's SDK, which checks each answer against its types."""
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=self._api_key,
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=True,
         )
 
     @property

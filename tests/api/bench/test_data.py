@@ -13,7 +13,8 @@ from PIL import ExifTags, Image
 
 from mmserve.api.bench.data import BUNDLED, HUB_SETS, load_dataset
 from mmserve.api.bench.pictures import Picture
-from mmserve.api.schemas import UNSUPPORTED, ChatBody
+from mmserve.api.protocols.chat import ChatBody
+from mmserve.api.schemas import UNSUPPORTED
 from mmserve.config import ConfigError
 from mmserve.training.data_file import read_examples
 from support.images import encoded, photo

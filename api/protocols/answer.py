@@ -1,0 +1,73 @@
+"""What each protocol's answer offers the transport, and the token counts that they all report.
+
+Answers are plain dicts and not pydantic models, because this runs for each token. A list that can
+be long is a generator, so that it can be serialised in pieces.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mmserve.engine.frontend import Frontend
+from mmserve.request import Delta, Request
+
+from ..errors import ApiError
+from ..json_text import Json
+
+
+@dataclass(slots=True)
+class TokenCounts:
+    """Summed over an HTTP request's choices."""
+
+    prompt: int
+    completion: int = 0
+    cached: int = 0
+    steps: int = 0
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
+
+    def add(self, delta: Delta) -> None:
+        self.completion += len(delta.tokens)
+        if delta.usage:
+            self.steps += delta.usage.steps
+            self.accepted_drafts += delta.usage.accepted_draft_tokens
+            self.rejected_drafts += delta.usage.rejected_draft_tokens
+            if delta.index == 0:  # A prompt counts once, however many choices share it.
+                self.cached += delta.usage.cached_tokens
+
+
+class Answer(ABC):
+    """Renders one HTTP request's deltas. `index` numbers the choices of all its prompts.
+
+    A whole answer takes `collect` and then `whole`. A stream takes `stream` and then one of
+    `end_stream` and `fail_stream`, which all return the text of server-sent events.
+    """
+
+    def __init__(self, requests: Sequence[Request], frontend: Frontend, is_stream: bool) -> None:
+        self.is_stream = is_stream
+        self._frontend, self._adapter = frontend, requests[0].adapter
+        self._model = self._adapter or frontend.model_name
+        self._created = int(time.time())
+        self._counts = TokenCounts(sum(len(request.prompt.token_ids) for request in requests))
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """First read at the first delta, since a reload may pass a request that is queued."""
+        return self._frontend.admin.fingerprint(self._adapter)
+
+    @abstractmethod
+    def collect(self, index: int, delta: Delta) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def stream(self, index: int, delta: Delta) -> Iterable[str]: ...
+
+    @abstractmethod
+    def end_stream(self) -> Iterable[str]: ...
+
+    @abstractmethod
+    def fail_stream(self, error: ApiError) -> Iterable[str]: ...
