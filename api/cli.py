@@ -1,7 +1,6 @@
 """The `mmserve` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
-import json
 import logging
 import os
 import sys
@@ -16,13 +15,19 @@ from mmserve.request import EngineError
 
 from .batch.options import BatchOptions
 from .bench.options import DEFAULT_URL, BenchOptions
+from .flag_values import json_value, size, string_list
 from .lora_modules_flag import LoraModulesAction
 from .options import API_KEY_VARIABLE, ServerOptions
+from .peer_flags.parser import CommandParser, PrintAction, report_notes
+from .peer_flags.rules import Flag
+from .peer_flags.table import ENGINE_FLAGS, HTTP_FLAGS
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Options = TypeVar("Options", bound="DataclassInstance")
+
+logger = logging.getLogger("mmserve")
 
 _INTERRUPTED = "mmserve: interrupted; run the same command again to resume"
 _LORA_FLAGS = ("enable_lora", "lora_modules", "max_loras", "max_lora_rank")
@@ -30,6 +35,12 @@ _HTTP_FLAGS = (
     "host",
     "port",
     "api_key",
+    "ssl_",
+    "allowed_origins",
+    "allow_credentials",
+    "access_log",
+    "otlp_traces_endpoint",
+    "vllm_metric_names",
     "enable_admin_routes",
     "max_loaded_adapters",
     "max_open_requests",
@@ -64,11 +75,15 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mmserve", description="An OpenAI-compatible server for vision-language models."
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_version_flag(parser)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=CommandParser
+    )
 
     serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
     _add_flags(serve, "server options", ServerOptions)
     _add_engine_flags(serve)
+    _add_peer_flags(serve, [*ENGINE_FLAGS, *HTTP_FLAGS])
     serve.set_defaults(run=_serve)
 
     batch = commands.add_parser(
@@ -82,6 +97,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_flags(batch, "batch options", BatchOptions)
     _add_flags(batch, "server options", ServerOptions, without=_HTTP_FLAGS)
     _add_engine_flags(batch)
+    _add_peer_flags(batch, ENGINE_FLAGS)
     # A batch seldom comes back to an old row, whose KV would otherwise fill the whole pool.
     batch.set_defaults(run=_run_batch, max_cached_tokens=4096)
 
@@ -92,6 +108,7 @@ def build_parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", type=Path, metavar="FILE", help="also write the plan here")
     _add_engine_flags(plan)
     _add_flags(plan, "server options, which take no GPU memory", ServerOptions)
+    _add_peer_flags(plan, [*ENGINE_FLAGS, *HTTP_FLAGS])
     plan.set_defaults(run=_plan)
 
     bench = commands.add_parser("bench", help="measure servers under load", allow_abbrev=False)
@@ -115,8 +132,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--out", type=Path, required=True, metavar="DIR", help="run again with it to resume"
     )
     _add_flags(train, "training options", TrainingOptions)
-    unused = ("draft", "served_model_name", "tensor_parallel", "rank", *_LORA_FLAGS)
-    _add_engine_flags(train, without=unused)
+    unused = ("draft", "served_model_name", "model_aliases", "default_chat_template_kwargs")
+    _add_engine_flags(train, without=(*unused, "tensor_parallel", "rank", *_LORA_FLAGS))
     train.set_defaults(run=_train)
 
     check = commands.add_parser("check", help="test and time this machine", allow_abbrev=False)
@@ -144,16 +161,21 @@ def read_options(kind: type[Options], args: argparse.Namespace) -> Options:
 
 
 def _serve(args: argparse.Namespace) -> None:
-    from .launch import serve
-
     if args.api_key is None:
         args.api_key = os.environ.get(API_KEY_VARIABLE)
-    serve(read_options(EngineOptions, args), read_options(ServerOptions, args))
+    if args.api_key is None and "VLLM_API_KEY" in os.environ:
+        logger.warning(f"VLLM_API_KEY is not read, so no key is needed: set {API_KEY_VARIABLE}")
+    options = read_options(EngineOptions, args), read_options(ServerOptions, args)
+    report_notes(args.notes, options[0])
+    from .launch import serve
+
+    serve(*options)
 
 
 def _run_batch(args: argparse.Namespace) -> None:
     options = read_options(EngineOptions, args), read_options(ServerOptions, args)
     batch = read_options(BatchOptions, args)
+    report_notes(args.notes, options[0])
     from .batch.command import run_batch
     from .launch import set_up_process
 
@@ -166,6 +188,7 @@ def _run_batch(args: argparse.Namespace) -> None:
 
 def _plan(args: argparse.Namespace) -> None:
     options = read_options(EngineOptions, args)
+    report_notes(args.notes, options)
     from mmserve.engine.plan_command import run_plan
 
     run_plan(options, args.gpu_memory, args.json)
@@ -203,6 +226,23 @@ def _check(args: argparse.Namespace) -> None:
         sys.exit(f"mmserve: check {result}")
 
 
+def _add_version_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--version", action=PrintAction, text=_version, help="show the version and exit"
+    )
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"mmserve {version('mmserve')}"
+
+
+def _add_peer_flags(parser: CommandParser, table: list[Flag]) -> None:
+    parser.add_peer_flags(table)
+    _add_version_flag(parser)
+
+
 def _add_engine_flags(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a local folder")
     _add_flags(parser, "engine options", EngineOptions, without)
@@ -232,19 +272,16 @@ def _flag_settings(option: Field[Any]) -> dict[str, Any]:
     if kind is bool:
         return settings | {"action": argparse.BooleanOptionalAction}
     if get_origin(kind) is dict:
-        return settings | {"type": _json, "metavar": "JSON"}
+        return settings | {"type": json_value, "metavar": "JSON"}
+    if get_origin(kind) is tuple:
+        return settings | {"type": string_list, "metavar": "A,B|JSON"}
+    if kind is int and option.name.startswith("max_"):
+        return settings | {"type": size, "metavar": "N"}
     metavar = "N" if kind in (int, float) else None
     return settings | {"type": kind, "choices": option.metadata["choices"], "metavar": metavar}
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
 
 
 def _log_to_stderr() -> None:
     # Other libraries stay at WARNING: at INFO they log every HTTP call.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("mmserve").setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)

@@ -10,6 +10,7 @@ MAX_LORA_RANK = 512
 MIB, GIB = 2**20, 2**30
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DRAFT_LIMITS = {"draft_steps": 16, "draft_topk": 16, "draft_tokens": 257}
+_MAY_BE_ZERO = ("max_images", "max_videos")
 
 
 class ConfigError(ValueError):
@@ -27,8 +28,10 @@ def check_fields(options: Any) -> None:
         if choices and value not in choices:
             raise ConfigError(f"{item.name} must be one of {', '.join(choices)}: {value!r}")
         is_count = item.type in (int, int | None) and value is not None
-        if is_count and (not isinstance(value, int) or value < 1):
-            raise ConfigError(f"{item.name} must be a positive integer: {value!r}")
+        least = 0 if item.name in _MAY_BE_ZERO else 1
+        if is_count and (not isinstance(value, int) or value < least):
+            wanted = "a positive integer" if least else "an integer, 0 or more"
+            raise ConfigError(f"{item.name} must be {wanted}: {value!r}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class EngineOptions:
 
     model: str
     served_model_name: str | None = option(None, "the name that clients use (default: MODEL)")
+    model_aliases: tuple[str, ...] | None = option(None, "other names that clients may use")
+    revision: str | None = option(None, "a hub model's branch, tag or commit (default: main)")
+    download_dir: str | None = option(
+        None, "where models, heads and adapters from the hub are kept (default: the hub's cache)"
+    )
     device: str = option("auto", "auto takes a GPU if there is one", ("auto", "cpu", "cuda"))
     kernels: str = option("auto", "auto follows the device", ("auto", "cpu", "triton"))
     attention: str = option(
@@ -81,6 +89,12 @@ class EngineOptions:
         None, "processor options as JSON, such as max_pixels, do_image_splitting or fps"
     )
     chat_template: str | None = option(None, "a Jinja file, or a family's name such as qwen2-vl")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "the template's variables where a request sets none, such as enable_thinking"
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, "the temperature, top_p, top_k or repetition_penalty to take as the checkpoint's"
+    )
     allowed_special_tokens: str | None = option(
         None, "special tokens that messages may hold, such as <|box_start|>,<|box_end|>"
     )
@@ -152,9 +166,30 @@ class EngineOptions:
             raise ConfigError("max_video_seconds must be above 0 and at most 1000000")
         if not 2 <= self.rank_timeout <= 3600:
             raise ConfigError("rank_timeout must be from 2 to 3600")
-        if not isinstance(self.mm_processor_kwargs, dict | None):
-            raise ConfigError("mm_processor_kwargs must be a JSON object")
+        for item in fields(self):
+            is_object = item.type == dict[str, Any] | None
+            if is_object and not isinstance(getattr(self, item.name), dict | None):
+                raise ConfigError(f"{item.name} must be a JSON object")
+        self._check_names()
         self._check_adapters()
+
+    def _check_names(self) -> None:
+        aliases = self.model_aliases or ()
+        if not (isinstance(aliases, list | tuple) and all(isinstance(a, str) for a in aliases)):
+            raise ConfigError(f"model_aliases must be a list of names: {aliases!r}")
+        for name in ("revision", "download_dir"):
+            value = getattr(self, name)
+            if value is not None and not (value and isinstance(value, str)):
+                raise ConfigError(f"{name} must be a string that is not empty: {value!r}")
+        if self.download_dir:  # A replica has another working directory.
+            folder = os.path.abspath(os.path.expanduser(self.download_dir))
+            object.__setattr__(self, "download_dir", folder)
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """All that a request may call the base model. Answers and metrics have the first."""
+        names = self.served_model_name or self.model, *(self.model_aliases or ())
+        return tuple(dict.fromkeys(names))
 
     def _check_adapters(self) -> None:
         if self.max_lora_rank > MAX_LORA_RANK:

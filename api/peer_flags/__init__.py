@@ -1,1 +1,1 @@
-"""The flags of `vllm serve` and of SGLang's launcher."""
+"""The flags of `vllm serve` and of SGLang's launcher. Read `table.py` first."""

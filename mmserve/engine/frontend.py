@@ -1,13 +1,13 @@
 """Turns chats and prompts into validated requests, for both the HTTP server and `LLM`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any
 
-from mmserve.config import EngineOptions
+from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine.admin import Admin
 from mmserve.engine.client import EngineClient
 from mmserve.engine.commands import FlushCache
@@ -67,15 +67,15 @@ class Frontend:
         self.engine = engine
         try:
             # These imports take seconds. Done here, they overlap with the engine process's own.
-            from mmserve.models.model_config import load_model_config
+            from mmserve.models.model_config import model_config_for
 
-            with_weights = options.load_format != "dummy"
-            self._model = load_model_config(options.model, with_weights=with_weights)
+            self._model = model_config_for(options)
             self.admin = Admin(options, self._model, engine)
             engine.send((options, self._model))
             from mmserve.inputs import PromptBuilder
 
             self._prompts = PromptBuilder.from_options(self._model, options)
+            self._check_template_defaults(options.default_chat_template_kwargs)
             self._token_bytes = self._prompts.token_bytes()
             engine.send((self._token_bytes, self._prompts.special_token_bytes()))
             self.info = engine.wait_until_ready()
@@ -83,7 +83,7 @@ class Frontend:
         except BaseException:
             engine.close()
             raise
-        self.model_name = options.served_model_name or options.model
+        self.model_name, *self.model_aliases = options.model_names
         self._options = options
         self._grammars = GrammarCompiler(
             grammar_vocabulary(self._token_bytes, self._model.eos_token_ids),
@@ -134,7 +134,7 @@ class Frontend:
             functions=functions,
             max_prompt_tokens=self.info.capacity,
             cache_salt=cache_salt,
-            **prompt_options,
+            **self._with_template_defaults(prompt_options),
         )
         try:
             request = make_request(prompt, params, self._model, self.info, cache_salt)
@@ -194,10 +194,31 @@ class Frontend:
         with self._tokenize_limit() as limit:
             ctx = prompt_options.get("ctx")
             functions, _ = self._prompts.read_tools(tools, max_prompt_tokens=limit, ctx=ctx)
+            prompt_options = self._with_template_defaults(prompt_options)
             prompt = self._prompts.chat(
                 conversation, functions=functions, max_prompt_tokens=limit, **prompt_options
             )
         return list(prompt.token_ids)
+
+    def _check_template_defaults(self, defaults: dict[str, Any] | None) -> None:
+        """A default that the template refuses would otherwise fail every request."""
+        if defaults:
+            try:
+                messages = [{"role": "user", "content": "?"}]
+                self._prompts.chat(messages, chat_template_kwargs=defaults)
+            except RequestError as error:
+                raise ConfigError(f"default_chat_template_kwargs: {error}") from None
+
+    def _with_template_defaults(self, prompt_options: dict[str, Any]) -> dict[str, Any]:
+        """A request's own variables win, and so do the two that its reasoning_effort sets."""
+        defaults = dict(self._options.default_chat_template_kwargs or {})
+        variables = prompt_options.get("chat_template_kwargs")
+        if not (defaults and isinstance(variables, Mapping | None)):
+            return prompt_options
+        if prompt_options.get("reasoning_effort") is not None:
+            defaults.pop("enable_thinking", None)
+            defaults.pop("reasoning_effort", None)
+        return prompt_options | {"chat_template_kwargs": defaults | dict(variables or {})}
 
     @contextmanager
     def _tokenize_limit(self) -> Iterator[int]:

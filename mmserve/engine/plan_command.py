@@ -48,7 +48,12 @@ def make_plan(options: EngineOptions, gpu_memory: float) -> dict[str, Any]:
     except ModuleNotFoundError as error:
         raise ConfigError(f"a plan needs the {error.name} package") from error
 
-    config = load_model_config(options.model, with_weights=False)
+    config = load_model_config(
+        options.model,
+        revision=options.revision,
+        download_dir=options.download_dir,
+        with_weights=False,
+    )
     longest, gpu_bytes = longest_context(config, options), int(gpu_memory * GIB)
     budget, ranks = choose_budget(options, gpu_bytes), Ranks(0, options.tensor_parallel_size)
     dtype = getattr(torch, options.dtype.replace("auto", "bfloat16"))

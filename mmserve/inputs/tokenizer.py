@@ -137,7 +137,8 @@ def _load(folder: Path) -> Any:
     # rules, which lose every space. PreTrainedTokenizerFast takes the file as it stands.
     for loader in (AutoTokenizer, PreTrainedTokenizerFast):
         try:
-            pretrained: Any = loader.from_pretrained(folder)
+            # Left unset, transformers may ask on the terminal whether to run a checkpoint's code.
+            pretrained: Any = loader.from_pretrained(folder, trust_remote_code=False)
             backend = pretrained.backend_tokenizer
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error

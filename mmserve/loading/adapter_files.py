@@ -35,9 +35,11 @@ _HARMLESS = ("use_rslora", "eva_config", "megatron_config", "runtime_config")
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def read_adapter(path: str, config: ModelConfig, max_rank: int) -> Adapter:
+def read_adapter(
+    path: str, config: ModelConfig, max_rank: int, download_dir: str | None = None
+) -> Adapter:
     """`path` is a folder or a hub name. The engine checks each layer against the model."""
-    folder = _find_folder(path)
+    folder = _find_folder(path, download_dir)
     with config_errors(str(folder / _CONFIG)):
         settings = read_json(folder, _CONFIG)
         _check_settings(settings)
@@ -50,12 +52,12 @@ def read_adapter(path: str, config: ModelConfig, max_rank: int) -> Adapter:
     return Adapter(_digest(modules), modules)
 
 
-def _find_folder(path: str) -> Path:
+def _find_folder(path: str, download_dir: str | None) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         if path.count("/") != 1 or is_local_path(path):
             raise ConfigError(f"the adapter {path} is not a folder")
-        folder = download(path, [_CONFIG, *_WEIGHT_FILES])
+        folder = download(path, [_CONFIG, *_WEIGHT_FILES], download_dir=download_dir)
     if not (folder / _CONFIG).exists():
         raise ConfigError(f"{path} has no {_CONFIG}, so it is not a PEFT adapter")
     return folder

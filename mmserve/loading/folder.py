@@ -33,26 +33,26 @@ def is_local_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or Path(name).exists()
 
 
-def find_folder(model: str) -> Path:
+def find_folder(model: str, revision: str | None = None, download_dir: str | None = None) -> Path:
     """The folder of `model`, with every file but the weights."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if is_local_path(model):
             raise ConfigError(f"the model {model} is not a folder")
-        folder = download(model, list(_SMALL_FILES))
+        folder = download(model, list(_SMALL_FILES), revision, download_dir)
     if not (folder / "config.json").exists():
         raise ConfigError(f"the model {model} has no config.json")
     return folder.resolve()
 
 
-def fetch_weights(model: str, folder: Path) -> None:
+def fetch_weights(model: str, folder: Path, download_dir: str | None = None) -> None:
     """Add a hub model's weights to its folder, from the commit that the folder holds."""
     if Path(model).expanduser().is_dir():
         return
     files = _weight_names(folder)
     if not all((folder / file).exists() for file in files):
         # The index may be stale, with its shards gone from the repository.
-        download(model, sorted({*files, _SINGLE_FILE}), revision=folder.name)
+        download(model, sorted({*files, _SINGLE_FILE}), folder.name, download_dir)
 
 
 def has_weights(folder: Path) -> bool:
@@ -93,12 +93,15 @@ def _read_index(folder: Path) -> list[str]:
     return sorted(set(map(str, weight_map.values())))
 
 
-def download(model: str, files: list[str], revision: str | None = None) -> Path:
+def download(
+    model: str, files: list[str], revision: str | None = None, download_dir: str | None = None
+) -> Path:
     from huggingface_hub import snapshot_download
 
+    place: dict[str, Any] = {"cache_dir": download_dir} if download_dir else {}
     try:
         # Falls back on the cache when the hub is out of reach.
-        return Path(snapshot_download(model, allow_patterns=files, revision=revision))
+        return Path(snapshot_download(model, allow_patterns=files, revision=revision, **place))
     except Exception as error:  # the hub's errors share no base class
         raise ConfigError(
             f"the model {model} is not a folder, and cannot be fetched from the hub: "

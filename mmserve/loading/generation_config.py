@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from mmserve.config import ConfigError
 from mmserve.request import RequestError, SamplingParams
 
 logger = logging.getLogger("mmserve")
@@ -26,6 +27,21 @@ _NOT_APPLIED: dict[str, Any] = {
     "begin_suppress_tokens": [],
     "sequence_bias": [],
 }
+
+
+def check_overrides(overrides: dict[str, Any]) -> None:
+    """The operator typed these, so one that cannot be applied is an error, and not a warning."""
+    subject = "override_generation_config"
+    for name, value in overrides.items():
+        if name not in _APPLIED or value is None:
+            raise ConfigError(
+                f"{subject} takes numbers for {', '.join(_APPLIED)}, not {name}={value!r}: "
+                "send other settings with each request"
+            )
+    try:
+        SamplingParams(**overrides)
+    except RequestError as error:
+        raise ConfigError(f"{subject}: {error}") from None
 
 
 def default_sampling(generation: dict[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmserve.config import ConfigError, ModelConfig
+from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.loading.eos_tokens import eos_token_ids
 from mmserve.loading.folder import fetch_weights, find_folder, read_json
-from mmserve.loading.generation_config import default_sampling
+from mmserve.loading.generation_config import check_overrides, default_sampling
 from mmserve.loading.quantization_config import quantization_config
 from mmserve.loading.transformers_config import config_errors, parse_config, ties_embeddings
 from mmserve.models.family import Family, VisionFamily
@@ -18,9 +18,30 @@ from mmserve.request import excerpt
 logger = logging.getLogger("mmserve")
 
 
-def load_model_config(model: str, *, with_weights: bool = True) -> ModelConfig:
+def model_config_for(options: EngineOptions, *, with_weights: bool = True) -> ModelConfig:
+    """The checkpoint's config, as the options choose and change it."""
+    overrides = options.override_generation_config or {}
+    check_overrides(overrides)
+    if options.revision and Path(options.model).expanduser().is_dir():
+        logger.warning("The model is a folder, so the revision %a is not used", options.revision)
+    config = load_model_config(
+        options.model,
+        revision=options.revision,
+        download_dir=options.download_dir,
+        with_weights=with_weights and options.load_format != "dummy",
+    )
+    return replace(config, default_sampling=config.default_sampling | overrides)
+
+
+def load_model_config(
+    model: str,
+    *,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    with_weights: bool = True,
+) -> ModelConfig:
     """`model` is a folder or a hub name. Weights are fetched last, once the model is accepted."""
-    folder = find_folder(model)
+    folder = find_folder(model, revision, download_dir)
     with config_errors(model):
         config = _read_config(folder)
     if config.quantization:
@@ -29,16 +50,18 @@ def load_model_config(model: str, *, with_weights: bool = True) -> ModelConfig:
             "here, so any scales for activations or the KV cache are not used"
         )
     if with_weights:
-        fetch_weights(model, folder)
+        fetch_weights(model, folder, download_dir)
     return config
 
 
-def check_same_model(config: ModelConfig, model: str) -> Path:
+def check_same_model(
+    config: ModelConfig, model: str, revision: str | None = None, download_dir: str | None = None
+) -> Path:
     """The folder of other weights for a running model, which must have the same architecture.
 
     A trainer's checkpoint often has no tokenizer or processor, so only config.json is compared.
     """
-    new = load_model_config(model)
+    new = load_model_config(model, revision=revision, download_dir=download_dir)
     was, now = _architecture(config), _architecture(new)
     if name := next((name for name in was | now if was.get(name) != now.get(name)), None):
         raise ConfigError(
