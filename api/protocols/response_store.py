@@ -78,7 +78,8 @@ class ResponseStore:
         def resolved() -> Iterator[Json]:
             for index, item in enumerate(items):
                 ctx.check_cancelled()
-                if item.get("type") != "item_reference" and item.keys() - {"id", "type"}:
+                kind = item.get("type") or ("message" if "role" in item else "item_reference")
+                if kind != "item_reference":
                     yield item
                     continue
                 name, param = item.get("id"), f"input[{index}]"

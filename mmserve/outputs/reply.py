@@ -47,7 +47,6 @@ class ReplyParser:
         self._reasoning: list[str] = []
         self._arguments: list[str] = []
         self._events: list[ReplyEvent] = []
-        self._is_in_call = False
         self._reading: Reading[None] | None = self._read()
 
     def events(self, delta: Delta) -> tuple[list[ReplyEvent], ReplyFinishReason | None]:
@@ -158,9 +157,7 @@ class ReplyParser:
             reader = xml_call.ArgumentsReader(
                 self._scanner, types, is_constrained, self._arguments, self._content
             )
-            self._is_in_call = True
             self._calls_ended += yield from reader.read()
-            self._is_in_call = False
             if not reader.may_go_on:
                 break
             name = yield from xml_call.read_function(self._scanner, names, [])
@@ -203,6 +200,7 @@ class ReplyParser:
         self._calls_begun += 1
 
     def _flush(self) -> None:
+        """It runs before each call, so what it finds was written in this order."""
         if text := _drain(self._reasoning):
             self._events.append(TextPiece("reasoning", text))
         if text := _drain(self._arguments):
@@ -210,8 +208,7 @@ class ReplyParser:
                 begun.arguments = text
             else:
                 self._events.append(ToolCallPiece(self._calls_begun - 1, arguments=text))
-        # Stray text inside an XML call waits for its end, so that nothing interrupts a call.
-        if not self._is_in_call and (text := _drain(self._content)):
+        if text := _drain(self._content):
             self._events.append(TextPiece("content", text))
 
     def _read_object(self, read: list[str]) -> Reading[bool]:

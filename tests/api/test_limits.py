@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -76,6 +77,14 @@ def test_the_key_guards_all_but_health_and_the_playground(strict):
     with pytest.raises(openai.AuthenticationError):
         strict.openai.with_options(api_key="wrong").models.list()
     assert KEY not in strict.log
+
+
+def test_anthropics_sdk_sends_the_key_in_its_own_header(strict):
+    question = {"model": strict.model, "messages": [{"role": "user", "content": "hi"}]}
+    assert strict.anthropic.messages.count_tokens(**question).input_tokens
+    with pytest.raises(anthropic.AuthenticationError) as caught:
+        strict.anthropic.with_options(api_key=f"{KEY}x").messages.count_tokens(**question)
+    assert caught.value.body["error"]["type"] == "authentication_error"
 
 
 @pytest.mark.parametrize("stream", [True, False])

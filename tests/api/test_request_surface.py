@@ -5,14 +5,26 @@ import json
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+from jsonschema import Draft202012Validator
 
+from mmserve.api.protocols.anthropic import MessagesBody
 from mmserve.api.protocols.chat import ChatBody
 from mmserve.api.protocols.completions import CompletionBody
+from mmserve.api.protocols.responses import ResponsesBody
+from mmserve.api.routes import create_app
 from mmserve.api.schemas import UNSUPPORTED
 from support.images import user_turn
-from support.server import CHAT, error_of, image_part, stream_events
+from support.server import (
+    CHAT,
+    anthropic_error_of,
+    error_of,
+    image_part,
+    named_events,
+    stream_events,
+)
 
 SCHEMA = {
     "type": "object",
@@ -43,7 +55,47 @@ SAMPLING |= {"presence_penalty": 1, "repetition_penalty": 1.1, "cache_salt": "sa
 STREAM = {"stream": True, "stream_options": {"include_usage": True, "include_tokens": True}}
 JSON_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
 HI = {"messages": [user_turn("hi")]}
+IMAGE_URL = image_part(56, 56)["image_url"]["url"]
+RESPONSE = {
+    "instructions": "be brief",
+    "input": [
+        {"role": "user", "content": [{"type": "input_image", "image_url": IMAGE_URL}]},
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "hm"}]},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "wait"}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "text", "text": "a"}]},
+    ],
+    "tools": [{"type": "function", "name": "f"}],
+    "tool_choice": {"type": "function", "name": "f"},
+    "text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "object"}}},
+    "reasoning": {"effort": "low"},
+}
+IMAGE_BLOCK = {"type": "image", "source": {"type": "base64", "data": IMAGE_URL.split(",")[1]}}
+DOCUMENT = {"type": "document", "title": "a", "source": {"type": "content", "content": "b"}}
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"name": "a"}}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [IMAGE_BLOCK], "is_error": True}
+MESSAGE = {
+    "system": [{"type": "text", "text": "be brief"}],
+    "messages": [
+        {"role": "user", "content": [DOCUMENT]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, USE]},
+        {"role": "user", "content": [RESULT]},
+    ],
+    "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "adaptive"},
+    "output_config": {"effort": "low"},
+}
+SCORING = {"prompt_logprobs": 1, "return_token_ids": True}
 VALID = [
+    ("/v1/responses", RESPONSE),
+    ("/v1/responses", RESPONSE | {"stream": True}),
+    ("/v1/responses/input_tokens", RESPONSE),
+    ("/v1/messages", MESSAGE),
+    ("/v1/messages", MESSAGE | {"stream": True}),
+    ("/v1/messages/count_tokens", MESSAGE),
+    (CHAT, HI | SCORING | {"continue_token_ids": [5, 6], "guided_choice": ["a"]}),
+    ("/v1/completions", SCORING | STREAM | {"prompt": ["hi", [5]], "echo": True, "logprobs": 1}),
     (CHAT, PROMPT | STREAM),
     (CHAT, HI | SAMPLING | {"logprobs": True, "top_logprobs": 2}),
     (CHAT, HI | {"response_format": JSON_SCHEMA}),
@@ -62,7 +114,8 @@ VALUES = [None, True, False, 0, 1, -1, 3, 100, 2**31, 2**63, -(2**70), 10**400, 
 VALUES += [float("nan"), "", " ", "a", "0", "\0", "\ud800", "é😀", "²", "(", "#", "x" * 3000]
 VALUES += ["<|image_pad|>", "{{ x }}", "data:,", "auto", "user", "tool", "text", "image", "object"]
 VALUES += [[], {}, [[]], [None], [""], [0], [{}], {"": ""}, {"type": None}, {"$ref": "#"}, SCHEMA]
-NAMES = sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *list(UNSUPPORTED)[:5]})
+BODIES = ChatBody, CompletionBody, ResponsesBody, MessagesBody
+NAMES = sorted({*(name for body in BODIES for name in body.model_fields), *list(UNSUPPORTED)[:5]})
 
 
 def places(value):
@@ -88,7 +141,8 @@ def mutated(rng):
         else:
             container[key] = copy.deepcopy(rng.choice(VALUES))
     # The smaller of the two limits holds, so this keeps every answer short.
-    name = "max_tokens" if "max_completion_tokens" in body else "max_completion_tokens"
+    is_taken = "max_completion_tokens" in body or "responses" in path
+    name = "max_tokens" if is_taken else "max_completion_tokens"
     return path, body | {name: 3}
 
 
@@ -96,9 +150,11 @@ def status_of(server, path, body):
     response = server.http.post(path, content=json.dumps(body))
     assert response.status_code in (200, 400, 404), (path, body, response.text)
     if response.status_code != 200:
-        assert error_of(response, response.status_code)["message"]
+        read_error = anthropic_error_of if path.startswith("/v1/messages") else error_of
+        assert read_error(response, response.status_code)["message"]
     elif response.headers["content-type"] != "application/json":
-        assert not any("error" in event for event in stream_events(response.text)), (path, body)
+        events = (stream_events if "completions" in path else named_events)(response.text)
+        assert not any("error" in event for event in events), (path, body)
     else:
         json.loads(response.text, parse_constant=pytest.fail)
     return response.status_code
@@ -112,3 +168,19 @@ def test_no_500_and_no_hang(server, seed):
     with ThreadPoolExecutor(8) as pool:
         statuses = Counter(pool.map(lambda request: status_of(server, *request), requests))
     assert min(statuses[200], statuses[400]) > 40, statuses
+
+
+def test_openapi_lists_every_route_with_an_example_that_works(server):
+    document = server.http.get("/openapi.json").json()
+    served = {route.path_format for route in create_app(mock.Mock()).routes}
+    assert served - document["paths"].keys() == {"/", "/playground/{name}", "/openapi.json"}
+    bodies = {p: one.get("post", {}).get("requestBody") for p, one in document["paths"].items()}
+    assert {path for path, body in bodies.items() if body} == {path for path, _ in VALID}
+    for path, valid in VALID:
+        content = bodies[path]["content"]["application/json"]
+        schema = content["schema"] | {"components": document["components"]}
+        validator = Draft202012Validator(schema)
+        validator.validate(valid)
+        validator.validate(content["example"])
+        assert not validator.is_valid(valid | {"model": 5})
+        assert status_of(server, path, content["example"] | {"seed": 0}) == 200

@@ -126,6 +126,32 @@ def test_structured_outputs_on_both_routes(server, constraint, pattern):
     assert chat["finish_reason"] == text["finish_reason"] == "stop"
 
 
+@pytest.mark.parametrize(
+    ("name", "kind", "value", "bad"),
+    [
+        ("guided_json", "json", {"enum": [1, 2]}, FLOAT),
+        ("guided_regex", "regex", "[0-9]{3}", "("),
+        ("guided_choice", "choice", ["red", "blue"], []),
+        ("guided_grammar", "grammar", 'root ::= "x" | "y"', "root"),
+        ("json_schema", "json", '{"enum": [1, 2]}', "{"),
+        ("regex", "regex", "[0-9]{3}", "("),
+        ("ebnf", "grammar", 'root ::= "x" | "y"', "root"),
+    ],
+)
+def test_the_peers_fields_stand_for_structured_outputs(server, name, kind, value, bad):
+    def complete(**fields):
+        return server.http.post("/v1/completions", json={"prompt": "hi", "seed": 0} | fields)
+
+    ours = {"structured_outputs": {kind: value}}
+    assert (
+        server.answer("hi", **{name: value}) == server.answer("hi", **ours) != server.answer("hi")
+    )
+    assert complete(**{name: value}).json()["choices"] == complete(**ours).json()["choices"]
+    for fields in {name: bad}, {name: value} | ours:
+        for response in server.ask("hi", **fields), complete(**fields):
+            assert error_of(response, 400)["param"] == name
+
+
 def test_logprobs_under_a_grammar_are_the_models_own(server):
     def first_entry(**fields):
         _, (choice,) = server.answer("hi", top_logprobs=5, **fields)

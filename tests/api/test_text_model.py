@@ -56,6 +56,32 @@ def test_where_reasoning_goes_with_no_effort_or_in_a_continued_turn(thinker, for
         assert message(final, continue_final_message=True) == expected
 
 
+def test_reasoning_is_an_item_of_a_response_and_a_block_of_a_message(thinker, force):
+    sampling = {"seed": 2, "top_k": 2, "temperature": 100, "logit_bias": force("a", "</think>")}
+    fields = {"model": thinker.model, "extra_body": sampling}
+    hi = [{"role": "user", "content": "hi"}]
+    chat = thinker.openai.chat.completions.create(**fields, messages=hi, max_tokens=30)
+    expected = chat.choices[0].message.reasoning_content, chat.choices[0].message.content
+    assert all(expected)
+
+    def respond(effort):
+        reasoning = {"effort": effort}
+        create = thinker.openai.responses.create
+        return create(**fields, input=hi, max_output_tokens=30, reasoning=reasoning)
+
+    def message(**thinking):
+        create = thinker.anthropic.messages.create
+        return create(**fields, messages=hi, max_tokens=30, thinking=thinking)
+
+    response = respond("high")
+    assert (response.output[0].content[0].text, response.output_text) == expected
+    assert response.usage.output_tokens_details.reasoning_tokens == len(expected[0]) + 1
+    thought, text = message(type="enabled", budget_tokens=1024).content
+    assert (thought.thinking, text.text) == expected
+    assert [item.type for item in respond("none").output] == ["message"]
+    assert [block.type for block in message(type="disabled").content] == ["text"]
+
+
 def test_the_models_sampling_applies_only_when_the_request_sets_none(thinker):
     def num_different(temperature):
         answer = thinker.ask("hi", n=4, seed=0, max_tokens=20, temperature=temperature).json()

@@ -65,6 +65,22 @@ def error_of(response, status):
     return error
 
 
+def named_events(text):
+    """Like `stream_events`, for the protocols that name each event and send no [DONE]."""
+    *events, rest = text.split("\n\n")
+    payloads = [json.loads(event.partition("\ndata: ")[2]) for event in events]
+    assert [event.split("\n")[0] for event in events] == [f"event: {p['type']}" for p in payloads]
+    assert rest == ""
+    return payloads
+
+
+def anthropic_error_of(response, status):
+    assert response.status_code == status, response.text
+    body = response.json()
+    assert body["type"] == "error" and body["error"].keys() == {"type", "message"}
+    return body["error"]
+
+
 def url_part(source, **options):
     """`source` is a URL, or the bytes of a file to put in a data URL."""
     if isinstance(source, bytes):
