@@ -215,3 +215,21 @@ def test_what_could_never_fit_is_refused_with_its_numbers(params, prompt, pool, 
         token_limit(SamplingParams(**params), prompt, 100, pool)
     assert caught.value.param == param
     assert caught.value.code == (None if param == "min_tokens" else "context_length_exceeded")
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "params", "expected"),
+    [
+        ([3, 9, 10], {"stop": ["b", "aé"]}, "aé"),
+        ([7], {"stop": ["b", "ab"], "include_stop_str_in_output": True}, "ab"),
+        ([3, 4], {"stop_token_ids": [4]}, 4),
+        ([3, 2], {"stop": "ba"}, "ba"),  # a special token's name
+        ([3, EOS], {"stop": "b"}, None),
+        ([3, 3], {"stop": "b", "max_tokens": 2}, None),
+    ],
+)
+def test_the_stop_reason_is_the_requests_own_stop(token_ids, params, expected):
+    finisher = finisher_for(**params)
+    for token_id in token_ids:
+        finisher.feed(Token(token_id))
+    assert finisher.reason and finisher.stop_reason == expected

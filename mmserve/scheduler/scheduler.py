@@ -285,8 +285,9 @@ class Scheduler:
         keys = [self._next_key(sequence, len(hit.pages))]
         if self.states and self.states.forks(hit.num_computed, len(hit.pages)):
             keys.append(sequence.page_key(len(hit.pages) - 1))
-        may_wait = sequence.group.next_row_to_score is None  # or it gains nothing by a hit
-        producers = (state.producers.get(key) for key in keys if key and may_wait)
+        producers = [state.producers.get(key) for key in keys if key]
+        if sequence.group.next_row_to_score is not None:
+            producers = [*sequence.group.unfinished]  # Only another choice can score for it.
         if producer := next((p for p in producers if p and p.req_index >= 0), None):
             # Another sequence is computing that, so it will soon be a cache hit. This one waits,
             # and the producer runs with its priority.

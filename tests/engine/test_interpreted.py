@@ -21,6 +21,7 @@ from support.interpreter import speed_up_interpreter
 from support.pretend_gpu import PretendGpu, pretend_gpu
 from support.quantized_checkpoints import FORMATS, quantize_checkpoint, twin_reference
 from support.reference import Reference, assert_matches
+from support.scoring import assert_scored_as_generated, scoring_request
 
 TRITON = {"kernels": "triton", "dtype": "float32", "max_total_tokens": 256}
 interpreted = pytest.mark.skipif(
@@ -41,6 +42,9 @@ def test_interpreted_answers_match_transformers(checkpoint, tmp_path, family):
     head = write_random_head(folder, tmp_path / "head")
     drafting = Harness(folder, head, **TRITON, **TREE, max_num_batched_tokens=20)
     assert drafting.answer(request) == answer
+    if family == "qwen3_vl":
+        scoring = scoring_request(drafting, messages, answer, processor)
+        assert_scored_as_generated(drafting.answer(scoring).prompt_logprobs, answer)
 
 
 @interpreted

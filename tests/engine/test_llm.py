@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -35,6 +36,28 @@ def test_qwen_style_messages_give_the_engines_answer(llm, qwen):
     expected = harness.answer(request)
     assert result.prompt_token_ids == list(request.prompt.token_ids)
     assert (result.outputs[0].text, result.outputs[0].tokens) == (expected.text, expected.tokens)
+
+
+def test_an_answer_about_a_picture_is_scored_in_vllms_shape(llm):
+    messages = [user_turn(photo("cat"), "what is this")]
+    (answered,) = llm.chat(messages, replace(GREEDY, temperature=3, seed=0))
+    answer, params = answered.outputs[0], SamplingParams(max_tokens=0, prompt_logprobs=2, seed=0)
+    (scored,) = llm.chat(messages, params, continue_token_ids=answer.token_ids)
+    assert scored.prompt_token_ids == answered.prompt_token_ids + answer.token_ids
+    assert answered.prompt_logprobs is None and scored.prompt_logprobs[0] is None
+    entries = scored.prompt_logprobs[len(answered.prompt_token_ids) :]
+    for token, entry in zip(answer.tokens, entries, strict=True):
+        logprobs = {token_id: item.logprob for token_id, item in entry.items()}
+        assert logprobs == {token.id: token.logprob, **dict(token.top_logprobs)}
+        assert [entry[token_id].rank for token_id, _ in token.top_logprobs] == [1, 2]
+        assert entry[token.id].decoded_token == token.data.decode(errors="replace")
+    assert (scored.outputs[0].text, scored.outputs[0].finish_reason) == ("", "length")
+
+    assert llm.generate([5], params)[0].prompt_logprobs == [None]
+    with pytest.raises(RequestError, match=r"prompt_logprobs takes at most 20 \(max_top_logprobs"):
+        llm.generate([5], replace(params, prompt_logprobs=21))
+    stopped = llm.generate([5], replace(GREEDY, logit_bias={7: 100}, stop_token_ids=[7], seed=0))
+    assert stopped[0].outputs[0].stop_reason == 7
 
 
 def test_batches_keep_their_order_and_their_own_params(llm):

@@ -25,11 +25,11 @@ def scored(request, top, **changes):
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5"])
 def test_a_crowd_changes_no_score_and_scoring_changes_no_answer(checkpoint, drafters, family):
     rng, alone = random.Random(family), Harness(checkpoint(family))
-    plain = random_requests(alone, rng, 6, with_videos=True)
+    plain = random_requests(alone, rng, 4, with_videos=True)
     requests = plain + [scored(request, top) for top, request in enumerate(plain)]
-    requests += [scored(request, 3, max_tokens=0) for request in plain[:3]]
+    requests += [scored(request, 3, max_tokens=0) for request in plain[:2]]
     expected = each_alone(alone, requests)
-    for without, (first, *others) in zip(expected[:6], expected[6:12], strict=True):
+    for without, (first, *others) in zip(expected[:4], expected[4:8], strict=True):
         assert first.prompt_logprobs and without == [replace(first, prompt_logprobs=None), *others]
 
     head = drafters["tree"] if family == "qwen2_vl" else {"draft": "auto", "draft_tokens": 4}

@@ -6,6 +6,7 @@ from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.spec.draft_policy import FixedDraftPolicy
 from mmserve.spec.tree import NO_DRAFT
 from support.harness import Harness
+from support.images import photo, user_turn
 
 
 @pytest.mark.parametrize(
@@ -55,3 +56,32 @@ def test_only_steps_of_live_decodes_are_timed(qwen, loop, expected):
     harness.step()
     harness.step()
     assert policy.batch_sizes == expected
+
+
+def test_a_choices_times_follow_its_phases(qwen, monkeypatch):
+    """On a made-up clock, a pass of the decoder takes 1 s and a call of the encoder 100 s."""
+    harness, clock = Harness(qwen, max_num_seqs=2), [1.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def make_slow(owner, name, seconds):
+        method = getattr(owner, name)
+
+        def slow(*arguments):
+            clock[0] += seconds
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    make_slow(harness.model.decoder, "forward", 1)
+    make_slow(harness.model.tower, "encode", 100)
+    small, large = (
+        harness.request(user_turn(photo("cat", (56, side))), None, str(side), max_tokens=3, seed=0)
+        for side in (56, 168)
+    )
+    answers = harness.run(small, large, large)
+    times = [
+        (usage.queue_seconds, usage.encode_seconds, usage.prefill_seconds, usage.decode_seconds)
+        for usage in (answer.usage for answer in answers)
+    ]
+    # The first two share a call of the encoder. The third waits for a place, and has a cache hit.
+    assert times == [(0, 25, 101, 2), (0, 75, 101, 2), (103, 0, 1, 2)]

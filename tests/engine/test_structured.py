@@ -230,3 +230,13 @@ def test_a_token_that_the_mask_allows_by_mistake_is_drawn_again(qwen, monkeypatc
     )
     assert len(json.loads(answer.text)) >= 200
     assert answer.ids[-1] == closer
+
+
+@pytest.mark.parametrize("max_tokens", [0, 5])
+def test_a_grammar_changes_no_score_of_the_prompt(qwen, max_tokens):
+    harness = Harness(qwen, loop="overlap")
+    params = {"max_tokens": max_tokens, "prompt_logprobs": 2, "seed": 0}
+    request = with_grammar(harness, {"json_object": True}, **params)
+    masked, free = harness.run(request, replace(request, grammar=None))
+    assert masked.prompt_logprobs and masked.prompt_logprobs == free.prompt_logprobs
+    assert bool(masked.tokens) == bool(max_tokens)

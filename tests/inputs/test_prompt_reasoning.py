@@ -50,6 +50,30 @@ def test_a_continued_message_keeps_its_last_image(checkpoint, tmp_path):
     assert prompt_text(builder, prompt).endswith("<|image_pad|><|vision_end|>")
 
 
+@pytest.mark.parametrize(
+    ("text", "thinking"),
+    [("\n", "optional"), ("It is", "never"), ("<think>" + " a" * 30, "open"),
+     ("<think>a</think>" + " a" * 30, "never")],
+)  # fmt: skip
+def test_continued_token_ids_may_open_or_close_a_thought(builder, text, thinking):
+    builder = builder(templates.THINKING)
+    token_ids = builder.text(text, add_special_tokens=False).token_ids
+    prompt = builder.chat(HELLO, continue_token_ids=token_ids)
+    assert prompt.token_ids == builder.chat(HELLO).token_ids + token_ids
+    assert builder.thinking(prompt) == thinking
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "cause"),
+    [("12", "a list"), ([1, -1], r"\[1\] must be an id"), ([10**6], "an id"), ([True], "an id"),
+     ([1] * 100, "is 99 tokens")],
+)  # fmt: skip
+def test_bad_token_ids_cannot_be_continued(builder, token_ids, cause):
+    with pytest.raises(RequestError, match=cause) as error:
+        builder(templates.THINKING).chat(HELLO, continue_token_ids=token_ids, max_prompt_tokens=99)
+    assert error.value.param == "continue_token_ids"
+
+
 def test_what_cannot_be_continued(builder):
     chat = functools.partial(builder(templates.THINKING).chat, continue_final_message=True)
     with pytest.raises(RequestError, match="continue_final_message and add_generation_prompt"):

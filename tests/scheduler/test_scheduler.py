@@ -80,6 +80,15 @@ def test_scored_prompts_with_one_opening_share_a_step_and_then_its_cached_pages(
     assert len(pages) == 2 + 4
 
 
+def test_choices_wait_for_the_one_that_scores_their_prompt():
+    engine = FakeEngine(replace(ROOMY, encoder=EncoderLimits(40, 60, work_per_slice=10)))
+    engine.add(prompt_of([0] * 3, ("sliced", 35), [1] * 59), n=4, scored=True)
+    chunks = []
+    while engine.open:
+        chunks += engine.step().chunks
+    assert sum(chunk.end - chunk.start for chunk in chunks) == 97 + 3
+
+
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (17, 16), (32, 16), (33, 32)])
 @pytest.mark.parametrize("spec", [PLAIN, SpecBudget(4, 3, 4, needs_hidden_states=True)])
 def test_equal_prompts_share_all_whole_pages_before_their_last_token(spec, length, cached):
