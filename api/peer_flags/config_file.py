@@ -12,8 +12,7 @@ _SWITCH_VALUES = {"true": True, "false": False}
 def read_config_file(path: str, vocabulary: Vocabulary) -> list[Given]:
     flags: list[Given] = []
     for key, value in _load(path).items():
-        if value not in (None, []):
-            _add(flags, key, value, vocabulary)
+        _add(flags, key, value, vocabulary)
     return flags
 
 
@@ -51,7 +50,10 @@ def _add(flags: list[Given], key: str, value: Any, vocabulary: Vocabulary) -> No
     nargs = vocabulary.nargs(name)
     if name in ("--config", *PRINTING_FLAGS):
         raise FlagError(f"{key} belongs on the command line")
-    if keys:
+    if value in (None, []):
+        if name == "--api-key":  # It is probably an unset secret, so it must not mean "no key".
+            raise FlagError(f"{key} is empty")
+    elif keys:
         set_key(flags, name, keys, as_text(value), vocabulary)
     elif nargs == 0:
         if (is_on := _SWITCH_VALUES.get(as_text(value).lower())) is None:

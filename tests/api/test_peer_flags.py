@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shlex
 import shutil
 from dataclasses import asdict
@@ -200,6 +201,23 @@ def test_the_table_is_only_in_a_help_of_its_own(capsys):
     assert set(names) <= shown("--help-peers")
     ours = {"--" + name.replace("_", "-") for name in DEFAULTS} - {"--model"}
     assert shown("--help") & set(names) <= ours
+
+
+def test_the_docs_examples_hold(refusal):
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text(encoding="utf-8")
+
+    def rows(title):
+        section = page.partition(f"### {title}\n")[2].partition("###")[0]
+        found = re.findall(r"^\| `(.+?)` \| (?:`(.+?)`)?", section, re.MULTILINE)
+        assert found
+        return found
+
+    for theirs, ours in rows("Mapped"):
+        assert changes(f"M {theirs}") == changes(f"M {ours}") != {}, theirs
+    for theirs, _ in rows("Accepted"):
+        assert (changes(f"M {theirs}"), len(parse(f"M {theirs}").notes)) == ({}, 1), theirs
+    for theirs, _ in rows("Refused"):
+        assert "is not supported" in refusal(f"M {theirs}")
 
 
 @pytest.mark.parametrize("command", [[], ["serve"]])
@@ -417,6 +435,7 @@ def test_a_bad_config_file_is_named(tmp_path, refusal):
         b"--port 8000": "expected lines such as",
         b"max-modle-len: 8": "Did you mean --max-model-len?",
         b"enforce-eager: maybe": "must be true or false",
+        b"api-key:": "api-key is empty",
         b"draft: no": "needs a value",
         b"seed: 42": "--seed 42 is not supported",
         b"config: other.yaml": "belongs on the command line",
