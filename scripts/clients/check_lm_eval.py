@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import datasets
 import lm_eval
 from lm_eval.tasks import TaskManager
+
+import datasets
 
 TOLERANCE = 1e-3  # Both compute in float32, but add in different orders.
 TASK = "sentence_endings"
