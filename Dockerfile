@@ -8,7 +8,7 @@ RUN apt-get update \
 
 # On Linux, PyPI's torch brings its CUDA libraries, so the one image serves GPUs and CPUs.
 COPY . /src
-RUN pip install --no-cache-dir '/src[ray]' && rm -rf /src
+RUN pip install --no-cache-dir '/src[otel,ray]' && rm -rf /src
 
 # A named volume takes its owner from the folder that it is mounted on.
 RUN useradd --create-home --uid 1000 mmserve \

@@ -11,8 +11,8 @@ from mmserve.engine.client import EngineClient
 from mmserve.request import Delta, EngineError, Event, Failure, Request
 
 from .errors import ApiError, as_api_error, shutting_down
-from .metrics import ChoiceTimer, Metrics
-from .request_record import RequestRecord
+from .metrics import Metrics, PromptTimer
+from .request_record import GenerationRecord, RequestRecord
 
 _DELTAS_PER_READ = 256  # A backlog is read in batches, so that other clients run in between.
 
@@ -31,12 +31,12 @@ class Generation:
     ) -> None:
         self._abort, self._release_pixels = abort, release_pixels
         self._max_unread = max_unread
-        self._metrics, self._arrival = metrics, arrival
+        self._metrics, self.record = metrics, GenerationRecord(requests)
         n = requests[0].params.n
         self._prompts = {
-            request.id: (i * n, len(request.prompt.token_ids)) for i, request in enumerate(requests)
+            request.id: (i * n, PromptTimer(metrics, arrival, request))
+            for i, request in enumerate(requests)
         }
-        self._timers: dict[int, ChoiceTimer] = {}  # For the choices in progress.
         self.num_open_choices = len(requests) * n
         self._unread: deque[tuple[int, Delta]] = deque()
         # A consumer outside `read` is blocked on a send, and only then do deltas count towards
@@ -53,6 +53,7 @@ class Generation:
             await asyncio.sleep(0)
         while not self._unread and self.num_open_choices:
             if self._error:
+                self.record.error_status = self._error.status
                 raise self._error
             self._wakeup.clear()
             await self._wakeup.wait()
@@ -70,13 +71,11 @@ class Generation:
             self._metrics.finished["abort"].inc(event.num_choices)
             self.fail(as_api_error(event.error))
             return
-        first_choice, prompt_length = self._prompts[event.request_id]
-        choice = first_choice + event.index
-        if choice not in self._timers:
+        first_choice, timer = self._prompts[event.request_id]
+        if not timer.has_started(event.index):
             self._release_pixels()
-            self._timers[choice] = ChoiceTimer(self._metrics, self._arrival, prompt_length)
-        timer = self._timers.pop(choice) if event.finish_reason else self._timers[choice]
         timer.observe(event, now)
+        self.record.add(event, now)
         if self._error:
             return
         self._num_while_blocked += not self._is_reading
@@ -86,7 +85,7 @@ class Generation:
             self.abort()
             return
         self.num_open_choices -= event.num_finished
-        self._unread.append((choice, event))
+        self._unread.append((first_choice + event.index, event))
         self._wakeup.set()
 
     def fail(self, error: ApiError) -> None:
@@ -126,6 +125,7 @@ class AsyncEngine:
             self._engine.abort,
             release_pixels,
         )
+        record.generation = generation.record
         on_event = partial(self._post, asyncio.get_running_loop(), generation)
         self._generations.add(generation)
         try:

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.distributed.torchrun import torchrun_place
@@ -18,22 +19,27 @@ from mmserve.engine.frontend import Frontend
 from mmserve.engine.heap import limit_cached_memory
 
 from .options import ServerOptions
+from .tls import tls_context
+
+if TYPE_CHECKING:
+    from .tracing import Tracer
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     """Returns after SIGINT or SIGTERM, and raises EngineError if the engine dies."""
     set_up_process(engine_options, options)
-    host, port = options.host, options.port
+    host, port, tls = options.host, options.port, tls_context(options)
 
     with (
         contextlib.suppress(KeyboardInterrupt),
         _bind(host, port) as listener,
+        _tracing(options.otlp_traces_endpoint) as tracer,
         started_frontend(engine_options, options) as frontend,
     ):
         # Imported late, so that the engine's process need not wait for FastAPI's import.
         from .server import HttpServer
 
-        server = HttpServer(frontend, engine_options, options)
+        server = HttpServer(frontend, engine_options, options, tls, tracer)
         _drop_stalled_readers(listener, options.client_timeout)
         # Until now connections were refused, which every health check reads as "not ready".
         with _explaining_address_errors(host, port):
@@ -64,6 +70,7 @@ def started_frontend(engine_options: EngineOptions, options: ServerOptions) -> I
     with contextlib.closing(Frontend(engine_options, client)) as frontend:
         import torch
 
+        frontend.admin.start_fingerprints(frontend.info)
         # Otherwise each image thread starts its own OpenMP pool, which spins on the engine's cores.
         torch.set_num_threads(1)
         limit_cached_memory()
@@ -84,6 +91,18 @@ def _engine_client(engine_options: EngineOptions, options: ServerOptions) -> Eng
     from .replicas.pool import ReplicaPool
 
     return ReplicaPool(engine_options, options)
+
+
+def _tracing(endpoint: str | None) -> contextlib.AbstractContextManager["Tracer | None"]:
+    if endpoint is None:
+        return contextlib.nullcontext()
+    try:
+        from .tracing import Tracer
+
+        return contextlib.closing(Tracer(endpoint))
+    except ModuleNotFoundError as error:
+        message = f"otlp_traces_endpoint needs `pip install 'mmserve[otel]'`: {error}"
+        raise ConfigError(message) from None
 
 
 def _allow_many_connections() -> None:

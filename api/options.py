@@ -32,7 +32,7 @@ class ServerOptions:
     otlp_traces_endpoint: str | None = option(
         None, "send OpenTelemetry traces to this collector; needs mmserve[otel]"
     )
-    vllm_metric_names: bool = option(False, "start the metrics' names with vllm:, not mmserve:")
+    vllm_metric_names: bool = option(False, "also export the metrics under vLLM's own names")
     enable_admin_routes: bool = option(
         False, "add the routes that load adapters, pause and reload weights; needs an API key"
     )
@@ -75,6 +75,8 @@ class ServerOptions:
         key = self.api_key
         if key is not None and not re.fullmatch("[!-~]+", key):
             raise ConfigError("api_key must be one or more ASCII characters, with no spaces")
+        if self.otlp_traces_endpoint == "":
+            raise ConfigError("otlp_traces_endpoint is empty")
         if self.enable_admin_routes and key is None:
             raise ConfigError(f"enable_admin_routes needs an API key: set ${API_KEY_VARIABLE}")
         if self.allowed_local_media_path and not self.allowed_local_media_path.is_dir():
@@ -82,6 +84,28 @@ class ServerOptions:
                 f"allowed_local_media_path {self.allowed_local_media_path} is no folder"
             )
         self.media_networks()
+        self._check_tls()
+        self._check_cors()
+
+    def _check_tls(self) -> None:
+        if self.ssl_cert_reqs not in (0, 1, 2):
+            raise ConfigError(f"ssl_cert_reqs must be 0, 1 or 2: {self.ssl_cert_reqs}")
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"):
+            if getattr(self, name) and not self.ssl_certfile:
+                raise ConfigError(f"{name} needs ssl_certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ConfigError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates")
+
+    def _check_cors(self) -> None:
+        # A browser's Origin header is compared as a string, so any other form would never match.
+        for origin in self.allowed_origins or ():
+            if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*,\sA-Z]+", origin):
+                raise ConfigError(
+                    "allowed_origins takes * or origins such as https://example.com:8443, in lower "
+                    f"case and with no path: {origin!r}"
+                )
+        if self.allow_credentials and not self.allowed_origins:
+            raise ConfigError("allow_credentials needs allowed_origins, since CORS is off without")
 
     def media_networks(self) -> list[Network]:
         names = (self.allowed_media_networks or "").replace(",", " ").split()

@@ -4,22 +4,33 @@ import asyncio
 import logging
 import signal
 import socket
+import ssl
 import time
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
 from mmserve.request import EngineError
 
+from .access_log import log_request
 from .admin_routes import AdminRoutes
 from .admission import AdmissionMiddleware
 from .async_engine import AsyncEngine
 from .metrics import Metrics, log_status
 from .options import ServerOptions
+from .recording import ANTHROPIC_ID_HEADER, ID_HEADER, RecordingMiddleware
+from .request_record import RequestRecord
 from .routes import Routes, create_app
+
+if TYPE_CHECKING:
+    from .tracing import Tracer
 
 logger = logging.getLogger("mmserve")
 
@@ -32,13 +43,18 @@ MAX_HEAD_BYTES = 64 * 1024
 
 class HttpServer(uvicorn.Server):
     def __init__(
-        self, frontend: Frontend, engine_options: EngineOptions, options: ServerOptions
+        self,
+        frontend: Frontend,
+        engine_options: EngineOptions,
+        options: ServerOptions,
+        tls: ssl.SSLContext | None = None,
+        tracer: "Tracer | None" = None,
     ) -> None:
-        self._frontend = frontend
+        self._frontend, self._tracer, self._logs_requests = frontend, tracer, options.access_log
         self._engine_died = False
         self._drain_timeout = options.drain_timeout
         self._drain_deadline: float | None = None
-        metrics = Metrics(frontend)
+        metrics = Metrics(frontend, options.vllm_metric_names)
         self._async_engine = AsyncEngine(frontend.engine, metrics, options.max_unread_chunks)
         self._routes = Routes(frontend, self._async_engine, metrics, engine_options, options)
         admin = AdminRoutes(frontend, options) if options.enable_admin_routes else None
@@ -46,7 +62,7 @@ class HttpServer(uvicorn.Server):
         self._admission = AdmissionMiddleware(app, options, admin.paths if admin else ())
         metrics.open_requests.set_function(lambda: self._admission.num_open_requests)
         config = uvicorn.Config(
-            self._admission,
+            RecordingMiddleware(_with_cors(self._admission, options), self._report),
             http=_BoundedHeadProtocol,
             lifespan="off",
             ws="none",
@@ -56,6 +72,8 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
 
     def serve_until_stopped(self, listener: socket.socket) -> None:
@@ -76,9 +94,11 @@ class HttpServer(uvicorn.Server):
             f"{info.products} matmuls, context of {info.max_model_len} tokens, "
             f"KV pool of {info.max_total_tokens} tokens"
         )
+        logger.info(f"The system fingerprint is {self._frontend.admin.fingerprint()}")
         logger.info(f"An idle connection is kept for {self.config.timeout_keep_alive} s")
         for listener in sockets or ():
-            logger.info(f"Ready: serving {self._frontend.model_name} at {_url(listener)}")
+            url = _url("https" if self.config.ssl else "http", listener)
+            logger.info(f"Ready: serving {self._frontend.model_name} at {url}")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # A second SIGTERM changes nothing: a wrapper may pass on one that also came directly.
@@ -108,6 +128,12 @@ class HttpServer(uvicorn.Server):
             self._admin_routes.close()
         await super().shutdown(sockets)
 
+    def _report(self, record: RequestRecord, headers: Headers) -> None:
+        if self._logs_requests:
+            log_request(record, self._frontend.model_name)
+        if self._tracer:
+            self._tracer.trace(record, headers, self._frontend.model_name)
+
     def _on_engine_death(self) -> None:
         self._engine_died = True
         self.should_exit = True
@@ -134,6 +160,20 @@ class _BoundedHeadProtocol(HttpToolsProtocol):
         super().on_message_complete()
 
 
-def _url(listener: socket.socket) -> str:
+def _with_cors(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """It goes outside admission, since a preflight has no key and a page must read a refusal."""
+    if not options.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=options.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_credentials=options.allow_credentials,
+        expose_headers=[ID_HEADER, ANTHROPIC_ID_HEADER, "retry-after"],
+    )
+
+
+def _url(scheme: str, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

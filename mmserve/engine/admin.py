@@ -1,10 +1,9 @@
 """The front end's calls that change what is served: adapters, a pause, and new weights."""
 
-import hashlib
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +19,8 @@ from mmserve.engine.commands import (
     StageWeights,
     UnloadAdapter,
 )
-from mmserve.request import excerpt
+from mmserve.engine.fingerprint import digest, setup_digest, weights_digest
+from mmserve.request import EngineInfo, excerpt
 
 logger = logging.getLogger("mmserve")
 
@@ -37,6 +37,7 @@ class Source:
     """Where some weights came from, and when."""
 
     path: str
+    digest: bytes = b""  # of an adapter's content
     loaded_at: int = field(default_factory=lambda: int(time.time()))
 
 
@@ -54,6 +55,7 @@ class Admin:
         self.weight_version = 0  # the number of reloads
         self.adapters: Mapping[str, Source] = {}
         self.is_paused = False
+        self._setup_digest = self._weights_digest = b""
         self._first_adapters = [
             (name, path, self._read_adapter(name, path))
             for name, path in (options.lora_modules or {}).items()
@@ -64,11 +66,26 @@ class Admin:
         while self._first_adapters:
             self._add_adapter(*self._first_adapters.pop(0))
 
+    def start_fingerprints(self, info: EngineInfo) -> None:
+        """Fingerprints are empty until this is called. It reads a sample of the weights."""
+        is_dummy = self._options.load_format == "dummy"
+        self._setup_digest = setup_digest(self._options, self._config, info)
+        self._weights_digest = weights_digest(self._config.path, is_dummy)
+
     def fingerprint(self, adapter: str = "") -> str:
-        """Names all that decides an answer's bits, apart from the request."""
+        """Names all that decides the bits of an answer that starts now, apart from its request."""
+        return self.bind_fingerprint(adapter)()
+
+    def bind_fingerprint(self, adapter: str = "") -> Callable[[], str]:
+        """Call this as a request is submitted, and the result once its first delta has come.
+
+        A request keeps the adapter that it arrived with, but a pause may hold it for new weights.
+        """
+        if not self._setup_digest:
+            return lambda: ""
         source = self.adapters.get(adapter)
-        parts = repr((self.weights.path, source.path if source else ""))
-        return "fp_" + hashlib.sha256(parts.encode()).hexdigest()[:16]
+        bound = self._setup_digest, source.digest if source else b""
+        return lambda: "fp_" + digest(bound, self._weights_digest).hex()[:16]
 
     def load_adapter(self, name: str, path: str, load_inplace: bool = False) -> None:
         with self._lock:
@@ -105,14 +122,19 @@ class Admin:
 
         with self._lock:
             _check_path(model)
-            folder = check_same_model(self._config, model)
+            options = self._options
+            revision = options.revision if model == options.model else None
+            folder = check_same_model(self._config, model, revision, options.download_dir)
             # A replica has another working directory.
             name = str(folder) if Path(model).expanduser().is_dir() else model
             was_paused, self.is_paused = self.is_paused, True
             try:
                 self._call(Pause(abort))
+                # Read now, since the folder may be written again while the pause waits.
+                new_digest = weights_digest(folder) if self._setup_digest else b""
                 self._call(StageWeights(name, folder))
                 self._call(CommitWeights())
+                self._weights_digest = new_digest
                 self.weights, self.weight_version = Source(model), self.weight_version + 1
             finally:
                 if not was_paused:
@@ -130,13 +152,13 @@ class Admin:
                 f"an adapter's name needs 1 to {MAX_NAME_LENGTH} printable characters, "
                 f"not {excerpt(name)}"
             )
-        if name.rstrip("/") == (options.served_model_name or options.model).rstrip("/"):
+        if name.rstrip("/") in (base.rstrip("/") for base in options.model_names):
             raise ConfigError(f"an adapter cannot have the base model's name, {name!r}")
         from mmserve.loading.adapter_files import read_adapter
 
         try:
             _check_path(path)
-            return read_adapter(path, self._config, options.max_lora_rank)
+            return read_adapter(path, self._config, options.max_lora_rank, options.download_dir)
         except ConfigError as error:
             raise ConfigError(f"cannot load the adapter {name!r}: {error}") from None
 
@@ -145,7 +167,7 @@ class Admin:
             self._call(LoadAdapter(name, adapter))
         except ConfigError as error:
             raise ConfigError(f"cannot load the adapter {name!r}: {error}") from None
-        self.adapters = {**self.adapters, name: Source(path)}
+        self.adapters = {**self.adapters, name: Source(path, adapter.digest)}
         logger.info("Loaded the adapter %a from %a", name, path)
 
     def _call(self, command: Command) -> None:

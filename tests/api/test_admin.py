@@ -124,6 +124,7 @@ def test_the_routes_need_the_key(server):
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
         for response in (*map(stranger.post, POSTS), stranger.get("/is_paused")):
             error_of(response, 401)
+            server.wait_for_log(rf"id={response.headers['x-request-id']} .* status=401 ")
 
 
 def test_the_model_picks_the_adapter(server, adapters):
@@ -136,6 +137,7 @@ def test_the_model_picks_the_adapter(server, adapters):
 
     chunks = client.chat.completions.create(model="org/first", stream=True, **BODY)
     assert {chunk.model for chunk in chunks} == {"org/first"}
+    server.wait_for_log(f"id={chunks.response.headers['x-request-id']} .* model=org/first ")
     texts = {"prompt": ["a cat", "a cat"], "temperature": 0, "logprobs": 0}
     plain, adapted = (post(server, "/v1/completions", model=m.id, **texts) for m in (base, first))
     assert (plain["model"], adapted["model"]) == ("base", "org/first")
@@ -243,6 +245,35 @@ def test_answers_under_way_never_mix_weights(server, qwen, trained):
             done.set()
     assert alone[0] != alone[1]
     assert client.result() <= set(alone)
+
+
+def test_the_fingerprint_follows_the_weights_and_the_adapter(server, qwen, trained, adapters):
+    def fingerprint(model="base"):
+        return post(server, CHAT, **BODY, model=model)["system_fingerprint"]
+
+    base, first = fingerprint(), fingerprint("org/first")
+    server.wait_for_log(f"The system fingerprint is {base}\n")
+    post(server, LOAD, lora_name="other", lora_path=adapters[0])
+    assert fingerprint("other") == first
+    post(server, LOAD, lora_name="other", lora_path=adapters[1], load_inplace=True)
+    other = fingerprint("other")
+    post(server, UNLOAD, lora_name="other")
+
+    # A held request gets the new weights.
+    post(server, "/pause")
+    bodies = BODY, BODY | {"stream": True}
+    whole, stream = (server.send_without_waiting(CHAT, body) for body in bodies)
+    server.wait_for_metric("num_requests_waiting", 2)
+    post(server, RELOAD, model_path=str(trained))
+    post(server, "/resume")
+    new, new_first = fingerprint(), fingerprint("org/first")
+    with contextlib.closing(stream):
+        answers = [read(whole)[1], *stream_events(stream.getresponse().read().decode())]
+    post(server, RELOAD, model_path=str(qwen))
+
+    assert (fingerprint(), fingerprint("org/first")) == (base, first)
+    assert {answer["system_fingerprint"] for answer in answers} == {new}
+    assert len({base, first, other, new, new_first}) == 5
 
 
 def test_a_pause_can_abort(server):

@@ -52,6 +52,7 @@ def lose_the_engine(server, how):
     assert json.load(response)["error"]["code"] == "engine_error"
     assert server.process.wait() == 1
     assert server.log.splitlines()[-1] == "mmserve: error: the engine's process died"
+    assert "status=200 error=500 model=" in server.log and "status=500 model=" in server.log
     assert ("silent for 4 s" in server.log) == (how == "SIGSTOP")
 
 
