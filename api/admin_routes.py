@@ -21,11 +21,11 @@ from mmserve.request import RequestError, excerpt
 
 from .admission import read_body
 from .errors import ApiError, shutting_down
-from .formats import Json
+from .json_text import Json
 from .options import ServerOptions
 from .parsing import parse_body
-from .responses import JsonResponse
 from .spool import Spool
+from .transport import JsonResponse
 
 MAX_BODY_BYTES = 16 * 1024
 MAX_OPEN_CALLS = 64
@@ -71,7 +71,7 @@ class AdminRoutes:
             "/resume": (_AdminBody, self._resume),
             "/update_weights_from_disk": (_ReloadBody, self._reload_weights),
         }
-        self.paths = frozenset(self._jobs)
+        self.bodies = {path: schema for path, (schema, _) in self._jobs.items()}
         self._turn = asyncio.Lock()  # Calls run in the order in which they came.
         self._num_open = 0
         self._running: asyncio.Future[Json] | None = None

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .errors import ApiError, shutting_down
 from .options import ServerOptions
 from .parsing import ValueCounter
-from .responses import error_response
 from .spool import Spool
+from .transport import error_response
 
 
 class AdmissionMiddleware:

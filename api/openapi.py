@@ -15,8 +15,8 @@ from .protocols.anthropic import MessagesBody
 from .protocols.chat import ChatBody
 from .protocols.completions import CompletionBody
 from .protocols.responses import ResponsesBody
-from .responses import JsonResponse
 from .schemas import DetokenizeBody, GenerationBody, TokenizeBody
+from .transport import JsonResponse
 
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}]}
 _INPUT = {"input": "Name three rivers."}

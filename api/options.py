@@ -11,6 +11,7 @@ from mmserve.config import MIB, ConfigError, option
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 API_KEY_VARIABLE = "MMSERVE_API_KEY"
+_MAY_BE_ZERO = ("port", "drain_timeout", "max_fetch_redirects", "max_stored_bytes", "ssl_cert_reqs")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class ServerOptions:
     max_body_values: int = option(2**22, "a body's commas and opening brackets, outside strings")
     max_prompts: int = option(256, "prompts in one request for completions")
     max_unread_chunks: int = option(16384, "how far a stream's client may fall behind")
+    max_stored_bytes: int = option(256 * MIB, "memory for previous_response_id; 0 stores nothing")
     client_timeout: float = option(60.0, "seconds that a client may stall, sending or reading")
     drain_timeout: float = option(30.0, "seconds that open requests get after SIGTERM")
     fetch_images: bool = option(True, "fetch media from http and https URLs")
@@ -60,7 +62,7 @@ class ServerOptions:
             value = getattr(self, item.name)
             if item.type not in (int, float):
                 continue
-            if item.name in ("port", "drain_timeout", "max_fetch_redirects", "ssl_cert_reqs"):
+            if item.name in _MAY_BE_ZERO:
                 if not value >= 0:
                     raise ConfigError(f"{item.name} must be 0 or more: {value!r}")
             elif not 0 < value < math.inf:

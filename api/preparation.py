@@ -27,9 +27,9 @@ from .preprocess_pool import JobRunner, PreprocessPool, Result
 from .protocols.answer import Answer
 from .protocols.chat import ChatBody
 from .request_record import RequestRecord
-from .responses import AnswerResponse, until_disconnect
 from .schemas import Body, PromptFields
 from .spool import Spool
+from .transport import AnswerResponse, until_disconnect
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 

@@ -10,7 +10,7 @@ from fastapi import Request as HttpRequest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mmserve.config import MIB, EngineOptions
+from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
 from mmserve.request import Cancelled, EngineError, RequestError
 
@@ -30,9 +30,9 @@ from .protocols.completions import CompletionAnswer, CompletionBody
 from .protocols.response_store import ResponseStore, Turn, response_id
 from .protocols.responses import ResponsesBody
 from .protocols.responses_answer import ResponseAnswer
-from .responses import JsonResponse, error_response
 from .schemas import DetokenizeBody, TokenizeBody
 from .static import playground_file
+from .transport import JsonResponse, error_response
 
 _EXPECTED_ERRORS = (ApiError, RequestError, EngineError, Cancelled, HTTPException, ClientDisconnect)
 
@@ -61,7 +61,7 @@ def create_app(routes: "Routes", admin_routes: AdminRoutes | None = None) -> Fas
     app.add_route("/playground/{name}", playground_file, ["GET"])
     if admin_routes:
         admin_routes.add_to(app)
-    add_openapi_route(app, {})
+    add_openapi_route(app, admin_routes.bodies if admin_routes else {})
     # Starlette logs a traceback only for what reaches the handler of Exception itself.
     for kind in (*_EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -92,7 +92,7 @@ class Routes:
         pool, models = PreprocessPool(options.max_open_requests), ModelList(frontend)
         self._services = Services(frontend, async_engine, pool, models, engine_options, options)
         self._frontend, self._models, self._metrics = frontend, models, metrics
-        self._store = ResponseStore(256 * MIB)
+        self._store = ResponseStore(options.max_stored_bytes)
 
     def close(self) -> None:
         """Cancels the requests that are still being preprocessed."""

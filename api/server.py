@@ -59,7 +59,7 @@ class HttpServer(uvicorn.Server):
         self._routes = Routes(frontend, self._async_engine, metrics, engine_options, options)
         admin = AdminRoutes(frontend, options) if options.enable_admin_routes else None
         self._admin_routes, app = admin, create_app(self._routes, admin)
-        self._admission = AdmissionMiddleware(app, options, admin.paths if admin else ())
+        self._admission = AdmissionMiddleware(app, options, admin.bodies if admin else ())
         metrics.open_requests.set_function(lambda: self._admission.num_open_requests)
         config = uvicorn.Config(
             RecordingMiddleware(_with_cors(self._admission, options), self._report),

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 
 from mmserve.engine.frontend import Frontend
 from mmserve.request import Delta, Request
@@ -47,15 +47,11 @@ class Answer(ABC):
 
     def __init__(self, requests: Sequence[Request], frontend: Frontend, is_stream: bool) -> None:
         self.is_stream = is_stream
-        self._frontend, self._adapter = frontend, requests[0].adapter
-        self._model = self._adapter or frontend.model_name
+        self._model = requests[0].adapter or frontend.model_name
         self._created = int(time.time())
         self._counts = TokenCounts(sum(len(request.prompt.token_ids) for request in requests))
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        """First read at the first delta, since a reload may pass a request that is queued."""
-        return self._frontend.admin.fingerprint(self._adapter)
+        # It is read at the first delta, since a reload may pass a request that is queued.
+        self._fingerprint = cache(frontend.admin.bind_fingerprint(requests[0].adapter))
 
     @abstractmethod
     def collect(self, index: int, delta: Delta) -> None: ...

@@ -68,7 +68,7 @@ class MessageAnswer(BlockAnswer):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
-            "system_fingerprint": self._fingerprint,
+            "system_fingerprint": self._fingerprint(),
         }
 
     def _stop(self) -> Json:

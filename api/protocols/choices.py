@@ -63,7 +63,7 @@ class ChoicesAnswer(Answer):
             "object": self.chunk_object if self.is_stream else self.whole_object,
             "created": self._created,
             "model": self._model,
-            "system_fingerprint": self._fingerprint,
+            "system_fingerprint": self._fingerprint(),
         }
 
     def collect(self, index: int, delta: Delta) -> None:
@@ -133,7 +133,7 @@ class ChoicesAnswer(Answer):
         self._counts.add(delta)
         if delta.prompt_logprobs:
             self._prompt_logprobs[index // self._n] = delta.prompt_logprobs
-        _ = self._head  # This fixes the fingerprint.
+        self._fingerprint()
 
     def _choice(self, index: int, delta: Delta, tokens: Iterable[Token], is_first: bool) -> Json:
         logprobs = self._logprobs(index, tokens, is_first) if self._wants_logprobs else None

@@ -111,7 +111,7 @@ class ResponseAnswer(BlockAnswer):
             "error": None,
             "incomplete_details": None,
             "model": self._model,
-            "system_fingerprint": self._fingerprint,
+            "system_fingerprint": self._fingerprint(),
             "output": [
                 self._item(block, last_status if block is self._blocks[-1] else "completed")
                 for block in self._blocks

@@ -67,7 +67,7 @@ class Admin:
             self._add_adapter(*self._first_adapters.pop(0))
 
     def start_fingerprints(self, info: EngineInfo) -> None:
-        """Fingerprints are empty until this is called. It reads a sample of the weights."""
+        """Fingerprints are empty until this is called. It reads all the weights."""
         is_dummy = self._options.load_format == "dummy"
         self._setup_digest = setup_digest(self._options, self._config, info)
         self._weights_digest = weights_digest(self._config.path, is_dummy)

@@ -5,6 +5,7 @@ No path, name or time goes in, so copies of the same files give the same digests
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -42,7 +43,7 @@ _LIBRARIES = (
     "xgrammar",
 )
 _INPUT_FILES = ("*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*processor*.json")
-_BLOCK_BYTES, _NUM_BLOCKS = 4096, 16384
+_BLOCK_BYTES = 2**20
 
 
 class _Place(NamedTuple):
@@ -81,16 +82,12 @@ def setup_digest(options: EngineOptions, config: ModelConfig, info: EngineInfo) 
 
 
 def weights_digest(folder: Path, is_dummy: bool = False) -> bytes:
-    """Of what a reload replaces. It does not depend on how the tensors are split into files.
-
-    Hashing 60 GB would take most of a minute, so this reads blocks that are spread evenly over each
-    tensor. Training moves nearly every weight, which any of those blocks shows.
-    """
+    """Of what a reload replaces. It does not depend on how the tensors are split into files."""
     files = [] if is_dummy else weight_files(folder)
     try:
         places = {name: place for file in files for name, place in _read_header(file).items()}
-        stride = max(_BLOCK_BYTES, sum(place.size for place in places.values()) // _NUM_BLOCKS)
-        tensors = {name: _tensor_digest(place, stride) for name, place in places.items()}
+        with ThreadPoolExecutor() as pool:  # Reading and hashing both release the GIL.
+            tensors = dict(zip(places, pool.map(_tensor_digest, places.values()), strict=True))
     except OSError as error:
         raise ConfigError(f"the weights in {folder} cannot be read: {error}") from None
     return digest(read_json(folder, "config.json"), tensors)
@@ -114,12 +111,11 @@ def _read_header(file: Path) -> dict[str, _Place]:
     return places
 
 
-def _tensor_digest(place: _Place, stride: int) -> bytes:
+def _tensor_digest(place: _Place) -> bytes:
     hasher = hashlib.sha256(place.kind.encode())
-    with place.file.open("rb", buffering=0) as stream:
-        # The last block is read too, so that every tensor is sampled at both ends.
-        for offset in (*range(0, place.size, stride), max(0, place.size - _BLOCK_BYTES)):
-            stream.seek(place.start + offset)
+    with place.file.open("rb") as stream:
+        stream.seek(place.start)
+        for offset in range(0, place.size, _BLOCK_BYTES):
             hasher.update(stream.read(min(_BLOCK_BYTES, place.size - offset)))
     return hasher.digest()
 

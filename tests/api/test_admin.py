@@ -89,6 +89,13 @@ def parse(*flags):
     return build_parser().parse_args(["serve", "org/model", "--enable-lora", *flags])
 
 
+def test_openapi_describes_the_admin_routes(server):
+    document = server.http.get("/openapi.json").json()
+    body = document["paths"]["/v1/load_lora_adapter"]["post"]["requestBody"]
+    name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+    assert document["components"]["schemas"][name]["required"] == ["lora_name", "lora_path"]
+
+
 def test_both_forms_of_lora_modules():
     entry = json.dumps({"name": "b", "path": "org/b", "base_model_name": "org/model"})
     args = parse("--lora-modules", "a=/lr=3", entry, "--lora-modules", "c=./c")

@@ -258,7 +258,8 @@ def test_a_span_continues_the_clients_trace_and_holds_no_content(deployed, colle
 
 
 def test_a_grpc_endpoint_works_as_in_vllm(monkeypatch):
-    grpc = pytest.importorskip("grpc")
+    import grpc
+
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_INSECURE", "true")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     batches = queue.Queue()

@@ -11,7 +11,7 @@ from mmserve.api.async_engine import Generation
 from mmserve.api.metrics import Metrics
 from mmserve.api.protocols.chat import ChatAnswer, ChatBody
 from mmserve.api.protocols.completions import CompletionAnswer, CompletionBody
-from mmserve.api.responses import AnswerResponse
+from mmserve.api.transport import AnswerResponse
 from mmserve.request import Delta, EngineStats, Prompt, Request, SamplingParams, Token, Usage
 from support.server import stream_events
 
@@ -26,7 +26,7 @@ def test_other_tasks_run_while_a_large_answer_is_built(is_chat, stream):
     request, spelled, bodies = Request("id", Prompt([1]), params, LENGTH), [], []
     frontend = SimpleNamespace(
         model_name="m",
-        admin=SimpleNamespace(fingerprint=lambda adapter: "fp"),
+        admin=SimpleNamespace(bind_fingerprint=lambda adapter: str),
         token_bytes=lambda token_id: spelled.append(1) or b"%d" % token_id,
         engine=SimpleNamespace(stats=EngineStats()),
         info=SimpleNamespace(device="", kernels="", dtype="", products=""),

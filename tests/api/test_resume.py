@@ -85,7 +85,7 @@ def events_of(*runs):
 
 
 def as_a_client_sees(deltas):
-    admin = SimpleNamespace(fingerprint=lambda adapter: "fp")
+    admin = SimpleNamespace(bind_fingerprint=lambda adapter: str)
     frontend = SimpleNamespace(model_name="m", token_bytes=None, admin=admin)
     answer = ChatAnswer(REQUEST, frontend, ChatBody(messages=[{}], stream=True))
     seen = defaultdict(list)

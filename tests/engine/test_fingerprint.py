@@ -180,18 +180,15 @@ def test_a_small_checkpoint_counts_whole_however_it_is_split(copy):
     assert weights_digest(copy) != before
 
 
-def test_a_large_checkpoint_is_sampled_all_over_every_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_NUM_BLOCKS", 16)
-
+def test_any_one_weight_changes_it(tmp_path):
     def digest_with(name, part):
-        tensors = {"large": torch.zeros(2**18), "small": torch.zeros(4), "none": torch.zeros(0)}
+        tensors = {"large": torch.zeros(2**19 + 1), "small": torch.zeros(4), "none": torch.zeros(0)}
         tensors[name][part] = 1
         save_file(tensors, tmp_path / "model.safetensors")
         return weights_digest(tmp_path)
 
     unchanged = digest_with("none", slice(0))
-    assert digest_with("large", 5000) == unchanged  # So it does not read everything.
-    changes = ("large", slice(100_000, 117_000)), ("large", -1), ("small", 2)
+    changes = ("large", 5000), ("large", 300_000), ("large", -1), ("small", 2)
     assert unchanged not in [digest_with(*change) for change in changes]
 
 

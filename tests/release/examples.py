@@ -7,7 +7,7 @@ from release.probe_http import MODEL_NAME
 from support.images import user_turn
 from support.server import CHAT, image_part, url_part
 
-COMPLETIONS = "/v1/completions"
+COMPLETIONS, RESPONSES, MESSAGES = "/v1/completions", "/v1/responses", "/v1/messages"
 # Ids in the tokenizer of the tests' small Qwen2-VL.
 LETTER_A, LETTER_B, EOS = 64, 65, 375
 
@@ -79,10 +79,37 @@ FIELDS = {
     "add_generation_prompt": {"value": False},
     "chat_template_kwargs": {"value": {"think": True}},
     "mm_processor_kwargs": {"value": {"max_pixels": 3136}, "beside": {"messages": PICTURE}},
+    "max_new_tokens": {"value": 2, "beside": ONLY_A},
+    "include_stop_str_in_output": {"value": True, "beside": ONLY_A | {"stop": "aaa"}},
+    "skip_special_tokens": {
+        "value": False,
+        "beside": {"logit_bias": {str(EOS): 100}, "ignore_eos": True},
+    },
+    "continue_final_message": {"value": True},
+    "continue_token_ids": {"value": [LETTER_A, LETTER_B]},
+    "reasoning_effort": {"value": "high"},
+    "media_io_kwargs": {"value": {"video": {"fps": 1}}},
+    "video_config": {"value": {"fps": 1}},
+    "echo": {"value": True},
+    "prompt_logprobs": {"value": 1},
+    "return_token_ids": {"value": True},
+    "guided_json": {"value": SCHEMA},
+    "json_schema": {"value": SCHEMA},
+    "guided_regex": {"value": "[0-9]+"},
+    "regex": {"value": "[0-9]+"},
+    "guided_choice": {"value": ["yes", "no"]},
+    "guided_grammar": {"value": 'root ::= "yes"'},
+    "ebnf": {"value": 'root ::= "yes"'},
 }
 
 _CHAT = BODIES[CHAT] | ONLY_A
 _COMPLETION = BODIES[COMPLETIONS] | ONLY_A
+_SCORES = {"prompt_logprobs": 1, "return_token_ids": True}
+_RESPONSE = {"input": "hello", **SAMPLED, **ONLY_A}
+_RESPONSE_CALL = {"input": "hello", **SAMPLED, **ONE_CALL, "max_tokens": 200}
+_RESPONSE_CALL["tools"] = [{"type": "function", "name": "look", "parameters": SCHEMA}]
+_MESSAGE_CALL = BODIES[CHAT] | {"max_tokens": 200, "tool_choice": {"type": "tool", "name": "look"}}
+_MESSAGE_CALL["tools"] = [{"name": "look", "input_schema": SCHEMA}]
 # These are sent both whole and streamed.
 _GENERATIONS = {
     "chat": (CHAT, _CHAT),
@@ -95,6 +122,14 @@ _GENERATIONS = {
     "completion": (COMPLETIONS, _COMPLETION),
     "completion of token ids": (COMPLETIONS, _COMPLETION | {"prompt": [[5, 6], [7]]}),
     "completion with logprobs": (COMPLETIONS, _COMPLETION | {"logprobs": 2}),
+    "chat with scores": (CHAT, _CHAT | _SCORES),
+    "completion with scores": (COMPLETIONS, _COMPLETION | _SCORES | {"echo": True, "logprobs": 1}),
+    "response": (RESPONSES, _RESPONSE),
+    "response with reasoning": (RESPONSES, _RESPONSE | {"chat_template_kwargs": {"think": True}}),
+    "response with a call": (RESPONSES, _RESPONSE_CALL),
+    "message": (MESSAGES, _CHAT),
+    "message with reasoning": (MESSAGES, _CHAT | {"chat_template_kwargs": {"think": True}}),
+    "message with a call": (MESSAGES, _MESSAGE_CALL),
 }
 
 
@@ -121,6 +156,18 @@ REQUESTS = {
     },
     "tokenize": post("/tokenize", {"prompt": "hello"}),
     "detokenize": post("/detokenize", BODIES["/detokenize"]),
+    "tokens of a response": post(f"{RESPONSES}/input_tokens", _RESPONSE),
+    "tokens of a message": post(f"{MESSAGES}/count_tokens", _CHAT),
+    **{
+        f"{method} a stored response": {
+            "method": method,
+            "url": RESPONSES + "/{id}",
+            "after": post(RESPONSES, _RESPONSE),
+        }
+        for method in ("GET", "DELETE")
+    },
+    "version": _get("/version"),
+    "openapi": _get("/openapi.json"),
     "models": _get("/v1/models"),
     "model": _get(f"/v1/models/{MODEL_NAME}"),
     "health": _get("/health"),
@@ -138,6 +185,8 @@ REQUESTS = {
     "error: bad schema": post(CHAT, _CHAT | {"structured_outputs": {"json": {"type": "float"}}}),
     "error: wrong key": post(CHAT, _CHAT) | {"headers": {"Authorization": "Bearer wrong"}},
     "error: unknown model": post(CHAT, _CHAT | {"model": "other"}),
+    "error: unknown model of a message": post(MESSAGES, _CHAT | {"model": "other"}),
+    "error: unknown previous response": post(RESPONSES, _RESPONSE | {"previous_response_id": "a"}),
     "error: unknown route": _get("/v1/nothing"),
     "error: wrong method": _get(CHAT),
     "error: body too large": {"method": "POST", "url": CHAT, "padding": 20_001},

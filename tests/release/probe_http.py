@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from release.shapes import shape_of
-from support.server import running_server
+from support.server import named_events, running_server
 
 MODEL_NAME, API_KEY = "org/tiny", "test-key"
 CHAT_TEMPLATE = Path(__file__).with_name("chat_template.jinja")
@@ -21,8 +21,13 @@ def probed_server(model):
 
 
 def observe_response(server, request):
-    """`request` holds the arguments of httpx's `request`, and may ask for a padded body."""
+    """`request` holds the arguments of httpx's `request`, and may ask for a padded body.
+
+    With "after", that request is sent first, and its answer's id fills the `{id}` in the URL.
+    """
     arguments = dict(request)
+    if earlier := arguments.pop("after", None):
+        arguments["url"] = request["url"].format(id=server.http.request(**earlier).json()["id"])
     if padding := arguments.pop("padding", 0):
         arguments["content"] = b" " * padding
     response = server.http.request(**arguments)
@@ -30,6 +35,8 @@ def observe_response(server, request):
     observed = {"status": response.status_code, "media_type": media_type}
     if media_type == "application/json":
         observed["shape"] = shape_of(response.json())
+    elif media_type == "text/event-stream" and response.text.startswith("event: "):
+        observed["shape"] = {e["type"]: shape_of(e) for e in named_events(response.text)}
     elif media_type == "text/event-stream":
         *events, last = response.text.removesuffix("\n\n").split("\n\n")
         observed["shape"] = shape_of([json.loads(e.removeprefix("data: ")) for e in events])

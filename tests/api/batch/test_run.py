@@ -87,6 +87,7 @@ def arguments(checkpoint):
 def frontend(arguments):
     options = read_options(EngineOptions, build_parser().parse_args(arguments("in", "out")))
     with contextlib.closing(Frontend(options, ProcessClient())) as frontend:
+        frontend.admin.start_fingerprints(frontend.info)
         yield frontend
 
 

@@ -24,7 +24,9 @@ from mmserve.reply_format import HERMES, XML, ReplyFormat
 from mmserve.request import Delta, Prompt, Request, SamplingParams, Token
 from support.server import named_events
 
-FRONTEND = SimpleNamespace(model_name="m", admin=SimpleNamespace(fingerprint=lambda adapter: "fp"))
+FRONTEND = SimpleNamespace(
+    model_name="m", admin=SimpleNamespace(bind_fingerprint=lambda adapter: str)
+)
 TYPES = parameter_types({"f": {"parameters": {"properties": {"a": {"type": "string"}}}}})
 JSON_CALLS = ReplyFormat("optional", HERMES, ("f",), True, calls_are_constrained=True)
 XML_CALLS = ReplyFormat("optional", XML, ("f",), True, types=TYPES)

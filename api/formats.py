@@ -1,3 +1,0 @@
-from .json_text import Json
-
-__all__ = ["Json"]
