@@ -12,22 +12,24 @@ _MAX_NAME_SHOWN = 128
 class ModelList:
     def __init__(self, frontend: Frontend) -> None:
         self._admin, self._base = frontend.admin, frontend.model_name
+        self._base_names = frontend.model_name, *frontend.model_aliases
         self._max_model_len = frontend.info.max_model_len
 
     def cards(self) -> list[Json]:
         """The base model is first, since many clients take the first."""
         adapters = (self._card(*item, self._base) for item in self._admin.adapters.items())
-        return [self._card(self._base, self._admin.weights, None), *adapters]
+        bases = (self._card(name, self._admin.weights, None) for name in self._base_names)
+        return [*bases, *adapters]
 
     def card(self, model: str) -> Json:
         cards = {card["id"]: card for card in self.cards()}
-        if card := cards.get(self.adapter_for(model) or self._base):
+        if card := cards.get(model) or cards.get(self.adapter_for(model) or self._base):
             return card
         raise self._not_found(model)  # It was loaded a moment too late.
 
     def adapter_for(self, model: str | None) -> str:
         """The adapter's name, or an empty string for the base model."""
-        if model is None or model.rstrip("/") == self._base.rstrip("/"):
+        if model is None or any(model.rstrip("/") == name.rstrip("/") for name in self._base_names):
             return ""
         for name in (model, model.rstrip("/")):
             if name in self._admin.adapters:

@@ -172,6 +172,7 @@ class Preparation:
                 self._services.options,
                 self._services.engine_options.max_images,
                 partial(self._jobs.hold, self._pool.fetched),
+                self._services.engine_options.max_videos,
             )
         text_bytes = max(self._build_size - media.num_characters, 0)
         self._build_size = text_bytes + (media.num_characters + fetched_bytes) // _CHEAP_BYTES

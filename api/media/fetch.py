@@ -7,7 +7,7 @@ from contextlib import ExitStack, aclosing, closing
 from dataclasses import dataclass, field
 from itertools import chain
 
-from mmserve.config import MIB
+from mmserve.config import MIB, EngineOptions
 from mmserve.inputs.conversation import Conversation
 from mmserve.request import RequestError
 
@@ -24,21 +24,23 @@ _SCHEME = re.compile(r"\s*(https?|file):", re.IGNORECASE)
 @dataclass(frozen=True)
 class MediaSurvey:
     num_characters: int = 0  # In all media URLs, data URLs included.
-    num_links: int = 0  # Parts whose URL has to be fetched.
+    num_links: int = 0  # Images, PDFs and frames whose URL has to be fetched.
+    num_video_links: int = 0
     links: dict[str, str] = field(default_factory=dict)  # Each such URL, to its first `param`.
 
 
 def survey_media(conversation: Conversation) -> MediaSurvey:
     """It takes time for each part, so a large conversation needs a thread."""
-    num_characters = num_links = 0
+    num_characters = num_links = num_video_links = 0
     links: dict[str, str] = {}
     for part in chain.from_iterable(media.files for media in conversation.media):
         if isinstance(part.source, str):
             num_characters += len(part.source)
             if _SCHEME.match(part.source, 0, MAX_URL_LENGTH):
-                num_links += 1
+                num_video_links += part.modality == "video"
+                num_links += part.modality != "video"
                 links.setdefault(part.source, part.param)
-    return MediaSurvey(num_characters, num_links, links)
+    return MediaSurvey(num_characters, num_links, num_video_links, links)
 
 
 async def fetch_media(
@@ -47,6 +49,7 @@ async def fetch_media(
     options: ServerOptions,
     max_images: int,
     reserve_memory: Callable[[int], Awaitable[None]] | None = None,
+    max_videos: int = EngineOptions.max_videos,
 ) -> tuple[Conversation, int]:
     """Returns a copy with bytes in place of the surveyed URLs, and the number of bytes fetched.
 
@@ -54,6 +57,9 @@ async def fetch_media(
     """
     if survey.num_links > max_images:
         message = f"the messages have over {max_images} media URLs (--max-images)"
+        raise RequestError(message, "messages")
+    if survey.num_video_links > max_videos:
+        message = f"the messages have over {max_videos} video URLs (--max-videos)"
         raise RequestError(message, "messages")
 
     def with_files() -> Conversation:

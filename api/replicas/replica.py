@@ -77,7 +77,8 @@ class Replica:
             digest = load_and_digest(config.path, start)
         else:
             start()
-        first = ServedWeights(0, StageWeights(options.model, config.path), digest)
+        source = StageWeights(options.model, config.path, options.download_dir)
+        first = ServedWeights(0, source, digest)
         self._weights = ReplicaWeights(self._engine, first)
         self._adapters = ReplicaAdapters(self._engine)
         if read_announced and (announced := read_announced()):

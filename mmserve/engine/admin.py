@@ -132,7 +132,7 @@ class Admin:
                 self._call(Pause(abort))
                 # Read now, since the folder may be written again while the pause waits.
                 new_digest = weights_digest(folder) if self._setup_digest else b""
-                self._call(StageWeights(name, folder))
+                self._call(StageWeights(name, folder, options.download_dir))
                 self._call(CommitWeights())
                 self._weights_digest = new_digest
                 self.weights, self.weight_version = Source(model), self.weight_version + 1

@@ -42,13 +42,16 @@ class StageWeights:
 
     model: str  # a folder or a hub name
     folder: Path  # where the front end found it
+    download_dir: str | None = None
 
     def local_folder(self) -> Path:
         """Downloads a hub model's weights, and on another machine its other files too."""
-        folder = self.folder if self.folder.is_dir() else find_folder(self.model)
-        if folder.name != self.folder.name:  # The hub's cache names a folder for its commit.
+        folder = self.folder
+        if not folder.is_dir():  # The hub's cache names a folder for its commit.
+            folder = find_folder(self.model, folder.name, self.download_dir)
+        if folder.name != self.folder.name:
             raise ConfigError(f"this machine found another revision of {self.model} on the hub")
-        fetch_weights(self.model, folder)
+        fetch_weights(self.model, folder, self.download_dir)
         return folder
 
 

@@ -35,9 +35,11 @@ def run_worker(rank: int, size: int, rendezvous: Path | None = None) -> NoReturn
     options, config = workers.receive(), workers.receive()
     try:
         ranks = workers.start(options)
-        config = replace(config, path=find_folder(options.model))  # It may be on another machine.
+        # It may be on another machine.
+        folder = find_folder(options.model, options.revision, options.download_dir)
+        config = replace(config, path=folder)
         if options.load_format != "dummy":
-            fetch_weights(options.model, config.path)
+            fetch_weights(options.model, folder, options.download_dir)
         model = load_model(config, options, ranks)
         workers.report_weights(model)
         runner = start_runner(model, options, budget_for(model, options)).runner

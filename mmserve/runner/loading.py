@@ -106,7 +106,9 @@ def _load_head(
             raise ConfigError(f"cannot use the MTP head, so try draft ngram: {error}") from error
     try:
         folder: Path | None = (
-            bundled_head(target) if options.draft == "auto" else find_head(options.draft)
+            bundled_head(target)
+            if options.draft == "auto"
+            else find_head(options.draft, options.download_dir)
         )
         if not folder:
             return None

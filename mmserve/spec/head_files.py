@@ -85,14 +85,15 @@ def bundled_head(target: ModelConfig) -> Path | None:
     return None
 
 
-def find_head(name: str) -> Path:
+def find_head(name: str, download_dir: str | None = None) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if name.count("/") != 1 or is_local_path(name):
         raise ConfigError("it is none of auto, none, ngram, a folder and a hub name")
     for file in _WEIGHT_FILES:
-        if ((folder := download(name, ["config.json", file])) / file).exists():
+        folder = download(name, ["config.json", file], download_dir=download_dir)
+        if (folder / file).exists():
             break
     return folder
 

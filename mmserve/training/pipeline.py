@@ -13,7 +13,7 @@ from mmserve.config import ConfigError, EngineOptions, ModelConfig, TrainingOpti
 from mmserve.engine.core import Engine
 from mmserve.inputs import PromptBuilder
 from mmserve.loading.folder import read_json
-from mmserve.models.model_config import load_model_config
+from mmserve.models.model_config import model_config_for
 from mmserve.runner.loading import load_model
 from mmserve.spec.head_files import describe_target
 from mmserve.training.answers import AnswerStore
@@ -32,7 +32,7 @@ _MAX_TEST_REQUESTS = 120
 
 def train_head(options: EngineOptions, training: TrainingOptions, data: Path, out: Path) -> None:
     examples, held_out = _split(read_examples(data), training.held_out)
-    target = load_model_config(options.model, with_weights=options.load_format != "dummy")
+    target = model_config_for(options)
     # Hidden states are kept for every slot of the KV pool, so the pool holds only one full batch.
     pool = options.max_total_tokens or 32768
     options = replace(options, draft="none", max_total_tokens=pool)

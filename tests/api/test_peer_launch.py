@@ -12,10 +12,11 @@ from support.server import error_of, image_part, running_server
 
 LINE = (
     "--tensor-parallel-size 1 --gpu-memory-utilization 0.9 --max-model-len 20000 "
-    "--trust-remote-code --served-model-name NAME"
+    "--trust-remote-code --served-model-name NAME ALIAS"
 )
 CONFIG = """\
 max-total-tokens: 1K
+fetch-images: false
 limit-mm-per-prompt: {image: 0}
 tool-call-parser: hermes
 override-generation-config: {temperature: 0}
@@ -52,6 +53,18 @@ def test_the_settings_reach_the_server(server):
     card = server.openai.models.list().data[0]
     assert (card.id, card.max_model_len) == ("NAME", 20000)
     assert "at most 0 images" in error_of(server.ask(image_part(56, 56)), 400)["message"]
+
+
+def test_an_alias_is_listed_and_answers_as_the_first_name(server):
+    assert [card.id for card in server.openai.models.list().data] == ["NAME", "ALIAS"]
+    assert server.openai.models.retrieve("ALIAS").id == "ALIAS"
+    assert server.ask("hello", model="ALIAS").json()["model"] == "NAME"
+
+
+def test_video_urls_do_not_count_as_images(server):
+    video = {"type": "video_url", "video_url": {"url": f"{server.url}/video.mp4"}}
+    assert "data URL" in error_of(server.ask(video), 400)["message"]  # Fetching is off.
+    assert "--max-videos" in error_of(server.ask(*[video] * 17), 400)["message"]
 
 
 def test_nobody_is_asked_whether_to_run_a_tokenizers_code(folder, monkeypatch, tmp_path):

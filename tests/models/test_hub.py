@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from mmserve.config import ConfigError, EngineOptions
+from mmserve.engine.commands import StageWeights
 from mmserve.loading.adapter_files import read_adapter
 from mmserve.models.model_config import check_same_model, load_model_config, model_config_for
 from mmserve.spec.head_files import find_head
@@ -137,6 +138,17 @@ def test_an_adapter_goes_to_the_download_folder(hub, pinned, checkpoint, tmp_pat
     config = load_model_config(str(checkpoint("llama")))
     assert read_adapter("some/adapter", config, 16, pinned.download_dir).modules
     assert (tmp_path / "chosen/models--some--adapter").is_dir()
+
+
+def test_a_head_goes_to_the_download_folder(pinned):
+    assert find_head("some/head", pinned.download_dir).is_relative_to(pinned.download_dir)
+
+
+def test_another_machine_fetches_the_commit_that_was_staged(pinned, checkpoint, tmp_path):
+    elsewhere = tmp_path / "elsewhere" / hashlib.sha1(b"v2").hexdigest()
+    folder = StageWeights(pinned.model, elsewhere, pinned.download_dir).local_folder()
+    name = "model.safetensors"
+    assert (folder / name).read_bytes() == (checkpoint("llama") / name).read_bytes()
 
 
 def test_a_folder_has_no_revision(checkpoint, caplog):
