@@ -60,10 +60,8 @@ def tool_parser(model: ServedModel, name: str) -> str:
         return "this model has no chat template, so it gets no tools"
     names = TOOL_PARSERS[model.template.call_format].split()
     if name.lower() not in names:
-        raise Mismatch(
-            f"this model writes tool calls for the parser {names[0]}. Leave the flag out, or give "
-            "a --chat-template that writes the other format"
-        )
+        # No token depends on the parser, and the wrong one could only miss the model's calls.
+        return f"this model writes calls for another parser, {names[0]}, and they are read that way"
     return "that is this model's format, and tool calls are always parsed"
 
 

@@ -212,7 +212,7 @@ _CHAT = [
         ByValue(
             {
                 " ".join(checks.TOOL_PARSERS.values()): Checked(
-                    "accepted only if that is the model's format", checks.tool_parser
+                    "accepted: the model's own format is always parsed", checks.tool_parser
                 ),
                 "auto": Accepted("the format is always found from the chat template"),
             },

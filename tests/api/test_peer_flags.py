@@ -343,9 +343,7 @@ def test_run_batch_and_plan_take_the_table(refusal):
     ("family", "flags", "problem"),
     [
         ("qwen3_5", "--tool-call-parser qwen3_coder --reasoning-parser qwen3", None),
-        ("qwen3_5", "--tool-call-parser hermes", "for the parser qwen3_coder"),
         ("llama", "--tool-call-parser llama3_json", None),
-        ("llama", "--tool-call-parser qwen25", "for the parser llama3_json"),
         ("llama", "--quantization fp8", "not quantised"),
         ("awq", "-q awq_marlin", None),
         ("awq", "--quantization gptq", "is in awq"),
@@ -369,6 +367,11 @@ def test_the_checkpoint_decides(family, flags, problem, checkpoint, tmp_path, lo
             logged(line)
     else:
         assert len(logged(line)) == len(line) // 2
+
+
+def test_another_formats_parser_is_named_and_does_not_stop_the_start(checkpoint, logged):
+    (line,) = logged([str(checkpoint("qwen3_5")), "--tool-call-parser", "hermes"])
+    assert "another parser, qwen3_coder" in line
 
 
 CONFIG = """\
