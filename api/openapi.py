@@ -1,4 +1,4 @@
-"""Describes the routes at /openapi.json. The bodies' schemas are those that validate them."""
+"""Describes the routes at /openapi.json. A body's fields come from the model that validates it."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
 from .json_text import Json
+from .openapi_fields import STRING, object_with, with_field_schemas
 from .protocols import anthropic_answer
 from .protocols.anthropic import MessagesBody
 from .protocols.chat import ChatBody
@@ -56,7 +57,7 @@ _BODIES: dict[str, tuple[type[BaseModel], Json | None]] = {  # Each with an exam
     "/tokenize": (TokenizeBody, _CHAT),
     "/detokenize": (DetokenizeBody, {"tokens": [64, 65]}),
 }
-_STRING, _OPTIONAL_STRING = {"type": "string"}, {"type": ["string", "null"]}
+_OPTIONAL_STRING = {"type": ["string", "null"]}
 
 
 def add_openapi_route(app: FastAPI, admin_bodies: Mapping[str, type[BaseModel]]) -> None:
@@ -83,7 +84,7 @@ def _document(routes: list[Route], bodies: dict[str, tuple[type[BaseModel], Json
         body, example = bodies.get(path, (None, None))
         operation: Json = {"summary": _SUMMARIES[path], "responses": _responses(path, body)}
         operation["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": _STRING}
+            {"name": name, "in": "path", "required": True, "schema": STRING}
             for name in route.param_convertors
         ]
         if body:
@@ -92,6 +93,7 @@ def _document(routes: list[Route], bodies: dict[str, tuple[type[BaseModel], Json
             operation["requestBody"] = {"required": True, "content": {"application/json": content}}
         methods = sorted((route.methods or set()) - {"HEAD"})
         paths[path] = {method.lower(): operation for method in methods}
+    models = {name: with_field_schemas(name, body) for name, body in schemas["$defs"].items()}
     keys = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -100,7 +102,7 @@ def _document(routes: list[Route], bodies: dict[str, tuple[type[BaseModel], Json
         "openapi": "3.1.0",
         "info": {"title": "mmserve", "version": version("mmserve")},
         "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": keys},
+        "components": {"schemas": models, "securitySchemes": keys},
         "security": [{}, *({name: []} for name in keys)],  # Without --api-key, none is needed.
     }
 
@@ -108,18 +110,14 @@ def _document(routes: list[Route], bodies: dict[str, tuple[type[BaseModel], Json
 def _responses(path: str, body: type[BaseModel] | None) -> Json:
     answer: Json = {"application/json": {"schema": {"type": "object"}}}
     if path == "/metrics":
-        answer = {"text/plain": {"schema": _STRING}}
+        answer = {"text/plain": {"schema": STRING}}
     elif body and issubclass(body, GenerationBody) and not path.endswith("tokens"):
         answer["text/event-stream"] = {}
-    fields: Json = {"type": _STRING, "message": _STRING}
+    fields: Json = {"type": STRING, "message": STRING}
     if not path.startswith(anthropic_answer.PATH):
         fields |= {"param": _OPTIONAL_STRING, "code": _OPTIONAL_STRING}
-    error = {"application/json": {"schema": _object({"error": _object(fields)})}}
+    error = {"application/json": {"schema": object_with(error=object_with(**fields))}}
     return {
         "200": {"description": "The answer", "content": answer},
         "default": {"description": "An error", "content": error},
     }
-
-
-def _object(properties: Json) -> Json:
-    return {"type": "object", "properties": properties, "required": list(properties)}

@@ -108,7 +108,7 @@ class SamplingParams:
     structured_outputs: dict[str, Any] | None = None  # json, json_object, regex, choice or grammar
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in _RANGES.items():
+        for name, (kind, low, high) in RANGES.items():
             value, may_be_unset = getattr(self, name), getattr(SamplingParams, name) is None
             if value is not None or not may_be_unset:
                 _check_range(name, value, kind, low, high)
@@ -137,7 +137,7 @@ class SamplingParams:
         return self.top_logprobs or (0 if self.logprobs is True else int(self.logprobs or 0))
 
 
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, math.inf),
     "max_completion_tokens": (int, 0, math.inf),
     "min_tokens": (int, 0, math.inf),

@@ -183,4 +183,6 @@ def test_openapi_lists_every_route_with_an_example_that_works(server):
         validator.validate(valid)
         validator.validate(content["example"])
         assert not validator.is_valid(valid | {"model": 5})
+        if "messages" in valid:
+            assert not validator.is_valid(valid | {"messages": [{"role": "nobody"}]})
         assert status_of(server, path, content["example"] | {"seed": 0}) == 200
