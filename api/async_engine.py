@@ -62,6 +62,12 @@ class Generation:
         self._num_while_blocked = min(self._num_while_blocked, len(self._unread))
         return deltas
 
+    async def let_others_run(self) -> None:
+        """For between the pieces of a large chunk. That wait is not the client's fault."""
+        self._is_reading = True
+        await asyncio.sleep(0)
+        self._is_reading = False
+
     def add(self, event: Event, now: float) -> None:
         if isinstance(event, Failure):
             self.fail(as_api_error(EngineError(event.message)))

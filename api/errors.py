@@ -59,8 +59,8 @@ def under_own_names(own_names: Mapping[str, str]) -> Iterator[None]:
             name = name.rpartition(".")[0]
         if name:
             error.param = own_names[name] + (error.param or "").removeprefix(name)
-            # "the messages have too many images" is prose, and stays.
-            field = rf"(?<!the )\b{re.escape(name)}(?![\w[])"
+        if name not in ("", "messages"):  # In an error's text, "messages" is a plain word.
+            field = rf"\b{re.escape(name)}(?![\w[])"
             error.args = (re.sub(field, lambda _: own_names[name], str(error), count=1),)
         raise
 

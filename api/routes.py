@@ -135,7 +135,7 @@ class Routes:
         request = await steps.chat_request(chat)
         is_stored = body.store and self._store.put_input(response_id(request.id), turn)
         store = self._store if is_stored else None
-        answer = ResponseAnswer(request, self._frontend, body.stream, body.settings(), store)
+        answer = ResponseAnswer(request, self._frontend, body, store)
         return steps.respond([request], answer)
 
     @_prepared(needs_pixels=False)

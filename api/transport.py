@@ -74,20 +74,23 @@ class AnswerResponse(Response):
         await send({"type": "http.response.body", "body": piece, "more_body": has_more})
         if has_more:
             await asyncio.sleep(0)
-            await _write(fragments, send, is_last=True)
+            await _write(fragments, generation, send, is_last=True)
 
     async def _send_stream(self, generation: Generation, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while unread := await generation.read():
-                await _write(chain.from_iterable(starmap(self._answer.stream, unread)), send)
+                events = chain.from_iterable(starmap(self._answer.stream, unread))
+                await _write(events, generation, send)
             last = self._answer.end_stream()
         except ApiError as error:
             last = self._answer.fail_stream(error)
-        await _write(last, send, is_last=True)
+        await _write(last, generation, send, is_last=True)
 
 
-async def _write(text: Iterable[str], send: Send, is_last: bool = False) -> None:
+async def _write(
+    text: Iterable[str], generation: Generation, send: Send, is_last: bool = False
+) -> None:
     fragments = iter(text)
     while True:
         piece, has_more = _take_piece(fragments)
@@ -96,7 +99,7 @@ async def _write(text: Iterable[str], send: Send, is_last: bool = False) -> None
         )
         if not has_more:
             return
-        await asyncio.sleep(0)
+        await generation.let_others_run()
 
 
 def _take_piece(fragments: Iterator[str]) -> tuple[bytes, bool]:

@@ -17,7 +17,7 @@ from ..schemas import (
     TextOrObjects,
 )
 from .chat import ChatBody
-from .translation import Node, Part, Translation, text_part
+from .translation import CHAT_ONLY, Node, Part, Translation, text_part
 
 _OWN_NAMES = {
     "stop": "stop_sequences",
@@ -25,6 +25,8 @@ _OWN_NAMES = {
     "reasoning_effort": "output_config.effort",
 }
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Claude Code's first system block. It changes with each request, so no prefix would be cached.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 # A tool's other keys describe it to the model.
 _TOOL_SETTINGS = frozenset(
     {"type", "cache_control", "eager_input_streaming", "defer_loading", "allowed_callers"}
@@ -32,7 +34,7 @@ _TOOL_SETTINGS = frozenset(
 
 
 class MessagesBody(GenerationBody, PromptFields):
-    unsupported: ClassVar = UNSUPPORTED | {"n": (1,), "container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar = UNSUPPORTED | CHAT_ONLY | {"container": (), "mcp_servers": ([],)}
 
     messages: Messages
     system: TextOrObjects = ""
@@ -43,8 +45,8 @@ class MessagesBody(GenerationBody, PromptFields):
 
     def to_chat(self, ctx: PreprocessContext) -> ChatBody:
         chat = Translation(ctx, _OWN_NAMES)
-        if self.system:
-            chat.add("system", _content(chat, self.system, "system"), "system")
+        if system := _system(chat, self.system):
+            chat.add("system", system, "system")
         for message in chat.nodes(self.messages, "messages"):
             _add_message(chat, message)
         # A last message of the assistant's is the start of the answer.
@@ -79,6 +81,14 @@ class MessagesBody(GenerationBody, PromptFields):
             return {"reasoning_effort": "none"}
         variables = {"enable_thinking": True} | (self.chat_template_kwargs or {})
         return {"reasoning_effort": effort, "chat_template_kwargs": variables}
+
+
+def _system(chat: Translation, system: str | list[Json]) -> str:
+    if isinstance(system, str):
+        return system
+    blocks = chat.nodes(system, "system")
+    texts = (block.require(block.type_among("text"), str) for block in blocks)
+    return "\n".join(text for text in texts if not text.startswith(_BILLING_HEADER))
 
 
 def _add_message(chat: Translation, message: Node) -> None:
@@ -130,9 +140,11 @@ def _content(chat: Translation, content: object, param: str) -> str | list[Part]
 
 
 def _parts(chat: Translation, block: Node) -> Iterator[Part]:
-    kind = block.type_among("text", "image", "document")
+    kind = block.type_among("text", "image", "document", "tool_reference")
     if kind == "text":
         yield text_part(block.require("text", str), block.param)
+    elif kind == "tool_reference":  # Every tool is in the prompt already, so its name is enough.
+        yield text_part(f"{block.require('tool_name', str)}\n", block.param)
     elif kind == "image":
         yield {"type": "image_url", "image_url": _url(block.child("source"))}, block.param
     else:
@@ -148,10 +160,11 @@ def _document(chat: Translation, block: Node) -> Iterator[Part]:
     source = block.child("source")
     kind = source.type_among("base64", "url", "text", "content")
     if kind == "text":
-        yield text_part(source.require("data", str), block.param)
+        yield text_part(f"{source.require('data', str)}\n", block.param)
     elif kind == "content":
         content = _content(chat, source.fields.get("content"), f"{source.param}.content")
         yield from [text_part(content, block.param)] if isinstance(content, str) else content
+        yield text_part("\n", block.param)
     else:
         yield {"type": "file", "file": {"file_data": _url(source)}}, block.param
 

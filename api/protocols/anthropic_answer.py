@@ -1,6 +1,7 @@
 """The answers and errors of Anthropic's messages."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,9 @@ from .blocks import Block, BlockAnswer
 
 PATH = "/v1/messages"
 
+_SIGNATURE = "unsigned"  # Some clients leave a block with an empty one out of the next turn.
+# Claude Code reads this wording, and then asks for fewer tokens.
+_NO_ROOM = "input length and `max_tokens` exceed context limit: {1} + {2} > {0}"
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each kind of block: the type of its deltas, and the field that holds their text.
 _DELTAS = {
@@ -47,7 +51,7 @@ class MessageAnswer(BlockAnswer):
         yield {"type": "message_start", "message": self._message()}
 
     def _block_started(self, block: Block) -> Iterator[Json]:
-        empty = _content_block(block)
+        empty = _content_block(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
     def _block_grew(self, block: Block, text: str) -> Json:
@@ -56,6 +60,9 @@ class MessageAnswer(BlockAnswer):
         return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def _block_ended(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def _message(self) -> Json:
@@ -90,7 +97,7 @@ class MessageAnswer(BlockAnswer):
 
 def _content_block(block: Block) -> Json:
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
@@ -112,7 +119,9 @@ def _finite(digits: str) -> float:
 
 def error_json(error: ApiError) -> Json:
     message = str(error)
-    if error.code == "context_length_exceeded":  # Agents match these words to trim their history.
+    if error.code == "context_length_exceeded" and error.param == "max_tokens":
+        message = _NO_ROOM.format(*re.findall(r"\d+", message))
+    elif error.code == "context_length_exceeded":  # Agents match these words to trim their history.
         message = f"prompt is too long: {message}"
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}

@@ -1,6 +1,5 @@
 """Keeps recent responses in memory, for `previous_response_id` and references to their items."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mmserve.bounded_cache import BoundedCache
@@ -13,6 +12,7 @@ from ..json_text import Json, to_json
 from ..parsing import parsed_size
 
 MAX_RESPONSES = 10_000
+_REFERENCE = "item_reference"
 _FORGOTTEN = "it was deleted, sent with store false, or dropped for newer ones (--max-stored-bytes)"
 
 
@@ -37,9 +37,7 @@ class ResponseStore:
         return self._put(_input_key(response_id), turn)
 
     def put_response(self, response: Json) -> bool:
-        text = to_json(response)
-        size = parsed_size(len(text), text.count(","))
-        turn = Turn(response["output"], _input_key(response["id"]), size, response)
+        turn = Turn(response["output"], _input_key(response["id"]), _size_of(response), response)
         return self._put(response["id"], turn)
 
     def _put(self, key: str, turn: Turn) -> bool:
@@ -72,28 +70,31 @@ class ResponseStore:
 
     def resolve(self, items: list[Json], ctx: PreprocessContext) -> tuple[list[Json], int]:
         """Puts each item in the place of its reference. Also returns the memory that this adds."""
-        sizes: dict[str, int] = {}
+        resolved, size = [], 0
         seen: set[str] = set()
-
-        def resolved() -> Iterator[Json]:
-            for index, item in enumerate(items):
-                ctx.check_cancelled()
-                kind = item.get("type") or ("message" if "role" in item else "item_reference")
-                if kind != "item_reference":
-                    yield item
-                    continue
+        for index, item in enumerate(items):
+            ctx.check_cancelled()
+            if (item.get("type") or ("message" if "role" in item else _REFERENCE)) == _REFERENCE:
                 name, param = item.get("id"), f"input[{index}]"
                 if not isinstance(name, str) or name in seen:
                     raise invalid(param, "needs a role, or an id that no earlier reference has")
                 seen.add(name)
-                turn = self._turns.get(key := _response_id_of(name))
-                found = [one for one in turn.items if one["id"] == name] if turn else []
-                if not (turn and found):
-                    raise invalid(param, f"names no stored item: {_FORGOTTEN}")
-                sizes[key] = turn.size
-                yield found[0]
+                item = self._item(name, param)
+                size += _size_of(item)
+            resolved.append(item)
+        return resolved, size
 
-        return list(resolved()), sum(sizes.values())
+    def _item(self, name: str, param: str) -> Json:
+        turn = self._turns.get(_response_id_of(name))
+        for item in turn.items if turn else ():
+            if item["id"] == name:
+                return item
+        raise invalid(param, f"names no stored item: {_FORGOTTEN}")
+
+
+def _size_of(value: Json) -> int:
+    text = to_json(value)
+    return parsed_size(len(text), text.count(","))
 
 
 def response_id(request_id: str) -> str:

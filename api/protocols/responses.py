@@ -1,6 +1,6 @@
 """The requests of OpenAI's responses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -19,7 +19,7 @@ from ..schemas import (
     TextOrObjects,
 )
 from .chat import ChatBody
-from .translation import Node, Part, Translation, text_part
+from .translation import CHAT_ONLY, Node, Part, Translation, text_part
 
 _OWN_NAMES = {
     "messages": "input",
@@ -36,16 +36,18 @@ _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_
 
 
 class ResponsesBody(GenerationBody, PromptFields):
-    unsupported: ClassVar = UNSUPPORTED | {
-        "n": (1,),
-        "background": (False,),
-        "context_management": ([],),
-        "conversation": (),
-        "moderation": (),
-        "prompt": (),
-        "top_logprobs": (0,),
-        "truncation": ("disabled", "auto"),  # Either way, an input that is too long is refused.
-    }
+    unsupported: ClassVar = (
+        UNSUPPORTED
+        | CHAT_ONLY
+        | {
+            "background": (False,),
+            "context_management": ([],),
+            "conversation": (),
+            "moderation": (),
+            "prompt": (),
+            "truncation": ("disabled", "auto"),  # Either way, an input that is too long is refused.
+        }
+    )
 
     input: TextOrObjects = []
     instructions: str | None = None
@@ -78,7 +80,7 @@ class ResponsesBody(GenerationBody, PromptFields):
         return chat.chat(
             self,
             max_completion_tokens=self.max_output_tokens,
-            tools=[{"type": "function", "function": f} for f in self._functions()],
+            tools=[{"type": "function", "function": f} for f, _ in self._functions()],
             tool_choice=self._tool_choice(),
             response_format=_response_format(self._format()),
             reasoning_effort=self._effort(),
@@ -93,7 +95,7 @@ class ResponsesBody(GenerationBody, PromptFields):
             "instructions": self.instructions,
             "previous_response_id": self.previous_response_id,
             "max_output_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", **function} for function in self._functions()],
+            "tools": [{"type": "function", **function} for function, _ in self._functions()],
             "tool_choice": choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": self._format()},
@@ -103,17 +105,31 @@ class ResponsesBody(GenerationBody, PromptFields):
             "background": False,
         }
 
-    def _functions(self) -> Iterable[Json]:
+    def call_names(self) -> dict[str, Json]:
+        """For each function's name in the prompt, the fields that name it in a call."""
+        return {function["name"]: names for function, names in self._functions()}
+
+    def _functions(self) -> Iterator[tuple[Json, Json]]:
         for index, fields in enumerate(self.tools or ()):
-            Node(fields, f"tools[{index}]").type_among("function")
-            yield {key: value for key, value in fields.items() if key in _FUNCTION_KEYS}
+            tool = Node(fields, f"tools[{index}]")
+            if tool.type_among("function", "namespace") == "function":
+                yield _function(tool), {"name": tool.require("name", str)}
+                continue
+            namespace, about = tool.require("name", str), tool.get("description", str)
+            for number, member_fields in enumerate(tool.require("tools", list)):
+                member = Node(member_fields, f"{tool.param}.tools[{number}]")
+                member.type_among("function")
+                function = _function(member) | {"name": _full_name(member, namespace)}
+                if about and not number:  # A prompt has no place for a group's description.
+                    function["description"] = f"{about}\n{member.get('description', str) or ''}"
+                yield function, {"name": member.fields["name"], "namespace": namespace}
 
     def _tool_choice(self) -> str | Json | None:
         if isinstance(self.tool_choice, str | None):
             return self.tool_choice
         choice = Node(self.tool_choice, "tool_choice")
         kind = choice.type_among("function")
-        return {"type": kind, "function": {"name": choice.require("name", str)}}
+        return {"type": kind, "function": {"name": _full_name(choice)}}
 
     def _format(self) -> Json:
         if self.text.get("format") is None:
@@ -128,6 +144,15 @@ class ResponsesBody(GenerationBody, PromptFields):
         return Node(self.reasoning, "reasoning").get("effort", str)
 
 
+def _function(tool: Node) -> Json:
+    return {key: value for key, value in tool.fields.items() if key in _FUNCTION_KEYS}
+
+
+def _full_name(node: Node, namespace: str | None = None) -> str:
+    name, namespace = node.require("name", str), namespace or node.get("namespace", str)
+    return f"{namespace}.{name}" if namespace else name
+
+
 def _response_format(spec: Json) -> Json | None:
     if spec["type"] == "text":
         return None
@@ -137,7 +162,7 @@ def _response_format(spec: Json) -> Json | None:
 def _add_item(chat: Translation, item: Node) -> None:
     kind, turn = item.type_among(*_ITEM_TYPES, default="message"), chat.assistant
     if kind == "function_call":
-        call_id, name = item.require("call_id", str), item.require("name", str)
+        call_id, name = item.require("call_id", str), _full_name(item)
         chat.add_call(call_id, name, item.require("arguments", str), item.param)
     elif kind == "function_call_output":
         call_id = item.require("call_id", str)

@@ -1,6 +1,7 @@
 """The answers of OpenAI's responses."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from ..errors import ApiError
 from ..json_text import Json
 from .blocks import Block, BlockAnswer
 from .response_store import ResponseStore, item_id, response_id
+from .responses import ResponsesBody
 
 # For each kind of block: the prefix of its id, and the name of its events.
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -23,19 +25,14 @@ _EVENTS = {
 
 class ResponseAnswer(BlockAnswer):
     def __init__(
-        self,
-        request: Request,
-        frontend: Frontend,
-        is_stream: bool,
-        settings: Json,
-        store: ResponseStore | None,
+        self, request: Request, frontend: Frontend, body: ResponsesBody, store: ResponseStore | None
     ) -> None:
-        super().__init__(request, frontend, is_stream)
-        self._settings = settings | {
+        super().__init__(request, frontend, body.stream)
+        self._settings = body.settings() | {
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
         }
-        self._store = store
+        self._call_names, self._store = body.call_names(), store
         self._sequence_numbers = itertools.count()
 
     def whole(self) -> Json:
@@ -82,7 +79,7 @@ class ResponseAnswer(BlockAnswer):
     def _block_ended(self, block: Block) -> Iterator[Json]:
         done = f"{_EVENTS[block.kind]}.done"
         if block.kind == "call":
-            yield self._about(block, done, name=block.name, arguments=block.text)
+            yield self._about(block, done, name=self._names(block)["name"], arguments=block.text)
         else:
             yield self._about(block, done, text=block.text)
             yield self._about(block, "response.content_part.done", part=_part(block))
@@ -127,8 +124,13 @@ class ResponseAnswer(BlockAnswer):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "content":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+        call = {"call_id": block.call_id, **self._names(block), "arguments": block.text}
+        if status == "completed" and not _is_json(block.text):  # The model broke the call off.
+            item["status"] = "incomplete"
         return item | {"type": "function_call", **call}
+
+    def _names(self, call: Block) -> Json:
+        return self._call_names[str(call.name)]
 
     def _item_id(self, block: Block) -> str:
         return item_id(_ID_PREFIXES[block.kind], self._request_id, block.index)
@@ -142,6 +144,14 @@ class ResponseAnswer(BlockAnswer):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": counts.prompt + counts.completion,
         }
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _part(block: Block) -> Json:

@@ -15,6 +15,9 @@ from .chat import ChatBody
 Value = TypeVar("Value")
 Part = tuple[Json, str]  # A chat's content part, and the `param` that it came from.
 
+# Fields that the other protocols have no place to answer, each with its no-op values.
+CHAT_ONLY: dict[str, tuple[Any, ...]] = {"n": (1,), "logprobs": (False,), "top_logprobs": (0,)}
+
 _NOUNS = {str: "a string", bool: "true or false", dict: "an object", list: "a list"}
 
 
@@ -53,11 +56,9 @@ class _AssistantTurn:
     calls: list[Json] = field(default_factory=list)
 
     def to_message(self) -> Json:
-        # A chat client sends an answer back as a string, which some templates render differently.
-        parts = [{"type": "text", "text": text} for text in self.texts]
         return {
             "role": "assistant",
-            "content": parts if len(parts) > 1 else "".join(self.texts),
+            "content": "".join(self.texts),  # A chat client has them as one string too.
             "reasoning_content": "\n".join(self.thoughts) or None,
             "tool_calls": self.calls or None,
         }

@@ -70,6 +70,35 @@ def test_other_tasks_run_while_a_large_answer_is_built(is_chat, stream):
         assert {len(column) for column in choice["logprobs"].values()} == {LENGTH}
 
 
+def test_the_time_to_write_a_large_chunk_is_not_held_against_the_client():
+    request = Request("id", Prompt([1]), SamplingParams(), LENGTH)
+    frontend = SimpleNamespace(model_name="m", engine=SimpleNamespace(stats=EngineStats()))
+    frontend.info = SimpleNamespace(device="", kernels="", dtype="", products="")
+    answer = SimpleNamespace(
+        is_stream=True,
+        stream=lambda index, delta: ["x" * 2**17] * (1 if delta.text else LENGTH),
+        end_stream=lambda: ["done"],
+        fail_stream=lambda error: [str(error)],
+    )
+    last = []
+
+    async def send(message):
+        last[:] = [message.get("body")]
+
+    async def run():
+        generation = Generation([request], Metrics(frontend), 0, 10, abort=lambda _: None)
+        response = AnswerResponse(nullcontext(generation), answer)
+        task = asyncio.create_task(response({}, asyncio.Event().wait, send))
+        for step in range(LENGTH):
+            generation.add(Delta("id", 0, "a" if step else "", []), 0)
+            await asyncio.sleep(0)
+        generation.add(Delta("id", 0, "a", [], "length"), 0)
+        await task
+
+    asyncio.run(run())
+    assert last == [b"done"]
+
+
 def test_a_large_answer_arrives_whole_and_a_small_one_declares_its_length(server):
     fields = {"logprobs": True, "top_logprobs": 20, "ignore_eos": True}
     small, large = (server.ask("hi", n=n, max_tokens=20, **fields) for n in (1, 16))

@@ -50,7 +50,8 @@ def render(protocol, form, text, reason, cuts=None, error=None):
     """Each character is a token. With `cuts` it gives the stream's text."""
     request = Request("id", Prompt([1]), SamplingParams(seed=1), 999, reply_format=form)
     if protocol == "responses":
-        answer = ResponseAnswer(request, FRONTEND, bool(cuts), ResponsesBody().settings(), None)
+        body = ResponsesBody(stream=bool(cuts), tools=[{"type": "function", "name": "f"}])
+        answer = ResponseAnswer(request, FRONTEND, body, None)
     else:
         answer = MessageAnswer(request, FRONTEND, bool(cuts))
     edges = sorted(cut % (len(text) + 1) for cut in cuts or ())
@@ -130,6 +131,8 @@ def test_a_message_streams_the_blocks_of_the_whole_one(form, text, reason, block
     whole = Message.model_validate(render("messages", form, text, reason))
     streamed = accumulated(render("messages", form, text, reason, cuts))
     assert message_blocks(whole) == message_blocks(streamed) == blocks
+    signatures = [b.signature for b in (*whole.content, *streamed.content) if b.type == "thinking"]
+    assert all(signatures)
     assert (streamed.stop_reason, streamed.usage) == (whole.stop_reason, whole.usage)
     assert whole.usage.output_tokens_details.thinking_tokens == reasoning_tokens(text)
 
@@ -141,6 +144,11 @@ def test_a_call_that_is_cut_short_keeps_its_whole_values():
     assert message_blocks(accumulated(render("messages", *script, cuts=[9]))) == [CALL]
     (item,) = render("responses", *script)["output"]
     assert (item["status"], item["arguments"]) == ("incomplete", '{"a": "x", "b": "unfini')
+
+
+def test_a_call_that_the_model_breaks_off_is_incomplete():
+    output = render("responses", XML_CALLS, f"{XML.head('f')}oops {XML_CALL}", "stop")["output"]
+    assert [item["status"] for item in output] == ["incomplete", "completed", "completed"]
 
 
 def test_a_number_past_a_floats_range_stays_json():

@@ -85,6 +85,33 @@ def test_a_last_assistant_message_is_continued(server):
     assert block["text"] == continued["message"]["content"] != fresh["message"]["content"]
 
 
+def test_the_system_prompt_leaves_out_a_header_that_changes_with_each_request():
+    texts = ["x-anthropic-billing-header: cch=1a2b3;", "You are X.", "Be brief."]
+    body = MessagesBody(messages=[HI], system=[TEXT | {"text": text} for text in texts])
+    assert body.to_chat(PreprocessContext()).messages[0]["content"] == "You are X.\nBe brief."
+
+
+def test_a_limit_that_cannot_fit_is_refused_with_the_numbers(server):
+    count = server.http.post(f"{MESSAGES}/count_tokens", json={"messages": [HI]}).json()
+    context = server.openai.models.list().data[0].max_model_len
+    response = server.http.post(MESSAGES, json={"messages": [HI], "max_tokens": 10**6})
+    numbers = f"{count['input_tokens']} + 1000000 > {min(context, 16384)}"
+    message = anthropic_error_of(response, 400)["message"]
+    assert message == f"input length and `max_tokens` exceed context limit: {numbers}"
+
+
+def test_a_namespaces_function_is_called_and_sent_back_by_both_names(server):
+    function = {"type": "function", "name": "read"}
+    tools = [{"type": "namespace", "name": "files", "description": "Mine.", "tools": [function]}]
+    body = {"input": [HI], "tools": tools, "tool_choice": "required", "seed": 0}
+    body |= {"parallel_tool_calls": False, "max_output_tokens": 200}
+    (item,) = server.http.post(RESPONSES, json=body).json()["output"]
+    assert (item["namespace"], item["name"], item["status"]) == ("files", "read", "completed")
+    chat = ResponsesBody(tools=tools).to_chat([], [HI, item], PreprocessContext())
+    assert chat.tools[0]["function"] == {"name": "files.read", "description": "Mine.\n"}
+    assert chat.messages[1]["tool_calls"][0]["function"]["name"] == "files.read"
+
+
 def test_a_stop_sequence_is_named(server, force):
     message = server.anthropic.messages.create(
         model=server.model,
@@ -102,6 +129,7 @@ def test_a_stop_sequence_is_named(server, force):
         ({"input": []}, "input", "at least one item"),
         ({"input": 5}, "input", "a string or a list"),
         ({"input": "hi " * 40_000}, "input", "maximum context length"),
+        ({"input": [HI] * 20_000}, "input", "has 20000 messages"),
         ({"input": [HI, {"role": "tool", "content": "a"}]}, "input[1].role", "must be user"),
         ({"input": [{"type": "web_search_call"}]}, "input[0]", "web_search_call"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "a string"),
@@ -160,7 +188,8 @@ def test_a_bad_request_for_a_response_is_named_in_its_own_terms(server, fields, 
         ({"stop_sequences": ["a"] * 65}, "stop_sequences takes at most 64"),
         ({"output_config": {"format": {"type": "json_schema", "schema": FLOAT}}}, "output_config"),
         ({"thinking": {"type": "deep"}}, "thinking has the type"),
-        ({"max_tokens": 10**6}, "prompt is too long"),
+        ({"system": "hi " * 40_000}, "prompt is too long"),
+        ({"top_logprobs": 2}, "top_logprobs is not supported"),
     ],
 )
 def test_a_bad_request_for_a_message_is_named_in_its_own_terms(server, fields, start):
@@ -235,3 +264,10 @@ def test_the_store_drops_what_was_used_longest_ago_and_never_gives_half_a_histor
         with pytest.raises(ApiError, match="is not stored"):
             store.history(name)
     assert not ResponseStore(0).put_input("a", Turn([], None, 1))
+
+
+def test_a_reference_costs_only_its_item():
+    store, item = ResponseStore(10**6), {"id": "msg_a_0", "content": "short"}
+    store.put_response({"id": "resp_a", "output": [item], "instructions": "long" * 10_000})
+    items, size = store.resolve([{"id": "msg_a_0"}, HI], PreprocessContext())
+    assert items == [item, HI] and 0 < size < 1000

@@ -206,7 +206,7 @@ def test_files_give_the_same_text(server, image_host):
 
 def test_a_text_document_reaches_the_model_with_its_title(server):
     def parts(kind):
-        return [{"type": kind, "text": text} for text in ("Rivers\n", "The Nile is long.")]
+        return [{"type": kind, "text": text} for text in ("Rivers\n", "The Nile is long.\n")]
 
     source = {"type": "text", "media_type": "text/plain", "data": "The Nile is long."}
     document = {"type": "document", "title": "Rivers", "source": source}
