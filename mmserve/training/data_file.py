@@ -29,7 +29,6 @@ _PROMPT_FIELDS = {
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",
-    "continue_token_ids",
     "reasoning_effort",
 }
 _BOOLEAN_FIELDS = {f.name for f in fields(SamplingParams) if f.type is bool} - {"logprobs"}
