@@ -201,6 +201,14 @@ class Prompt:
     positions: NDArray[np.int32] | None = None  # M-RoPE's [3, tokens]; None means 0, 1, 2, ...
     thinking: Thinking | None = None  # Set for a continued message; else the last tokens tell.
 
+    def continued(self, token_ids: Sequence[int]) -> "Prompt":
+        """The tokens get the positions that decoding them would, and are never placeholders."""
+        positions = self.positions
+        if positions is not None:
+            following = positions.max() + 1 + np.arange(len(token_ids), dtype=np.int32)
+            positions = np.hstack([positions, np.tile(following, (3, 1))])
+        return Prompt([*self.token_ids, *token_ids], self.images, positions)
+
 
 @dataclass(frozen=True)
 class Grammar:

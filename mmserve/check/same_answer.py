@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from mmserve.check.report import Mismatch, Report, Skip
 from mmserve.check.scale import SCALES
 from mmserve.check.workload import Subject, varied_requests
 from mmserve.config import PAGE_SIZE
-from mmserve.request import Request, Token
+from mmserve.request import Delta, PromptLogprobs, Request, Token
 
 Answers = dict[str, list[Token]]
 
@@ -36,6 +37,7 @@ def check_same_answer(report: Report, subject: Subject) -> None:
     for is_eager, mode in ((True, "plain loop"), (False, fast)):
         for name, changes in (_DRAFTERS | {"small chunks, tight pool": tight}).items():
             report.check(f"engine: {name}, {mode}", runs.crowd, is_eager, changes)
+    report.check("engine: scoring", runs.scoring)
 
 
 class _Runs:
@@ -96,28 +98,66 @@ class _Runs:
             raise Mismatch("no draft was accepted, so speculation went untested")
         return f"{verdict}; {accepted} drafts accepted"
 
+    def scoring(self) -> str:
+        self._need_expected()
+        if self._subject.options.attention == "flashinfer":
+            raise Skip("FlashInfer does not promise the bits")
+        requests = [_to_score(each, self._expected[each.id]) for each in self._requests]
+        scores = {
+            delta.request_id: delta.prompt_logprobs
+            for delta in self._deltas(requests, enforce_eager=self._subject.options.enforce_eager)
+        }
+        for name, tokens in self._expected.items():
+            _require_same(name, _scored_tokens(name, scores.get(name), tokens), tokens)
+        return "the answers score as they were generated, to the bit"
+
     def _need_expected(self) -> None:
         if not self._expected:
             raise Skip("there are no answers to match")
 
     def _run(self, requests: list[Request], **changes: Any) -> Answers:
+        answers = defaultdict[str, list[Token]](list)
+        for delta in self._deltas(requests, **changes):
+            answers[delta.request_id] += delta.tokens
+        for each in requests:
+            if len(answers[each.id]) != each.max_tokens:
+                raise Mismatch(f"the {each.id} request got {len(answers[each.id])} tokens")
+        return answers
+
+    def _deltas(self, requests: list[Request], **changes: Any) -> Iterator[Delta]:
         """A request arrives every other step, so prefills and decodes share the steps."""
         count = len(requests)
         sizes = {"max_model_len": self.longest, "max_total_tokens": count * self.longest}
         settings: dict[str, Any] = sizes | {"max_num_seqs": count} | changes
         engine = self._subject.engine(overlap=not settings["enforce_eager"], **settings)
-        waiting, answers = list(requests), defaultdict[str, list[Token]](list)
+        waiting = list(requests)
         while waiting or not engine.is_idle:
             self._report.need_time()
             if waiting:
                 engine.add(waiting.pop(0))
             for _ in range(2):
-                for delta in () if engine.is_idle else engine.step():
-                    answers[delta.request_id] += delta.tokens
-        for each in requests:
-            if len(answers[each.id]) != each.max_tokens:
-                raise Mismatch(f"the {each.id} request got {len(answers[each.id])} tokens")
-        return answers
+                yield from () if engine.is_idle else engine.step()
+
+
+def _to_score(request: Request, answer: list[Token]) -> Request:
+    prompt = request.prompt.continued([token.id for token in answer])
+    params = replace(request.params, prompt_logprobs=request.params.top_logprobs)
+    return replace(request, prompt=prompt, params=params, max_tokens=0)
+
+
+def _scored_tokens(name: str, scores: PromptLogprobs | None, answer: list[Token]) -> list[Token]:
+    if scores is None:
+        raise Mismatch(f"the {name} request was not scored")
+    return [
+        replace(
+            token,
+            logprob=float(scores.logprobs[row]),
+            top_logprobs=tuple(
+                zip(scores.top_ids[row].tolist(), scores.top_logprobs[row].tolist(), strict=True)
+            ),
+        )
+        for row, token in enumerate(answer, -len(answer))
+    ]
 
 
 def _require_same(name: str, tokens: list[Token], expected: list[Token]) -> None:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.inputs import reasoning
 from mmserve.inputs.context import PreprocessContext
@@ -162,14 +160,9 @@ class PromptBuilder:
                 raise RequestError(f"{param}[{index}] {problem}", param)
 
     def _continue(self, prompt: Prompt, token_ids: list[int]) -> Prompt:
-        """The tokens get the positions that decoding them would, and are never placeholders."""
-        positions = prompt.positions
-        if positions is not None:
-            following = positions.max() + 1 + np.arange(len(token_ids), dtype=np.int32)
-            positions = np.hstack([positions, np.tile(following, (3, 1))])
         text = self._tokenizer.pretrained.decode(token_ids)
         thinking = reasoning.thinking_continued(self.thinking(prompt), text)
-        return Prompt([*prompt.token_ids, *token_ids], prompt.images, positions, thinking)
+        return replace(prompt.continued(token_ids), thinking=thinking)
 
     def _insert_media(
         self,

@@ -195,7 +195,7 @@ def test_a_last_bit_that_follows_the_batch_fails_the_engine(small, damage, tmp_p
     damage("add_rms_norm", last_bit_follows_the_batch)
     report = check_engine(small, tmp_path, enforce_eager=True)
     statuses = [check.status for check in report.checks]
-    assert statuses == ["passed"] * 2 + ["failed"] * 4 + ["skipped"] * 4
+    assert statuses == ["passed"] * 2 + ["failed"] * 4 + ["skipped"] * 4 + ["failed"]
     assert "differs at token" in report.checks[2].detail
 
 
@@ -215,6 +215,7 @@ def test_other_families_pass(checkpoint, family, tmp_path):
     report = check_engine(load_model_config(str(checkpoint(family))), tmp_path, enforce_eager=True)
     images = "skipped" if family == "llama" else "passed"
     assert [check.status for check in report.checks[:6]] == ["passed", images, *["passed"] * 4]
+    assert (report.checks[-1].name, report.checks[-1].status) == ("engine: scoring", "passed")
 
 
 def test_a_crash_in_a_timing_fails_only_if_it_is_ours():

@@ -158,10 +158,10 @@ def test_a_wrong_gate_or_partial_rotation_is_caught(hybrid, damage):
 @pytest.mark.parametrize(
     ("fault", "cases"),
     [
-        (stored_state_is_rounded, CROWDS),
+        (stored_state_is_rounded, [*CROWDS, "scoring"]),
         (the_wrong_draft_is_replayed, ["n-gram drafts", "a head's trees"]),
         (snapshots_are_a_token_early, CROWDS),
-        (experts_are_summed_as_they_arrive, CROWDS),
+        (experts_are_summed_as_they_arrive, [*CROWDS, "scoring"]),
     ],
 )
 def test_a_planted_fault_fails_the_engine(hybrid, plant, fault, cases):
