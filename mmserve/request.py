@@ -267,7 +267,7 @@ class PromptLogprobs:
     """A row for each token of a prompt but the first, which has no logprob."""
 
     logprobs: NDArray[np.float32]  # [tokens - 1]
-    ranks: NDArray[np.int32]  # [tokens - 1]: one more than the number of likelier tokens
+    ranks: NDArray[np.int32]  # [tokens - 1]: 1 is the likeliest, and ties go to the lowest id
     top_ids: NDArray[np.int32]  # [tokens - 1, alternatives], likeliest first
     top_logprobs: NDArray[np.float32]  # like `top_ids`
 

@@ -1,5 +1,6 @@
 """Reads `--config`: a YAML mapping from flags' names to their values, as in vLLM and SGLang."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,19 @@ def _load(path: str) -> dict[str, Any]:
 
     try:
         # Given bytes, PyYAML reads the byte-order mark itself.
-        data = Path(path).expanduser().read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()
         typed, as_written = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+        as_text(typed)  # JSON cannot have every key that YAML can, such as a date.
     except OSError as error:
         raise FlagError(f"cannot read the file: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if isinstance(error, yaml.composer.ComposerError | yaml.constructor.ConstructorError):
+            problem = "there must be one document, and quotes round a value that starts with * or !"
+            raise FlagError(f"not valid YAML{line}: {problem}") from None
         raise FlagError(f"not valid YAML{line}: {error.problem}") from None
+    except TypeError as error:
+        raise FlagError(f"a key needs quotes: {error}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise FlagError(f"not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
     if typed is None:
@@ -51,7 +58,8 @@ def _add(flags: list[Given], key: str, value: Any, vocabulary: Vocabulary) -> No
     if name in ("--config", *PRINTING_FLAGS):
         raise FlagError(f"{key} belongs on the command line")
     if value in (None, []):
-        if name == "--api-key":  # It is probably an unset secret, so it must not mean "no key".
+        # It is probably an unset secret, so it must not mean "no key" or "no TLS".
+        if name == "--api-key" or name.startswith("--ssl-"):
             raise FlagError(f"{key} is empty")
     elif keys:
         set_key(flags, name, keys, as_text(value), vocabulary)

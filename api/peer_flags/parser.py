@@ -16,7 +16,7 @@ from mmserve.config import ConfigError, EngineOptions
 
 from .checks import Mismatch, ServedModel
 from .config_file import read_config_file
-from .rules import Flag, FlagError, Note, OwnValue, Setting
+from .rules import Flag, FlagError, Note, OwnValue, Setting, read_object
 from .words import HELP_FLAG, PRINTING_FLAGS, Given, Vocabulary, split
 
 logger = logging.getLogger("mmserve")
@@ -121,6 +121,11 @@ def _apply_config_file(typed: list[Given], vocabulary: Vocabulary) -> _Source:
     overridden = {vocabulary.positive(flag.name) for flag in typed}
     try:
         saved = read_config_file(paths[0], vocabulary) if paths else []
+        for flag in typed:
+            for base in saved:
+                if flag.is_partial and base.name == flag.name:
+                    objects = (read_object(flag.name, each.values[0]) for each in (base, flag))
+                    flag.values = [json.dumps(_merged(*objects))]
         kept = [flag for flag in saved if vocabulary.positive(flag.name) not in overridden]
         return _apply(kept, vocabulary)
     except FlagError as error:
@@ -131,10 +136,12 @@ def _take_back_model(flags: list[Given], vocabulary: Vocabulary) -> list[str]:
     """In `--served-model-name NAME MODEL`, the flag's last value is the model."""
     if any(flag.name in ("--model", "--model-path") for flag in flags):
         return []
-    for flag in reversed(flags):
-        if len(flag.values) > 1 and flag.name in vocabulary.own and flag.name in vocabulary.peers:
-            return [flag.values.pop()]
-    return []
+    both = vocabulary.own.keys() & vocabulary.peers.keys()
+    lists = [flag for flag in flags if len(flag.values) > 1 and flag.name in both]
+    # A guess could take a second API key for the model's name, which is logged and sent to the hub.
+    if len(lists) > 1 or any(flag.name == "--api-key" and flag.values[2:] for flag in lists):
+        raise FlagError(f"{lists[-1].name} has several values, so put MODEL before the flags")
+    return [flag.values.pop() for flag in lists]
 
 
 def _apply(flags: list[Given], vocabulary: Vocabulary) -> _Source:

@@ -21,6 +21,7 @@ PRINTING_FLAGS = ("-h", "--help", HELP_FLAG, "--version")  # Each prints somethi
 class Given:
     name: str
     values: list[str]
+    is_partial: bool = False  # It sets only some keys of a JSON object.
 
 
 class Vocabulary:
@@ -82,6 +83,10 @@ def split(words: Sequence[str], vocabulary: Vocabulary) -> tuple[list[Given], li
     """Returns the flags, and the words that belong to none."""
 
     def is_flag(word: str) -> bool:
+        if " " in word and word.startswith("--"):  # It is a text, unless it starts with a flag.
+            with suppress(FlagError):
+                return bool(vocabulary.full_name(re.split("[=.]", word)[0]))
+            return False
         return bool(re.match(r"--?[A-Za-z][^\s=]*(=|$)|--$", word)) or word[:2] in vocabulary.own
 
     rest, flags, positionals = deque(words), list[Given](), list[str]()
@@ -117,7 +122,7 @@ def set_key(
     if not vocabulary.takes_keys(name):
         raise FlagError(f"argument {name}: takes no JSON object, so it has no key {keys[0]!r}")
     if not (given := next((flag for flag in reversed(flags) if flag.name == name), None)):
-        flags.append(given := Given(name, ["{}"]))
+        flags.append(given := Given(name, ["{}"], is_partial=True))
     whole = inner = read_object(name, given.values[0])
     for key in keys[:-1]:
         if not isinstance(inner := inner.setdefault(key, {}), dict):

@@ -31,8 +31,11 @@ def score(lm_head: Linear, sampler: Sampler, hidden: Tensor, scored: ScoredRows)
         logits = lm_head.logits(hidden.index_select(0, rows))
         columns, logprobs = sampler.logprobs(logits, token_ids, scored.top)
         is_finite = logits.amax(1).isfinite()
+        own = logits.gather(1, token_ids[:, None])
+        wins_tie = torch.arange(logits.shape[1], device=logits.device) < token_ids[:, None]
+        wins_tie &= logits == own  # As in sampling, a tie goes to the lowest id.
         # Comparing in place needs no second block. A sum of ones is exact in any order.
-        num_likelier = logits.gt_(logits.gather(1, token_ids[:, None])).sum(1)
+        num_likelier = logits.gt_(own).masked_fill_(wins_tie, 1).sum(1)
         ranks = (num_likelier.int() + 1).where(is_finite, NO_RANK)
         return ScorerOutput(columns[:, 1:].int(), logprobs, ranks)
 

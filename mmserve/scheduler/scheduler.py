@@ -285,10 +285,12 @@ class Scheduler:
         keys = [self._next_key(sequence, len(hit.pages))]
         if self.states and self.states.forks(hit.num_computed, len(hit.pages)):
             keys.append(sequence.page_key(len(hit.pages) - 1))
-        producers = [state.producers.get(key) for key in keys if key]
+        # A prompt that is being scored starts from its first token, so it may be far from the key.
+        found = (state.producers.get(key) for key in keys if key)
+        producers = [p for p in found if p and p.group.next_row_to_score is None]
         if sequence.group.next_row_to_score is not None:
             producers = [*sequence.group.unfinished]  # Only another choice can score for it.
-        if producer := next((p for p in producers if p and p.req_index >= 0), None):
+        if producer := next((p for p in producers if p.req_index >= 0), None):
             # Another sequence is computing that, so it will soon be a cache hit. This one waits,
             # and the producer runs with its priority.
             self.waiting.remove(sequence)

@@ -429,6 +429,23 @@ def test_the_command_line_wins_over_the_file(tmp_path):
     assert changes(f"{line} --config={file} --lora-modules a=/other") == expected
 
 
+def test_a_dotted_key_replaces_only_that_key_of_the_files_object(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text("limit-mm-per-prompt: {image: 4, video: 0}")
+    line = f"M --config {file} --limit-mm-per-prompt"
+    assert changes(f"{line}.image 2") == {"max_images": 2, "max_videos": 0}
+    assert changes(f"""{line} '{{"image": 2}}'""") == {"max_images": 2}
+
+
+def test_a_second_api_key_is_not_taken_for_the_model(refusal):
+    for line in "--served-model-name a M --api-key K SECRET", "--api-key K SECRET M":
+        assert "put MODEL before" in (error := refusal(line)) and "SECRET" not in error
+
+
+def test_a_text_may_start_like_a_flag():
+    args = parse("M -i in -o out --prompt '--describe=this picture'", "run-batch")
+    assert args.prompt == "--describe=this picture"
+
+
 def test_a_bad_config_file_is_named(tmp_path, refusal):
     file = tmp_path / "serve.yaml"
     assert f"in {file}: cannot read the file" in refusal(f"M --config {file}")
@@ -439,6 +456,10 @@ def test_a_bad_config_file_is_named(tmp_path, refusal):
         b"max-modle-len: 8": "Did you mean --max-model-len?",
         b"enforce-eager: maybe": "must be true or false",
         b"api-key:": "api-key is empty",
+        b"ssl-certfile:": "ssl-certfile is empty",
+        b"api-key: *SECRET": "quotes round a value",
+        b"api-key: !SECRET": "quotes round a value",
+        b"mm-processor-kwargs: {2020-01-01: 1}": "a key needs quotes",
         b"draft: no": "needs a value",
         b"seed: 42": "--seed 42 is not supported",
         b"config: other.yaml": "belongs on the command line",

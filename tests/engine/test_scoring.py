@@ -2,12 +2,13 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mmserve.request import NAN_LOGITS, RequestError, SamplingParams
-from mmserve.runner.scorer import BLOCK_ROWS
+from mmserve.runner.scorer import BLOCK_ROWS, ScoredRows, score
 from support.adapters import write_adapter
 from support.crowd import each_alone, in_a_crowd, random_requests
 from support.harness import Harness
@@ -164,3 +165,23 @@ def test_the_rows_of_a_step_that_ran_out_of_memory_are_scored_again(qwen, monkey
     monkeypatch.setattr(harness.model.kernels, "logits", second_fails)
     first, second = harness.run(survivor, victim)
     assert (first, second.reason, second.prompt_logprobs) == (expected, "abort", None)
+
+
+def test_tied_tokens_are_ranked_by_id():
+    logits = torch.tensor([[0.0, 2, 1, 2, 2]]).repeat(5, 1)
+    sampler = SimpleNamespace(logprobs=lambda _, ids, top: (ids[:, None], ids[:, None]))
+    scored_rows = ScoredRows(torch.arange(5), torch.arange(5), 0)
+    ranks = score(SimpleNamespace(logits=torch.clone), sampler, logits, scored_rows).ranks
+    assert ranks.tolist() == [5, 1, 4, 2, 3]
+
+
+def test_a_cached_prompt_does_not_wait_for_the_same_one_to_be_scored(qwen):
+    harness, prefix = Harness(qwen, max_num_batched_tokens=32), [5 + i % 90 for i in range(320)]
+    harness.answer(harness.request([*prefix, 1], max_tokens=1, seed=0))
+    prompt = prefix + [9] * 20
+    scoring = harness.request(prompt, **ONLY_SCORE)
+    plain = harness.request(prompt, max_tokens=1, seed=0)
+    harness.engine.add(replace(scoring, id="scored", client_id="a"))
+    harness.engine.step()
+    harness.engine.add(replace(plain, id="plain", client_id="b"))
+    assert [delta.request_id for delta in harness.engine.step()] == ["plain"]
