@@ -165,7 +165,7 @@ def test_logprobs_under_a_grammar_are_the_models_own(server):
 def test_grammars_that_wait_to_compile_hold_up_no_plain_request(server):
     assert server.ask("hi", structured_outputs={"choice": ["warm"]}).status_code == 200
     children = psutil.Process(server.process.pid).children()
-    (compiler,) = (child for child in children if child.pid != server.engine_pid)
+    (compiler,) = (child for child in children if "compiler_process" in " ".join(child.cmdline()))
     bodies = [QUESTION | {"structured_outputs": {"choice": [f"cold {n}"]}} for n in range(20)]
     with contextlib.ExitStack() as stack:
         stack.callback(compiler.resume)
