@@ -44,6 +44,7 @@ _HTTP_FLAGS = (
     "enable_admin_routes",
     "max_loaded_adapters",
     "max_open_requests",
+    "max_stored_bytes",
     "max_unread_chunks",
     "client_timeout",
     "drain_timeout",

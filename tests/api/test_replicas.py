@@ -118,6 +118,16 @@ def test_a_grammar_reaches_the_replica(server):
     assert response.json()["choices"][0]["message"]["content"] in ("yes", "no")
 
 
+def test_a_replica_scores_with_the_bits_that_one_generated(server):
+    fields = {"max_tokens": 9, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
+    (made,) = server.ask("hi", **fields).json()["choices"]
+    ids = made["token_ids"]
+    scored = server.ask("hi", max_tokens=0, prompt_logprobs=0, continue_token_ids=ids).json()
+    entries = zip(ids, scored["prompt_logprobs"][-9:], strict=True)
+    expected = [token["logprob"] for token in made["logprobs"]["content"]]
+    assert [entry[str(i)]["logprob"] for i, entry in entries] == expected
+
+
 def test_a_shared_image_or_prefix_finds_its_cache_until_the_flush(server):
     # By chance alone, all twelve would find theirs once in 4,096 runs.
     images = [image_part(224, 224, (number, 0, 0)) for number in range(6)]
