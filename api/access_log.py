@@ -23,9 +23,9 @@ def log_request(record: RequestRecord, model_name: str) -> None:
     if generation := record.generation:
         fields |= {
             "model": generation.adapter or model_name,
-            "prompt_tokens": generation.prompt_tokens,
-            "cached_tokens": generation.cached_tokens,
-            "completion_tokens": generation.completion_tokens,
+            "prompt_tokens": generation.counts.prompt,
+            "cached_tokens": generation.counts.cached,
+            "completion_tokens": generation.counts.completion,
             "finish_reason": ",".join(sorted(generation.finish_reasons)) or None,
             **generation.seconds,
             "first_token": record.time_to_first_token,

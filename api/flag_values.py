@@ -36,6 +36,7 @@ def string_list(text: str) -> tuple[str, ...]:
     """A JSON list, or strings with commas between."""
     if not text.lstrip().startswith("["):
         return tuple(filter(None, map(str.strip, text.split(","))))
-    if not all(isinstance(item, str) for item in json_value(text)):
+    items = tuple(json_value(text))
+    if not all(isinstance(item, str) for item in items):
         raise ArgumentTypeError(f"expected a list of strings, not {text!r}")
-    return tuple(json_value(text))
+    return items

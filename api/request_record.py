@@ -8,6 +8,8 @@ from starlette.types import Scope
 
 from mmserve.request import Delta, Request
 
+from .token_counts import TokenCounts
+
 PHASES = ("queue", "encode", "prefill", "decode")
 
 
@@ -19,21 +21,18 @@ class GenerationRecord:
         self.adapter = requests[0].adapter
         self.n, self.temperature, self.top_p = params.n, params.temperature, params.top_p
         self.max_tokens = max(request.max_tokens for request in requests)
-        self.prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
-        self.cached_tokens = self.completion_tokens = 0
+        self.counts = TokenCounts(requests)
         self.first_token_time: float | None = None
         self.finish_reasons: set[str] = set()
         self.seconds: dict[str, float] = {}  # for each phase, the longest of any finished choice
         self.error_status: int | None = None  # A stream has sent its 200 by then.
 
     def add(self, delta: Delta, now: float) -> None:
-        self.completion_tokens += len(delta.tokens)
+        self.counts.add(delta)
         if self.first_token_time is None and delta.tokens:
             self.first_token_time = now
         if delta.usage and delta.finish_reason:
             self.finish_reasons.add(delta.finish_reason)
-            if delta.index == 0:  # A prompt counts once, however many choices share it.
-                self.cached_tokens += delta.usage.cached_tokens
             for phase in PHASES:
                 seconds = getattr(delta.usage, f"{phase}_seconds")
                 self.seconds[phase] = max(seconds, self.seconds.get(phase, 0.0))

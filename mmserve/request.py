@@ -271,6 +271,23 @@ class PromptLogprobs:
     top_ids: NDArray[np.int32]  # [tokens - 1, alternatives], likeliest first
     top_logprobs: NDArray[np.float32]  # like `top_ids`
 
+    def tokens(self, prompt_ids: Sequence[int], num_top: int | None = None) -> Iterator[Token]:
+        """The prompt's tokens from the second on, each with up to `num_top` alternatives."""
+        for row, token_id in enumerate(prompt_ids[1:]):
+            top_ids, top_logprobs = self.top_ids[row, :num_top], self.top_logprobs[row, :num_top]
+            top = zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)
+            yield Token(token_id, float(self.logprobs[row]), tuple(top))
+
+    def ranked(
+        self, prompt_ids: Sequence[int], num_top: int | None = None
+    ) -> Iterator[dict[int, tuple[float, int]]]:
+        """For each of `tokens`: the logprob and rank of itself and its alternatives, by id."""
+        for row, token in enumerate(self.tokens(prompt_ids, num_top)):
+            entry = {token.id: (float(self.logprobs[row]), int(self.ranks[row]))}
+            for rank, (top_id, logprob) in enumerate(token.top_logprobs, 1):
+                entry.setdefault(top_id, (logprob, rank))
+            yield entry
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PromptLogprobs) and all(
             map(np.array_equal, vars(self).values(), vars(other).values())

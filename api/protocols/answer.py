@@ -1,4 +1,4 @@
-"""What each protocol's answer offers the transport, and the token counts that they all report.
+"""What each protocol's answer offers the transport.
 
 Answers are plain dicts and not pydantic models, because this runs for each token. A list that can
 be long is a generator, so that it can be serialised in pieces.
@@ -7,7 +7,6 @@ be long is a generator, so that it can be serialised in pieces.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from mmserve.engine.frontend import Frontend
@@ -15,27 +14,7 @@ from mmserve.request import Delta, Request
 
 from ..errors import ApiError
 from ..json_text import Json
-
-
-@dataclass(slots=True)
-class TokenCounts:
-    """Summed over an HTTP request's choices."""
-
-    prompt: int
-    completion: int = 0
-    cached: int = 0
-    steps: int = 0
-    accepted_drafts: int = 0
-    rejected_drafts: int = 0
-
-    def add(self, delta: Delta) -> None:
-        self.completion += len(delta.tokens)
-        if delta.usage:
-            self.steps += delta.usage.steps
-            self.accepted_drafts += delta.usage.accepted_draft_tokens
-            self.rejected_drafts += delta.usage.rejected_draft_tokens
-            if delta.index == 0:  # A prompt counts once, however many choices share it.
-                self.cached += delta.usage.cached_tokens
+from ..token_counts import TokenCounts
 
 
 class Answer(ABC):
@@ -49,7 +28,7 @@ class Answer(ABC):
         self.is_stream = is_stream
         self._model = requests[0].adapter or frontend.model_name
         self._created = int(time.time())
-        self._counts = TokenCounts(sum(len(request.prompt.token_ids) for request in requests))
+        self._counts = TokenCounts(requests)
         # It is read at the first delta, since a reload may pass a request that is queued.
         self._fingerprint = cache(frontend.admin.bind_fingerprint(requests[0].adapter))
 

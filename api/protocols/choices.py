@@ -161,22 +161,13 @@ class ChoicesAnswer(Answer):
         return fields
 
     def _ranked(self, prompt: int, num_alternatives: int) -> Iterator[Json | None]:
-        ranks = self._prompt_logprobs[prompt].ranks
+        scores, prompt_ids = self._prompt_logprobs[prompt], self._prompt_ids[prompt]
         yield None
-        for token, rank in zip(self._scored_tokens(prompt, num_alternatives), ranks, strict=True):
-            top = ((*entry, place) for place, entry in enumerate(token.top_logprobs, 1))
+        for entry in scores.ranked(prompt_ids, num_alternatives):
             yield {
-                str(i): {"logprob": logprob, "rank": place, "decoded_token": self._spell(i)}
-                for i, logprob, place in ((token.id, token.logprob, int(rank)), *top)
+                str(i): {"logprob": logprob, "rank": rank, "decoded_token": self._spell(i)}
+                for i, (logprob, rank) in entry.items()
             }
-
-    def _scored_tokens(self, prompt: int, num_alternatives: int) -> Iterator[Token]:
-        """A prompt's tokens from the second on."""
-        scores = self._prompt_logprobs[prompt]
-        for row, token_id in enumerate(self._prompt_ids[prompt][1:]):
-            top_ids = scores.top_ids[row, :num_alternatives].tolist()
-            top = zip(top_ids, scores.top_logprobs[row].tolist(), strict=False)
-            yield Token(token_id, float(scores.logprobs[row]), tuple(top))
 
     def _spell(self, token_id: int) -> str:
         return token_text(self._token_bytes(token_id))

@@ -3,6 +3,7 @@
 import codecs
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
@@ -85,9 +86,9 @@ class CompletionAnswer(ChoicesAnswer):
 
         def shown() -> Iterator[Token]:
             if echoed is not None:
-                first = self._prompt_ids[echoed][0]
-                yield Token(first, data=self._token_bytes(first))
-                for token in self._scored_tokens(echoed, self._num_alternatives):
+                ids = self._prompt_ids[echoed]
+                scored = self._prompt_logprobs[echoed].tokens(ids, self._num_alternatives)
+                for token in chain([Token(ids[0])], scored):
                     yield token.with_data(self._token_bytes(token.id))
             yield from tokens
 

@@ -107,8 +107,9 @@ class _Runs:
             delta.request_id: delta.prompt_logprobs
             for delta in self._deltas(requests, enforce_eager=self._subject.options.enforce_eager)
         }
-        for name, tokens in self._expected.items():
-            _require_same(name, _scored_tokens(name, scores.get(name), tokens), tokens)
+        for each in requests:
+            answer = self._expected[each.id]
+            _require_same(each.id, _scored_tokens(each, scores.get(each.id), answer), answer)
         return "the answers score as they were generated, to the bit"
 
     def _need_expected(self) -> None:
@@ -145,19 +146,13 @@ def _to_score(request: Request, answer: list[Token]) -> Request:
     return replace(request, prompt=prompt, params=params, max_tokens=0)
 
 
-def _scored_tokens(name: str, scores: PromptLogprobs | None, answer: list[Token]) -> list[Token]:
+def _scored_tokens(
+    request: Request, scores: PromptLogprobs | None, answer: list[Token]
+) -> list[Token]:
     if scores is None:
-        raise Mismatch(f"the {name} request was not scored")
-    return [
-        replace(
-            token,
-            logprob=float(scores.logprobs[row]),
-            top_logprobs=tuple(
-                zip(scores.top_ids[row].tolist(), scores.top_logprobs[row].tolist(), strict=True)
-            ),
-        )
-        for row, token in enumerate(answer, -len(answer))
-    ]
+        raise Mismatch(f"the {request.id} request was not scored")
+    scored = list(scores.tokens(request.prompt.token_ids))[-len(answer) :]
+    return [token.with_data(made.data) for token, made in zip(scored, answer, strict=True)]
 
 
 def _require_same(name: str, tokens: list[Token], expected: list[Token]) -> None:

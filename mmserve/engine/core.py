@@ -23,7 +23,7 @@ from mmserve.engine.sizing import start_runner
 from mmserve.finish import StopCriteria
 from mmserve.grammar.compiler import grammar_vocabulary
 from mmserve.grammar.loader import MatcherLoader
-from mmserve.kernels.transfer import AsyncHostCopy
+from mmserve.kernels.transfer import AsyncHostCopy, AsyncTimer
 from mmserve.request import NAN_LOGITS, OUT_OF_MEMORY, PAUSED, Delta, EngineStats, Request, Usage
 from mmserve.runner.loading import Model
 from mmserve.runner.runner import DrafterFactory, ForwardOutput
@@ -292,11 +292,8 @@ class Engine:
 
     def _sample(self, step: _Step, forward_output: ForwardOutput) -> None:
         """Launch the sampling of the finished prefills, and then of the decodes."""
-        if timer := forward_output.encoder_timer:
-            for sequence, work in step.batch.encoder_work:
-                if not sequence.has_output:  # Encoding again after a preemption is no prefill.
-                    share = work / step.batch.encoder.work_done
-                    sequence.timeline.encodings.append((timer.seconds, share))
+        if forward_output.encoder_timer:
+            _share_encoder_time(step.batch, forward_output.encoder_timer)
         if forward_output.scores:
             self._scores_in_flight = step.batch.chunks, AsyncHostCopy(*forward_output.scores)
         for pending, sequences, max_new_tokens in (
@@ -404,6 +401,12 @@ class Engine:
         self.scheduler.preempt_all()
         self.runner.image_embeddings.clear()
         return deltas
+
+
+def _share_encoder_time(batch: ScheduledBatch, timer: AsyncTimer) -> None:
+    for sequence, work in batch.encoder_work:
+        if not sequence.has_output:  # Encoding again after a preemption is no prefill.
+            sequence.timeline.encodings.append((timer.seconds, work / batch.encoder.work_done))
 
 
 def _receive_scores(chunks: list[PrefillChunk], host_copy: AsyncHostCopy) -> None:

@@ -249,13 +249,8 @@ def _extend(completion: Completion, piece: ReplyPiece) -> None:
 def _entries(
     token_ids: list[int], scores: PromptLogprobs, decode: Callable[[int], str]
 ) -> Iterator[dict[int, Logprob]]:
-    for row, token_id in enumerate(token_ids[1:]):
-        own = Logprob(float(scores.logprobs[row]), int(scores.ranks[row]), decode(token_id))
-        entry = {token_id: own}
-        top = zip(scores.top_ids[row].tolist(), scores.top_logprobs[row].tolist(), strict=True)
-        for rank, (top_id, logprob) in enumerate(top, 1):
-            entry.setdefault(top_id, Logprob(logprob, rank, decode(top_id)))
-        yield entry
+    for entry in scores.ranked(token_ids):
+        yield {i: Logprob(logprob, rank, decode(i)) for i, (logprob, rank) in entry.items()}
 
 
 def _is_list(value: object) -> bool:

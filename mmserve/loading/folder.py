@@ -98,10 +98,13 @@ def download(
 ) -> Path:
     from huggingface_hub import snapshot_download
 
-    place: dict[str, Any] = {"cache_dir": download_dir} if download_dir else {}
     try:
         # Falls back on the cache when the hub is out of reach.
-        return Path(snapshot_download(model, allow_patterns=files, revision=revision, **place))
+        return Path(
+            snapshot_download(
+                model, allow_patterns=files, revision=revision, cache_dir=download_dir
+            )
+        )
     except Exception as error:  # the hub's errors share no base class
         raise ConfigError(
             f"the model {model} is not a folder, and cannot be fetched from the hub: "

@@ -210,7 +210,7 @@ def test_downloads_only_what_is_needed(checkpoint, tmp_path, monkeypatch, stale_
         (repository / name).touch()
     folder.mkdir()
 
-    def snapshot_download(model, allow_patterns, revision):
+    def snapshot_download(model, allow_patterns, revision, cache_dir):
         for pattern in allow_patterns:
             for file in repository.glob(pattern):
                 shutil.copy(file, folder)
