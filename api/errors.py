@@ -7,6 +7,8 @@ from typing import Any
 
 from mmserve.request import Cancelled, EngineError, RequestError
 
+CLIENT_CLOSED = 499  # nginx's status for a client that hung up
+
 # A library's message may quote a client's value whole.
 MAX_MESSAGE_LENGTH = 2000
 

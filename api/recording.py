@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .errors import CLIENT_CLOSED
+from .protocols import anthropic_answer
 from .request_record import RequestRecord
 
 ID_HEADER, ANTHROPIC_ID_HEADER = "x-request-id", "request-id"
@@ -15,7 +17,6 @@ ID_HEADER, ANTHROPIC_ID_HEADER = "x-request-id", "request-id"
 _VALID_ID = re.compile("[ -~]{1,200}")
 _MAX_PATH_LENGTH = 128
 _POLLED_PATHS = ("/health", "/metrics")
-_CLIENT_CLOSED = 499  # nginx's code
 
 
 class RecordingMiddleware:
@@ -30,7 +31,7 @@ class RecordingMiddleware:
         record.id = given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex
         record.id_was_replaced = given not in ("", record.id)
         id_headers = [(ID_HEADER.encode(), record.id.encode())]
-        if record.path.startswith("/v1/messages"):
+        if record.path.startswith(anthropic_answer.PATH):
             id_headers.append((ANTHROPIC_ID_HEADER.encode(), record.id.encode()))
         is_complete = has_disconnected = False
 
@@ -55,7 +56,7 @@ class RecordingMiddleware:
             await self._app(scope, receive_watching, send_with_id)
         finally:
             record.seconds = time.monotonic() - record.arrival
-            record.status = record.status or (_CLIENT_CLOSED if has_disconnected else 500)
+            record.status = record.status or (CLIENT_CLOSED if has_disconnected else 500)
             failure = record.generation.error_status if record.generation else None
             if has_disconnected:
                 record.error = "disconnect"

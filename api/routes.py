@@ -16,7 +16,7 @@ from mmserve.request import Cancelled, EngineError, RequestError
 
 from .admin_routes import AdminRoutes
 from .async_engine import AsyncEngine
-from .errors import ApiError, as_api_error, drop_frames, under_own_names
+from .errors import CLIENT_CLOSED, ApiError, as_api_error, drop_frames, under_own_names
 from .metrics import Metrics
 from .model_list import ModelList
 from .openapi import add_openapi_route
@@ -230,7 +230,7 @@ async def _error_response(http: HttpRequest, error: Exception) -> Response:
         # The traceback holds the body, in a cycle that only a full garbage collection would free.
         drop_frames(error)
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=499)  # nginx's code. Nobody will read it.
+        return Response(status_code=CLIENT_CLOSED)  # Nobody will read it.
     path = http.scope["path"]
     if isinstance(error, HTTPException):
         problem = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.media_parts import invalid
-from mmserve.request import RequestError, excerpt
+from mmserve.request import excerpt
 
 from ..json_text import Json
 from ..schemas import GenerationBody, PromptFields
@@ -44,7 +44,7 @@ class Node:
     def type_among(self, *types: str, default: str | None = None) -> str:
         if (kind := self.fields.get("type") or default) not in types:
             problem = f"has the type {excerpt(kind)}; only {', '.join(types)} can be used here"
-            raise RequestError(f"{self.param} {problem}", self.param)
+            raise invalid(self.param, problem)
         return str(kind)
 
 
