@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from mmserve.config import MIB
+from mmserve.cores import usable_cores
 from mmserve.engine.heap import trim_heap
 from mmserve.inputs.budget import Budget, Reservation, SizeClass
 from mmserve.inputs.context import PreprocessContext
@@ -40,7 +40,7 @@ class PreprocessPool:
         # download, a grammar or the engine.
         self.waiting = Budget(SizeClass(256 * KIB), SizeClass(math.inf, capacity=128 * MIB))
         # Resized images, from before they are decoded until their prefill is done.
-        capacity = 16 * MIB * (os.cpu_count() or 1)
+        capacity = 16 * MIB * usable_cores()
         sizes = 4 * MIB, 16 * MIB, math.inf
         self.pixels = Budget(
             SizeClass(MIB), *(SizeClass(size, capacity=capacity) for size in sizes)

@@ -89,8 +89,12 @@ class HttpServer(uvicorn.Server):
         await super().startup(sockets)
         self._status_task = asyncio.create_task(log_status(self._frontend.engine))
         engine, info = self._frontend.engine, self._frontend.info
+        kernels = f"{info.kernels} kernels"
+        if info.instruction_set:
+            threads = f"{info.threads} thread{'s' * (info.threads > 1)}"
+            kernels += f" ({info.instruction_set} build, {threads})"
         logger.info(
-            f"Engine pid {engine.pid}: {info.device}, {info.kernels} kernels, {info.dtype}, "
+            f"Engine pid {engine.pid}: {info.device}, {kernels}, {info.dtype}, "
             f"{info.products} matmuls, context of {info.max_model_len} tokens, "
             f"KV pool of {info.max_total_tokens} tokens"
         )

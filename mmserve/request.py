@@ -385,6 +385,8 @@ class EngineInfo:
     max_model_len: int
     max_total_tokens: int
     device_name: str = ""  # the GPU's model, or the CPU's architecture
+    threads: int = 1  # of each rank
+    instruction_set: str = ""  # the build of the CPU kernels, if they are in use
 
     @property
     def capacity(self) -> int:

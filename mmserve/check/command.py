@@ -11,6 +11,7 @@ from mmserve.check.machine import machine_facts
 from mmserve.check.report import Report, release_memory
 from mmserve.check.results_file import ResultsFile
 from mmserve.config import ConfigError, EngineOptions
+from mmserve.engine.threads import limit_threads
 from mmserve.runner.loading import kernels_for
 
 
@@ -34,6 +35,7 @@ def run_check(options: EngineOptions, json_file: Path | None, chosen: str | None
     """An empty `options.model` means random weights. `chosen` is the value of --sections."""
     names = _section_names(chosen)
     report = Report(ResultsFile(json_file) if json_file else None, names)
+    limit_threads()
     kernels = kernels_for(options)
     with tempfile.TemporaryDirectory(prefix="mmserve-check-") as folder:
         context = Context(options, kernels, Path(folder))

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -20,6 +21,7 @@ from mmserve.engine.command_queue import CommandQueue
 from mmserve.engine.core import Engine
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.messages import Abort, Heartbeat, Submit, Update
+from mmserve.engine.threads import limit_threads
 from mmserve.engine.watchdog import Watchdog, exit_with_error
 from mmserve.engine.weight_reloader import WeightReloader
 from mmserve.engine.worker_group import start_workers
@@ -50,6 +52,7 @@ def main() -> None:
     watchdog = Watchdog(lambda: send(Heartbeat(options.rank_timeout)))
     try:
         if options.tensor_parallel_size == 1:
+            limit_threads()
             broadcast, model = None, load_model(config, options)
             engine = Engine(model, options, *inbox.get(), on_encode=send_stats)
             watchdog.start()
@@ -65,7 +68,8 @@ def main() -> None:
     commands = CommandQueue(engine, WeightReloader(model, options), broadcast)
     freeze_gc()
     send(Heartbeat(options.rank_timeout))
-    send(engine.info)
+    build = getattr(model.kernels, "instruction_set", "")
+    send(replace(engine.info, threads=torch.get_num_threads(), instruction_set=build))
     while True:
         if engine.is_idle or not inbox.empty():
             send(_handle_messages(engine, commands, inbox))

@@ -19,6 +19,7 @@ from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.distributed.ranks import Ranks
 from mmserve.distributed.torchrun import torchrun_place
 from mmserve.engine import wire
+from mmserve.engine.threads import limit_threads
 from mmserve.engine.watchdog import BEAT_SECONDS, STEP_TIMEOUT, exit_with_error, log_line
 from mmserve.kernels import resolve_device
 from mmserve.runner.loading import Model
@@ -36,8 +37,8 @@ class WorkerGroup:
         if rendezvous or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.size):
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        if rendezvous and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // ranks.size))
+        # torchrun sets OMP_NUM_THREADS wherever it starts several ranks on one machine.
+        limit_threads(ranks.size if rendezvous else 1)
         self._local_rank = ranks.rank if rendezvous else int(os.environ["LOCAL_RANK"])
         distributed.init_process_group(
             "gloo",

@@ -1,7 +1,6 @@
 """Runs the jobs that decode videos and PDFs within one budget, and caches their results."""
 
 import math
-import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from mmserve.bounded_cache import BoundedCache
 from mmserve.config import MIB
+from mmserve.cores import usable_cores
 from mmserve.inputs.budget import Budget, SizeClass
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.pending_media import salted
@@ -30,7 +30,7 @@ class FileJobs:
             _CACHE_BYTES, _CACHE_ENTRIES, lambda prepared: sum(one.num_bytes for one in prepared)
         )
         # At least two, so that a file that hangs its decoder does not hold up the next.
-        jobs = min(8, max(2, (os.cpu_count() or 1) // 2))
+        jobs = min(8, max(2, usable_cores() // 2))
         self._budget = Budget(SizeClass(4 * MIB, jobs), SizeClass(math.inf, jobs))
         # The memory for their resized pixels is held while they wait for a decoder. It is not the
         # images' budget, so that slow files cannot hold up photos.

@@ -1,7 +1,6 @@
 """Reads an image's header, and later decodes it within a memory budget that requests share."""
 
 import math
-import os
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from PIL import Image
 
 from mmserve.config import MIB, EngineOptions, VisionConfig
+from mmserve.cores import usable_cores
 from mmserve.inputs.budget import Budget, SizeClass
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import MediaPart
@@ -47,7 +47,7 @@ class ImageLoader:
         self._preprocessor, self._cache, self._max_pixels = preprocessor, cache, max_pixels
         self._max_memory = MAX_BYTES_PER_PIXEL * max(max_pixels, EngineOptions.max_image_pixels)
         # Each job takes a core from the engine.
-        jobs = min(8, max(1, (os.cpu_count() or 1) // 2))
+        jobs = min(8, max(1, usable_cores() // 2))
         self.budget = Budget(  # A job's size is its peak memory in bytes.
             SizeClass(48 * MIB, jobs),
             SizeClass(160 * MIB, jobs),

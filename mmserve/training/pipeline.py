@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from mmserve.config import ConfigError, EngineOptions, ModelConfig, TrainingOptions
 from mmserve.engine.core import Engine
+from mmserve.engine.threads import limit_threads
 from mmserve.inputs import PromptBuilder
 from mmserve.loading.folder import read_json
 from mmserve.models.model_config import model_config_for
@@ -31,6 +32,7 @@ _MAX_TEST_REQUESTS = 120
 
 
 def train_head(options: EngineOptions, training: TrainingOptions, data: Path, out: Path) -> None:
+    limit_threads()
     examples, held_out = _split(read_examples(data), training.held_out)
     target = model_config_for(options)
     # Hidden states are kept for every slot of the KV pool, so the pool holds only one full batch.

@@ -1,11 +1,14 @@
 """What an operator watches: the model list, the metrics, load and hang-ups."""
 
 import contextlib
+import os
 import select
 import time
 
 import pytest
 
+from mmserve.cores import usable_cores
+from mmserve.kernels.native import choose_instruction_set
 from support.checkpoints import CONTEXT
 from support.server import image_part, stream_events, wait_for
 
@@ -24,6 +27,12 @@ def test_health_and_models(server, checkpoint):
 
 def test_connections_outlast_the_minute_that_clients_reuse_them_for(server):
     assert int(server.wait_for_log(r"idle connection is kept for (\d+) s")[1]) > 60
+
+
+def test_the_log_names_the_kernel_build_and_the_threads(server):
+    build, threads = server.wait_for_log(r"cpu kernels \((\w+) build, (\d+) threads?\)").groups()
+    assert build == choose_instruction_set()
+    assert 1 <= int(threads) <= int(os.environ.get("OMP_NUM_THREADS") or usable_cores())
 
 
 def test_a_regex_puts_no_warning_in_the_log(server):
