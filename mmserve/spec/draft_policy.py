@@ -1,13 +1,12 @@
 """Selects the size of each step's draft trees. No size changes a token, so timings may decide."""
 
 import math
-from collections import deque
 from functools import cache
 from itertools import accumulate
-from statistics import median, median_low
 from typing import Protocol
 
 from mmserve.config import EngineOptions
+from mmserve.spec.step_costs import StepCosts
 from mmserve.spec.tree import NO_DRAFT, DraftTreeConfig
 
 
@@ -19,12 +18,15 @@ def tree_config_for(tokens: int) -> DraftTreeConfig:
 # The trees that the adaptive policy selects from. A level is an index into this list.
 DRAFT_LEVELS = [tree_config_for(tokens) for tokens in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)]
 
-# How many levels up and down are probed. Kernels work on blocks of tokens, so the next level may be
-# slower while the one after it is faster.
-_NEIGHBOURS = 2
-_PROBE_SHARE = 0.002  # the share of the time that probing one other level may waste
-_PROBE_EVERY = 4  # the fewest steps between two probes of a level
-_MIN_SAMPLES, _MAX_SAMPLES = 3, 7  # the measurements behind a level's cost
+# How many levels up and down are tried. Kernels work on blocks of tokens, so the next level may be
+# slower while one after it is faster.
+_NEIGHBOURS = 3
+_PROBE_SHARE = 0.001  # the share of the time that probing one other level may waste
+_MAX_PROBE_GAP, _STEPS_PER_GAP = 9, 40  # The gap between probes grows by one after so many steps.
+# Standard deviations of a level's cost: in its favour for a probe, and against it for a move.
+_OPTIMISM, _CAUTION = 0.8, 0.35
+_MIN_GAIN = 0.01  # in speed, for a move
+_MIN_DRAFTS = 2  # the recent drafts that a level's acceptance must rest on, for a move
 _DECAY = 0.993  # of the acceptance counts, per step
 _PRIOR_WEIGHT = 1
 
@@ -102,79 +104,59 @@ def _max_level_for(max_tokens: int) -> int:
 
 
 class DraftSizeTuner:
-    """Hill-climbs: uses one level, and now and then probes another for one step.
+    """Uses one level, now and then probes another for a step, and moves to one clearly faster.
 
-    The worse a level looks, the more rarely it is probed. Costs are ratios of consecutive steps'
-    times, so a growing context or a busy machine does not skew them. Tokens per step are estimated
-    from the rank and depth of each accepted node, so one tree also measures all smaller ones.
+    The worse a level looks, the more rarely it is probed. Tokens per step are estimated from the
+    rank and depth of each accepted node, so one tree also measures all smaller ones.
     """
 
     def __init__(self, level: int, max_level: int) -> None:
         self._level, self._max_level = level, max_level
-        self._step = 0
+        self._step = self._last_probed = 0
         self._last_measured = [0] * len(DRAFT_LEVELS)  # the step in which each level last ran
-        self._seconds = deque[float](maxlen=3)  # several steps at this level, as one may stall
-        # The time of a step at each level, relative to one at the initial level.
-        self._costs = [deque[float](maxlen=_MAX_SAMPLES) for _ in DRAFT_LEVELS]
-        self._costs[level] += [1.0] * _MIN_SAMPLES
+        self._costs = StepCosts([tree.num_tokens for tree in DRAFT_LEVELS[: max_level + 1]], level)
         # For each level, the drafts that were at least that large, and the accepted tokens that
         # the level below would have missed.
         self._offered, self._accepted = [0.0] * len(DRAFT_LEVELS), [0.0] * len(DRAFT_LEVELS)
-        self._probe, self._awaits_probe = level, False
+        self._probe = level
 
     def next_level(self) -> int:
         # A step with a prefill is not measured, so a probe is handed out only once. Otherwise a
         # run of such steps would all pay for it.
         level, self._probe = self._probe, self._level
-        self._awaits_probe |= level != self._level
+        if level != self._level:
+            self._last_probed = self._step + 1
         return level
 
     def observe(self, level: int, seconds: float, paths: list[list[int]]) -> None:
         self._step += 1
         self._last_measured[level] = self._step
         self._count_acceptance(level, paths)
-        if level == self._level:
-            self._seconds.append(seconds)
-        elif self._seconds:
-            self._costs[level].append(seconds / median_low(self._seconds) * self._cost(self._level))
+        self._costs.observe(level, seconds)
 
         tokens_per_step = self._tokens_per_step()
-        known = [
-            other for other in self._nearby_levels() if len(self._costs[other]) >= _MIN_SAMPLES
-        ]
-        best = max(known, key=lambda other: tokens_per_step[other] / self._cost(other))
-        if best != self._level:
-            self._level = best
-            self._seconds.clear()
-        due = (
-            other
-            for other in self._nearby_levels()
-            if other != best and self._is_due(other, tokens_per_step)
+        log_costs, spreads = self._costs.relative_to(self._level)
+        gains, overdue = {self._level: 1 + _MIN_GAIN}, {self._level: 0.0}
+        for other in self._other_levels():
+            tokens = tokens_per_step[other] / tokens_per_step[self._level]
+            if self._offered[other] >= _MIN_DRAFTS:
+                gains[other] = tokens / math.exp(log_costs[other] + _CAUTION * spreads[other])
+            waste = math.exp(log_costs[other] - _OPTIMISM * spreads[other]) - tokens
+            overdue[other] = (self._step - self._last_measured[other]) * _PROBE_SHARE - waste
+        best = max(gains, key=gains.__getitem__)
+        # A gap also lets the last probe's result arrive, which is a step late with overlap.
+        gap = min(_MAX_PROBE_GAP, 1 + self._step // _STEPS_PER_GAP)
+        may_probe = best == self._level and self._step - self._last_probed >= gap
+        self._level, self._probe = (
+            best,
+            max(overdue, key=overdue.__getitem__) if may_probe else best,
         )
-        self._probe = min(due, key=self._last_measured.__getitem__, default=best)
-        # A probe needs a fresh step to be compared with. With overlap, results are a step late.
-        if level != best or not self._seconds or self._awaits_probe:
-            self._probe, self._awaits_probe = best, False
 
-    def _nearby_levels(self) -> list[int]:
+    def _other_levels(self) -> list[int]:
         """These always include no draft, since on a GPU neighbours differ by less than noise."""
         lowest = max(1, self._level - _NEIGHBOURS)
         highest = min(self._level + _NEIGHBOURS, self._max_level)
-        return [0, *range(lowest, highest + 1)]
-
-    def _cost(self, level: int) -> float:
-        return median(self._costs[level])
-
-    def _is_due(self, level: int, tokens_per_step: list[float]) -> bool:
-        # One fast measurement is enough to bring the next probe forward.
-        costs = self._costs[level] or [0.0]
-        cost = min(median(costs), costs[-1]) / self._cost(self._level)
-        if len(costs) < _MIN_SAMPLES:
-            # These few samples may be stalls, so cap the cost at what the extra tokens explain.
-            size_ratio = DRAFT_LEVELS[level].num_tokens / DRAFT_LEVELS[self._level].num_tokens
-            cost = min(cost, max(1, size_ratio))
-        waste = cost - tokens_per_step[level] / tokens_per_step[self._level]
-        return self._step - self._last_measured[level] >= max(_PROBE_EVERY, waste / _PROBE_SHARE)
+        return [level for level in (0, *range(lowest, highest + 1)) if level != self._level]
 
     def _count_acceptance(self, level: int, paths: list[list[int]]) -> None:
         # The counts of unused levels decay too, or one bad period would rule them out for ever.

@@ -1,8 +1,11 @@
 """The draft policy on simulated machines: made-up costs and acceptance, with noise and no clock."""
 
 import functools
+import itertools
 import math
 import random
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import pytest
@@ -163,6 +166,75 @@ def test_it_follows_a_change_both_ways(machine, batch_size, change):
         for now in (machine, worse):
             simulation.run(now, [batch_size], 800)
             assert simulation.run(now, [batch_size], 500) > 0.94
+
+
+@dataclass(frozen=True)
+class ProfiledMachine(Machine):
+    cost: Callable[[int, int], float] | None = None  # of a tree's depth and tokens
+
+    def seconds(self, tree_config, batch_size):
+        return self.cost(tree_config.depth, tree_config.num_tokens)
+
+
+def memory_bound(depth, tokens):
+    return 1 + 0.08 * depth + 0.03 * (tokens - 1) + 0.25 * ((tokens >= 7) + (tokens >= 13))
+
+
+def compute_bound(depth, tokens):
+    return 0.6 + 0.05 * depth + 0.4 * tokens
+
+
+def nearly_flat(depth, tokens):
+    return 1 + 0.04 * depth + 0.002 * tokens
+
+
+# This acceptance gives 2.7 tokens a step with 8 tokens, as the bundled head does.
+SHARED_CPU = ProfiledMachine(0, 8, 512, acceptance=0.63, cost=memory_bound)
+SHARED_GPU = ProfiledMachine(0, 16, 1024, acceptance=0.63, overlap=True, cost=nearly_flat)
+
+
+class NoisySimulation(Simulation):
+    """On a shared machine, with jitter of 10 to 30%, long stalls, and a speed that wanders."""
+
+    def __init__(self, machine, seed):
+        super().__init__(machine, seed)
+        self._jitter = (0.1, 0.2, 0.3)[seed % 3]
+
+    def _noise(self):
+        self.drift = self.drift**0.995 * self.random.lognormvariate(0, 0.02)
+        stall = self.random.uniform(3, 10) if self.random.random() < 0.02 else 1
+        return self.drift * stall * self.random.lognormvariate(0, self._jitter)
+
+
+@pytest.mark.parametrize(
+    ("machine", "batch_size", "steps", "share"),
+    [
+        (replace(SHARED_CPU, acceptance=0.3), 1, 50, 0.89),
+        (replace(SHARED_CPU, acceptance=USELESS), 1, 50, 0.9),
+        (replace(SHARED_CPU, cost=compute_bound), 32, 200, 0.96),
+        (SHARED_GPU, 8, 200, 0.88),
+        (replace(SHARED_GPU, acceptance=USELESS), 1, 50, 0.91),
+    ],
+)
+def test_a_short_noisy_run_comes_near_the_best_tree(machine, batch_size, steps, share):
+    runs = (NoisySimulation(machine, seed).run(machine, [batch_size], steps) for seed in range(15))
+    assert statistics.mean(runs) > share
+
+
+@pytest.mark.parametrize(
+    "machine", [SHARED_CPU, SHARED_GPU, replace(SHARED_GPU, acceptance=USELESS)]
+)
+def test_noise_seldom_changes_the_usual_tree(machine):
+    changes = 0
+    for seed in range(3):
+        simulation, usual = NoisySimulation(machine, seed), []
+        simulation.run(machine, [1], 200)
+        for _ in range(50):
+            simulation.run(machine, [1], 20)
+            simulation.policy.select(1)  # This takes any probe that is due.
+            usual.append(simulation.policy.select(1))
+        changes += sum(one != other for one, other in itertools.pairwise(usual))
+    assert changes <= 15
 
 
 def test_steps_that_are_not_measured_do_not_repeat_a_probe():

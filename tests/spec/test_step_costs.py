@@ -1,0 +1,31 @@
+"""The estimates of what each tree size costs, from made-up times."""
+
+import math
+
+import pytest
+
+from mmserve.spec.step_costs import StepCosts
+
+
+def ratio_after(slowdowns):
+    """The second size costs 1.2 times the first, and runs in every fourth step."""
+    costs = StepCosts([4, 8], first=0)
+    for step, slowdown in enumerate(slowdowns):
+        size = int(step % 4 == 3)
+        costs.observe(size, 0.01 * (1.2 if size else 1) * slowdown)
+    return math.exp(costs.relative_to(0)[0][1])
+
+
+@pytest.mark.parametrize(
+    "slowdowns",
+    [
+        [100] + [1] * 59,
+        [1] * 59 + [10],
+        [1] * 43 + [3] * 17,
+        [3] * 43 + [1] * 17,
+        [1.01**step for step in range(60)],
+    ],
+    ids=["slow start", "stalled probe", "slower from a probe on", "faster from one on", "drift"],
+)
+def test_the_machines_speed_does_not_skew_a_ratio(slowdowns):
+    assert ratio_after(slowdowns) == pytest.approx(1.2, rel=0.05)
