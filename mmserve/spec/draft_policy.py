@@ -27,6 +27,7 @@ _MAX_PROBE_GAP, _STEPS_PER_GAP = 9, 40  # The gap between probes grows by one af
 _OPTIMISM, _CAUTION = 0.8, 0.35
 _MIN_GAIN = 0.01  # in speed, for a move
 _MIN_DRAFTS = 2  # the recent drafts that a level's acceptance must rest on, for a move
+_FIRST_DRAFTS = 5  # before any move, since a good drafter may miss a few times in a row
 _DECAY = 0.993  # of the acceptance counts, per step
 _PRIOR_WEIGHT = 1
 
@@ -139,7 +140,7 @@ class DraftSizeTuner:
         gains, overdue = {self._level: 1 + _MIN_GAIN}, {self._level: 0.0}
         for other in self._other_levels():
             tokens = tokens_per_step[other] / tokens_per_step[self._level]
-            if self._offered[other] >= _MIN_DRAFTS:
+            if self._offered[other] >= _MIN_DRAFTS and self._offered[0] >= _FIRST_DRAFTS:
                 gains[other] = tokens / math.exp(log_costs[other] + _CAUTION * spreads[other])
             waste = math.exp(log_costs[other] - _OPTIMISM * spreads[other]) - tokens
             overdue[other] = (self._step - self._last_measured[other]) * _PROBE_SHARE - waste

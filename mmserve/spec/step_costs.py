@@ -12,6 +12,7 @@ _BUMP = 0.025  # and how far one size may stray alone, since kernels work on blo
 _DRIFT, _CURVE_DRIFT = 0.02, 0.003  # per step: of all sizes together, and of their differences
 _FIRST_JITTER, _MIN_JITTER, _JITTER_RATE = 0.2, 0.01, 0.05
 _OUTLIER = 2  # in standard deviations
+_DOUBT = 0.25  # the share of a slow step's squared excess that counts as noise
 _JUMP = 0.3  # how far an outlier is taken as a sign that the whole machine's speed has changed
 
 
@@ -43,10 +44,11 @@ class StepCosts:
         change = _JITTER_RATE * self._jitter / variance * (min(surprise, _OUTLIER**2) - 0.9)
         self._jitter = max(_MIN_JITTER**2, self._jitter * (1 + change))
 
-        is_stall = error > 0 and surprise > _OUTLIER**2
+        # Even at a size whose cost is not yet known, twice the expected time may be a stall.
+        is_stall = error > min(_OUTLIER * math.sqrt(variance), math.log(2))
         if is_stall:
-            variance *= surprise / _OUTLIER**2
-        elif surprise > (1.5 * _OUTLIER) ** 2:  # No accident makes a step fast.
+            variance += _DOUBT * error**2
+        elif error < 0 and surprise > (1.5 * _OUTLIER) ** 2:  # No accident makes a step fast.
             covariance += _JUMP * error**2
             variance += _JUMP * error**2
         row = covariance[size] / math.sqrt(variance)

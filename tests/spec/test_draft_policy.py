@@ -237,6 +237,15 @@ def test_noise_seldom_changes_the_usual_tree(machine):
     assert changes <= 15
 
 
+def test_a_few_misses_at_the_start_do_not_stop_the_drafts():
+    policy, trees = AdaptiveDraftPolicy(cheap_tokens=8, max_tokens=512), []
+    for _ in range(4):
+        trees.append(tree_config := policy.select(1))
+        policy.observe(tree_config, SHARED_CPU.seconds(tree_config, 1), [[0]])
+    policy.select(1)  # This takes any probe that is due.
+    assert policy.select(1) == trees[0]
+
+
 def test_steps_that_are_not_measured_do_not_repeat_a_probe():
     policy = AdaptiveDraftPolicy(cheap_tokens=4, max_tokens=512)
     while (tree_config := policy.select(32)) == NO_DRAFT:

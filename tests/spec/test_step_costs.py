@@ -29,3 +29,11 @@ def ratio_after(slowdowns):
 )
 def test_the_machines_speed_does_not_skew_a_ratio(slowdowns):
     assert ratio_after(slowdowns) == pytest.approx(1.2, rel=0.05)
+
+
+def test_a_stall_in_a_sizes_first_step_is_doubted():
+    costs = StepCosts([1, 8], first=1)
+    for size, seconds in [(1, 1.0), (1, 1.0), (0, 3.0), (1, 1.0)]:
+        costs.observe(size, seconds)
+    (log_ratio, _), (spread, _) = costs.relative_to(1)
+    assert log_ratio - spread < 0
