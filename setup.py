@@ -11,10 +11,12 @@ from setuptools.errors import CompileError, LinkError
 SOURCES = Path("mmserve/kernels/csrc")
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = INSTRUCTION_SETS["avx2"] + [
-        f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni")
-    ]
+    AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+    AVX512 = AVX2 + [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
+    INSTRUCTION_SETS["avx2"] = AVX2
+    INSTRUCTION_SETS["avx2_vnni"] = [*AVX2, "-mavxvnni"]
+    INSTRUCTION_SETS["avx512_novnni"] = AVX512
+    INSTRUCTION_SETS["avx512"] = [*AVX512, "-mavx512vnni"]
 elif platform.machine() == "aarch64":
     INSTRUCTION_SETS["neon"] = ["-march=armv8.2-a+dotprod"]
 # Contraction would let the compiler fuse an expression in one place and not in another.
@@ -67,6 +69,7 @@ setup(
             depends=[str(header) for header in sorted(SOURCES.glob("*.h"))],
             extra_compile_args=FLAGS + flags,
             language="c++",
+            optional=name == "avx2_vnni",  # it needs GCC 11 or Clang 12
         )
         for name, flags in INSTRUCTION_SETS.items()
     ],

@@ -17,9 +17,9 @@ ROWS = [
     ["loading"],
     ["kernels", "distributed", "finish"],
     ["config", "request", "bounded_cache", "fork_server"],
-    ["adapter", "reply_format"],
+    ["adapter", "reply_format", "cores"],
 ]
-WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter", "reply_format"}
+WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter", "reply_format", "cores"}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}
 
 

@@ -50,6 +50,9 @@ def check_row_kernels(
     if config.decoder.output_gate:
         report.check("sigmoid_mul: attention", _sigmoid_mul, kernels, shapes["output"][1], False)
     report.check("linear_silu_mul", _linear_silu_mul, kernels, *shapes["gate_up"])
+    if vision:
+        up = vision.intermediate_size, vision.hidden_size
+        report.check("linear_activate", _linear_activate, kernels, *up)
     report.check("add_linear", _add_linear, kernels, *shapes.get("tower down", shapes["output"]))
     if isinstance(kernels, SumsInParts):
         report.check("add_parts of partial_sums", _sums_in_parts, kernels, *shapes["down"])
@@ -114,6 +117,16 @@ def _linear_silu_mul(kernels: Kernels, out_features: int, in_features: int) -> s
     closeness = require_close(kernels.linear_silu_mul(head, matrix), expected)
     sameness = require_independent_rows(partial(kernels.linear_silu_mul, matrix=matrix), x)
     return f"{closeness}; {sameness}"
+
+
+def _linear_activate(kernels: Kernels, out_features: int, in_features: int) -> str:
+    matrix = kernels.pack(random_weight(kernels, out_features, in_features))
+    x = _inputs(kernels, in_features)
+    head = x[:REFERENCE_ROWS]
+    for name, expected in reference.ACTIVATIONS.items():
+        operation = partial(kernels.linear_activate, matrix=matrix, activation=name)
+        closeness = require_close(operation(head), expected(float64(kernels.linear(head, matrix))))
+    return f"{closeness}; {require_independent_rows(operation, x)}"
 
 
 def _add_linear(kernels: Kernels, out_features: int, in_features: int) -> str:

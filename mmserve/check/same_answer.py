@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from mmserve.check.native_trees import check_native_trees
 from mmserve.check.report import Mismatch, Report, Skip
 from mmserve.check.scale import SCALES
 from mmserve.check.workload import Subject, varied_requests
@@ -38,6 +39,8 @@ def check_same_answer(report: Report, subject: Subject) -> None:
         for name, changes in (_DRAFTERS | {"small chunks, tight pool": tight}).items():
             report.check(f"engine: {name}, {mode}", runs.crowd, is_eager, changes)
     report.check("engine: scoring", runs.scoring)
+    if subject.model.kernels.name == "cpu":
+        report.check("engine: draft trees in C++", check_native_trees, subject.model)
 
 
 class _Runs:

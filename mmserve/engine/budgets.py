@@ -21,6 +21,7 @@ class StepBudget:
     draft_tokens: int = 1024  # in all the draft trees together. Each takes a row of logits.
     encoder_cache_tokens: int = 16384
     slice_flops: float | None = None  # A step does this much of one image. None encodes it whole.
+    native_trees: bool = False  # Build and verify draft trees in C++, with the CPU's kernels.
     overlap: bool = False  # Launch each step before the last one's outputs are read.
     capturer: Callable[[], GraphCapturer] | None = None
     # A batch with prefills gets a graph up to this size. A larger one hides the launch overhead.
@@ -47,7 +48,9 @@ class StepBudget:
 
 
 BUDGETS = {
-    "cpu": StepBudget(tokens=512, patches=1024, cheap_tokens=8, slice_flops=256e9),
+    "cpu": StepBudget(
+        tokens=512, patches=1024, cheap_tokens=8, slice_flops=256e9, native_trees=True
+    ),
     "cuda": StepBudget(
         8192, 32768, 16, overlap=True, capturer=CudaGraphCapturer, graph_tokens=1024
     ),

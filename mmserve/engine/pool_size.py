@@ -5,7 +5,10 @@ from pathlib import Path
 from mmserve.config import GIB, PAGE_SIZE, ConfigError, EngineOptions
 from mmserve.engine.budgets import StepBudget
 from mmserve.engine.largest_step import decode_batches
+from mmserve.kernels.cpu import CpuKernels
+from mmserve.kernels.native import load_extension
 from mmserve.runner.loading import Model
+from mmserve.runner.native_trees import NativeTables
 from mmserve.runner.states import StateSizes
 from mmserve.runner.tables import RequestTables
 
@@ -56,9 +59,10 @@ def new_tables(
     lookahead = budget.draft_policy(options).max_lookahead_slots
     # One more is for the step that the overlapped loop may run past a sequence's limit.
     length = max(context, PAGE_SIZE) + lookahead + 1
-    return RequestTables(
-        options.max_num_seqs, length, num_pages + pages_for(lookahead), model.kernels.device
-    )
+    sizes = options.max_num_seqs, length, num_pages + pages_for(lookahead)
+    if budget.native_trees and isinstance(model.kernels, CpuKernels):
+        return NativeTables(load_extension(model.kernels.instruction_set), *sizes)
+    return RequestTables(*sizes, model.kernels.device)
 
 
 def cpu_pool_sizes(model: Model, options: EngineOptions, context: int) -> tuple[int, int]:

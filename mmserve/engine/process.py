@@ -21,6 +21,7 @@ from mmserve.engine.command_queue import CommandQueue
 from mmserve.engine.core import Engine
 from mmserve.engine.heap import trim_heap
 from mmserve.engine.messages import Abort, Heartbeat, Submit, Update
+from mmserve.engine.prefault import Prefaulter
 from mmserve.engine.threads import limit_threads
 from mmserve.engine.watchdog import Watchdog, exit_with_error
 from mmserve.engine.weight_reloader import WeightReloader
@@ -28,6 +29,7 @@ from mmserve.engine.worker_group import start_workers
 from mmserve.request import EngineStats
 from mmserve.runner.loading import load_model
 
+_PAUSE_SECONDS = 0.1  # A client that sends one request after another is back sooner than this.
 _IDLE_SECONDS = 30  # After this long without work, freed memory is given back to the system.
 
 
@@ -70,9 +72,10 @@ def main() -> None:
     send(Heartbeat(options.rank_timeout))
     build = getattr(model.kernels, "instruction_set", "")
     send(replace(engine.info, threads=torch.get_num_threads(), instruction_set=build))
+    prefaulter = Prefaulter(engine.runner.caches.kv, engine.scheduler.pool)
     while True:
         if engine.is_idle or not inbox.empty():
-            send(_handle_messages(engine, commands, inbox))
+            send(_handle_messages(engine, commands, _wait_for_messages(inbox, prefaulter)))
         if not engine.is_idle:
             with watchdog.step():
                 deltas = engine.step()
@@ -97,15 +100,28 @@ def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
-def _handle_messages(engine: Engine, commands: CommandQueue, inbox: SimpleQueue[Any]) -> Update:
-    """Wait for a message, and handle it along with all that came with it."""
-    try:
-        first = inbox.get(timeout=_IDLE_SECONDS)
-    except Empty:
-        trim_heap()
-        first = inbox.get()
+def _wait_for_messages(inbox: SimpleQueue[Any], prefaulter: Prefaulter) -> list[Any]:
+    """The next message, and all that came with it. A long wait is used to tend the memory."""
+
+    def receive(timeout: float | None) -> list[Any]:
+        try:
+            return [inbox.get(timeout=timeout), *(inbox.get() for _ in range(inbox.qsize()))]
+        except Empty:
+            return []
+
+    if messages := receive(_PAUSE_SECONDS):
+        return messages
+    while inbox.empty() and prefaulter.touch_more():
+        pass
+    if messages := receive(_IDLE_SECONDS):
+        return messages
+    trim_heap()
+    return receive(None)
+
+
+def _handle_messages(engine: Engine, commands: CommandQueue, messages: list[Any]) -> Update:
     deltas = []
-    for message in [first, *(inbox.get() for _ in range(inbox.qsize()))]:
+    for message in messages:
         if isinstance(message, Abort):
             deltas += engine.abort(message.request_id)
         elif isinstance(message, Submit):

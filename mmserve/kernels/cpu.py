@@ -49,7 +49,8 @@ from mmserve.kernels.native import instruction_sets as instruction_sets
 from mmserve.kernels.quantized import QuantizedWeight, Weight
 from mmserve.kernels.tape import Recorder
 
-_ACTIVATION_CODES = {"gelu": 0, "gelu_tanh": 1, "quick_gelu": 2}
+# Numbered as in csrc/rowwise.h.
+_EPILOGUES = {"none": 0, "silu_mul": 1, "add": 2, "gelu": 3, "gelu_tanh": 4, "quick_gelu": 5}
 _FLOAT = torch.float32
 
 
@@ -153,14 +154,13 @@ class CpuKernels:
         return self._weight_dtype if weight.dtype is _FLOAT else weight.dtype
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._linear(x, matrix, gated=False)
+        return self._linear(x, matrix, "none", new_output(x.shape[0], matrix.out_features))
 
-    def _linear(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
+    def _linear(self, x: Tensor, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor:
         _check_width(x, matrix.in_features)
-        rows = x.shape[0]
         assert isinstance(matrix, PackedMatrix)
-        out = new_output(rows, matrix.out_features // 2 if gated else matrix.out_features)
-        self._native.linear(matrix.struct, address(x), rows, out.data_ptr(), gated)
+        rows = x.shape[0]
+        self._native.linear(matrix.struct, address(x), rows, address(out), _EPILOGUES[epilogue])
         return out
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -169,10 +169,15 @@ class CpuKernels:
     def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.out_features % (2 * PANEL_WIDTH):  # fusing needs `up` to start on a panel
             return self.silu_mul(self.linear(x, matrix))
-        return self._linear(x, matrix, gated=True)
+        return self._linear(x, matrix, "silu_mul", new_output(x.shape[0], matrix.out_features // 2))
+
+    def linear_activate(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return self._linear(x, matrix, activation, new_output(x.shape[0], matrix.out_features))
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        return self.add(residual, self.linear(x, matrix))
+        _check_rows(residual, x)
+        _check_width(residual, matrix.out_features)
+        return self._linear(x, matrix, "add", residual)
 
     def add(self, x: Tensor, addend: Tensor) -> Tensor:
         if x.shape != addend.shape:
@@ -238,7 +243,7 @@ class CpuKernels:
         return x
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        self._native.activate(address(x), *x.shape, _ACTIVATION_CODES[activation])
+        self._native.activate(address(x), *x.shape, _EPILOGUES[activation])
         return x
 
     def varlen_attention(

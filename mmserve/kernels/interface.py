@@ -257,6 +257,9 @@ class Kernels(Protocol):
     def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
         """The bits of silu_mul(linear(x, matrix)), without writing the wider result."""
 
+    def linear_activate(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        """The bits of activate(linear(x, matrix), activation)."""
+
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         """Add linear(x, matrix) to `residual` in place, and return that."""
 

@@ -3,7 +3,7 @@
 The functions for arguments also accept placeholders, which is what makes every kernel recordable.
 """
 
-import importlib
+import importlib.util
 import os
 import struct
 from types import ModuleType
@@ -21,8 +21,9 @@ STORAGE_CODES = {dtype: code for code, dtype in enumerate(_STORAGE_TYPES)}
 
 
 def instruction_sets() -> list[str]:
-    """The builds that this processor can run, the best last."""
-    return str(load_extension("portable").instruction_sets).split()
+    """The builds that were compiled and that this processor can run, the best last."""
+    supported = str(load_extension("portable").instruction_sets).split()
+    return [name for name in supported if importlib.util.find_spec(_module_name(name))]
 
 
 def choose_instruction_set(wanted: str | None = None) -> str:
@@ -40,12 +41,16 @@ def choose_instruction_set(wanted: str | None = None) -> str:
 def load_extension(instruction_set: str) -> ModuleType:
     # torch is imported by now, so the extension binds to torch's OpenMP and shares its threads.
     try:
-        return importlib.import_module(f"mmserve.kernels._{instruction_set}")
+        return importlib.import_module(_module_name(instruction_set))
     except ImportError as error:
         raise ConfigError(
             f"the CPU kernels are not built ({error}): install mmserve with pip, which needs a "
             "C++17 compiler"
         ) from error
+
+
+def _module_name(instruction_set: str) -> str:
+    return f"mmserve.kernels._{instruction_set.replace('-', '_')}"
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:

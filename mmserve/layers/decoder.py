@@ -23,6 +23,12 @@ from mmserve.loading.loader import Loader
 FINAL_STATE = -1  # in `aux_hidden_layers`, the hidden state after the final norm
 
 
+def layer_recorder(loader: Loader) -> RecordsLayers | None:
+    """Several ranks run eagerly, since their layers call torch's collectives between kernels."""
+    kernels = loader.kernels
+    return kernels if isinstance(kernels, RecordsLayers) and loader.ranks.size == 1 else None
+
+
 class Decoder:
     def __init__(
         self, loader: Loader, config: DecoderConfig, make_layer: LayerFactory = standard_layer
@@ -38,12 +44,11 @@ class Decoder:
         self._norm = loader.norm("norm", hidden, config.zero_centered_norms)
         lm_head = "embed_tokens" if config.tie_word_embeddings else "lm_head"
         self.lm_head = Linear(loader.for_heads(), lm_head, vocab, hidden)
-        # Several ranks run eagerly, since their layers call torch's collectives between kernels.
         self.tape = None
-        if isinstance(self._kernels, RecordsLayers) and loader.ranks.size == 1:
+        if recorder := layer_recorder(loader):
             head_shape = self.num_kv_heads, config.head_dim, config.rope.rotary_dim
             shape = LayerShape(hidden, *head_shape, self.delta_net)
-            self.tape = self._kernels.record_layers(self._layers, shape)
+            self.tape = recorder.record_layers(self._layers, shape)
 
     def eager(self) -> "Decoder":
         """A decoder on the same weights that runs its layers in Python, for tests and debugging."""

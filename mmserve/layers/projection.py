@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mmserve.adapter import NO_ADAPTER
+from mmserve.kernels.interface import Activation
 from mmserve.loading.loader import Loader
 from mmserve.loading.parts import Part
 
@@ -41,6 +42,11 @@ class Projection:
         if len(self.matrices) > 1 or self._is_adapted(slots):
             return self._kernels.silu_mul(self(x, slots))
         return self._kernels.linear_silu_mul(x, self.matrices[0])
+
+    def activate(self, x: Tensor, activation: Activation, slots: Slots = None) -> Tensor:
+        if len(self.matrices) > 1 or self._is_adapted(slots):
+            return self._kernels.activate(self(x, slots), activation)
+        return self._kernels.linear_activate(x, self.matrices[0], activation)
 
     def add_to(self, residual: Tensor, x: Tensor, slots: Slots = None) -> Tensor:
         if len(self.matrices) > 1 or self._is_adapted(slots):

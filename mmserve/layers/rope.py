@@ -15,13 +15,13 @@ class RopeTable:
 
     def __init__(self, config: RopeConfig, num_positions: int, device: torch.device) -> None:
         self._axes = torch.tensor(config.axes * 2, device=device) if any(config.axes) else None
-        self._table = torch.empty(num_positions, 2 * len(config.axes), device=device)
-        if self._table.is_meta:
+        self.table = torch.empty(num_positions, 2 * len(config.axes), device=device)
+        if self.table.is_meta:
             return
         # The angles round to float32 first, as they did when the model was trained.
         frequencies = np.array(config.inverse_frequencies, np.float32)
         for start in range(0, num_positions, _POSITIONS_AT_ONCE):
-            rows = self._table[start : start + _POSITIONS_AT_ONCE]
+            rows = self.table[start : start + _POSITIONS_AT_ONCE]
             positions = np.arange(start, start + len(rows), dtype=np.float32)
             angles = np.outer(positions, frequencies).astype(np.float64)
             values = np.hstack(portable_math.cos_sin(angles)) * config.amplitude
@@ -29,10 +29,10 @@ class RopeTable:
 
     def of_text(self, positions: Tensor) -> Tensor:
         """As `cos_sin`, for tokens whose three positions are equal."""
-        return self._table.index_select(0, positions)
+        return self.table.index_select(0, positions)
 
     def cos_sin(self, positions: Tensor) -> Tensor:
         """[3, rows] positions (time, height, width) to [rows, rotary_dim] cosines, then sines."""
         if self._axes is None:
             return self.of_text(positions[0])
-        return self._table.gather(0, positions.T.long().index_select(1, self._axes))
+        return self.table.gather(0, positions.T.long().index_select(1, self._axes))

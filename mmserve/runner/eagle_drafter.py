@@ -25,7 +25,7 @@ class EagleDrafter:
         self._rope = RopeTable(layer.rope, tables.max_length, tables.device)
         self.cache = kernels.new_cache(1, tables.num_pages, head.num_kv_heads, layer.head_dim)
         # For each running sequence, the projected hidden state of its last computed token.
-        self._last_states = torch.zeros(
+        self.last_states = torch.zeros(
             tables.num_reqs, layer.hidden_size, dtype=kernels.dtype, device=tables.device
         )
 
@@ -34,9 +34,9 @@ class EagleDrafter:
         states, req_indexes = self._head.project(accepted.aux_hidden_states), accepted.req_indexes
         previous = states.roll(1, dims=0)
         previous.index_copy_(
-            0, accepted.first_tokens, self._last_states.index_select(0, req_indexes)
+            0, accepted.first_tokens, self.last_states.index_select(0, req_indexes)
         )
-        self._last_states.index_copy_(0, req_indexes, states.index_select(0, accepted.last_tokens))
+        self.last_states.index_copy_(0, req_indexes, states.index_select(0, accepted.last_tokens))
         if self._head.config.flat_positions:
             cos_sin = self._rope.of_text((accepted.token_indexes - 1).clamp_(min=0))
         else:
@@ -46,17 +46,17 @@ class EagleDrafter:
 
     def propose(self, seqs: SeqState, tree_config: DraftTreeConfig) -> Trees:
         search, num_seqs = TreeSearch(seqs.root_ids, tree_config), len(seqs.req_indexes)
-        states = self._last_states.index_select(0, seqs.req_indexes)
+        states = self.last_states.index_select(0, seqs.req_indexes)
         # Each expanded node takes the next free KV slot after the root's.
         paths, num_slots = seqs.req_indexes.new_zeros(num_seqs, 1, 1), 1
         for depth in range(tree_config.depth):
             width = search.frontier.shape[1]
-            slots = seqs.slots[:, num_slots - width : num_slots]
+            depths = paths.new_full((num_seqs, width), depth)
             states, logits = self._head.step(
                 states,
                 self._head.embed(search.frontier.flatten()),
                 self.cache,
-                self._attention_metadata(seqs, tree_config, paths, slots),
+                self._metadata(seqs, tree_config, depths, paths, num_slots - width),
             )
             k = min(tree_config.width(depth), logits.shape[1])
             children = self._top_children(logits, seqs, depth, k)
@@ -69,15 +69,18 @@ class EagleDrafter:
                 num_slots += len(new)
         return search.trees(seqs.max_depths)
 
-    def _attention_metadata(
-        self, seqs: SeqState, tree_config: DraftTreeConfig, paths: Tensor, slots: Tensor
+    def _metadata(
+        self,
+        seqs: SeqState,
+        tree_config: DraftTreeConfig,
+        depths: Tensor,
+        paths: Tensor,
+        first_slot: int,
     ) -> AttentionMetadata:
-        depths = paths.new_full(paths.shape[:2], paths.shape[2] - 1)
-        roots = seqs.root_indexes if self._head.config.flat_positions else seqs.root_positions
-        # In the head, each token takes the position of the token before it.
-        cos_sin = self._rope.of_text((depths + roots[:, None]).sub_(1).flatten())
-        attention = self._tables.tree_attention(seqs, depths, paths, tree_config, first_key=1)
-        return AttentionMetadata(cos_sin, slots.contiguous().flatten(), attention)
+        positions = seqs.root_indexes if self._head.config.flat_positions else seqs.root_positions
+        return self._tables.tree_metadata(
+            seqs, depths, paths, tree_config, self._rope, positions, first_slot, shift=1
+        )
 
     def _top_children(
         self, logits: Tensor, seqs: SeqState, depth: int, k: int

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import AttentionMetadata, CacheGroups
+from mmserve.kernels.interface import CacheGroups
 from mmserve.kernels.transfer import AsyncHostCopy, AsyncTimer, staged, upload
 from mmserve.layers.rope import RopeTable
 from mmserve.runner.drafter import AcceptedTokens, Drafter, NgramDrafter
@@ -23,6 +23,7 @@ from mmserve.runner.grammar_walk import GrammarWalk
 from mmserve.runner.graphs import Graphs, padded_size
 from mmserve.runner.images import ImageEmbeddings
 from mmserve.runner.loading import Model
+from mmserve.runner.native_trees import NativeEagleDrafter, NativeTables, NativeTreeVerifier
 from mmserve.runner.padded_batch import PaddedBatches
 from mmserve.runner.prefill import ForwardBatch, PrefillBatch
 from mmserve.runner.scheduler_output import SamplingBatch, SamplingFlags, SchedulerOutput
@@ -91,7 +92,11 @@ class Runner:
         config, kernels = model.config.decoder, model.kernels
         self._rope = RopeTable(config.rope, tables.max_length, kernels.device)
         self.sampler = Sampler(kernels, tables.num_reqs, config.vocab_size)
-        self._verifier = TreeVerifier(self.sampler, tables, model.ranks)
+        self._verifier = (
+            NativeTreeVerifier(self.sampler, tables, model.ranks)
+            if isinstance(tables, NativeTables)
+            else TreeVerifier(self.sampler, tables, model.ranks)
+        )
         self.drafter = (make_drafter or self._default_drafter)(tables)
         head_shape = model.decoder.num_kv_heads, config.head_dim
         kv = kernels.new_cache(config.num_attention_layers, tables.num_pages, *head_shape)
@@ -170,8 +175,11 @@ class Runner:
                 self._run_decoder_stage(batch, "prefill", graph_key)
 
     def _default_drafter(self, tables: RequestTables) -> Drafter:
-        head = self._model.head
-        return EagleDrafter(head, tables, self.sampler) if head else NgramDrafter(tables)
+        if not (head := self._model.head):
+            return NgramDrafter(tables)
+        if isinstance(tables, NativeTables):
+            return NativeEagleDrafter(head, tables, self.sampler)
+        return EagleDrafter(head, tables, self.sampler)
 
     def _encode_images(self, step: SchedulerOutput) -> AsyncTimer:
         timer = AsyncTimer(self.tables.device)
@@ -255,16 +263,15 @@ class Runner:
                 trees = trees.trimmed()
         else:
             trees = Trees.chains(seqs.root_ids[:, None])
-        adapter_slots = None
+        metadata = self.tables.tree_metadata(
+            seqs, trees.depths, trees.paths, tree_config, self._rope, seqs.root_positions
+        )
+        if self._states:
+            state_slots = self._states.decode_slots(seqs, trees.depths.shape[1])
+            metadata = replace(metadata, state_slots=state_slots)
         if self._model.adapters:
             adapter_slots = seqs.adapter_slots[:, None].expand_as(trees.depths).int().flatten()
-        metadata = AttentionMetadata(
-            self._rope.of_text((seqs.root_positions[:, None] + trees.depths).flatten()),
-            seqs.slots[:, : trees.depths.shape[1]].contiguous().flatten(),
-            self.tables.tree_attention(seqs, trees.depths, trees.paths, tree_config),
-            self._states.decode_slots(seqs, trees.depths.shape[1]) if self._states else None,
-            adapter_slots,
-        )
+            metadata = replace(metadata, adapter_slots=adapter_slots)
         inputs_embeds = self._model.decoder.embed(trees.token_ids.clamp(min=0).flatten())
         return seqs, trees, ForwardBatch(self._to_buffer("decode inputs", inputs_embeds), metadata)
 

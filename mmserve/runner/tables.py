@@ -12,8 +12,9 @@ from torch import Tensor
 
 from mmserve.adapter import NO_ADAPTER
 from mmserve.config import PAGE_SIZE
-from mmserve.kernels.interface import AttentionBatch
+from mmserve.kernels.interface import AttentionBatch, AttentionMetadata
 from mmserve.kernels.transfer import upload
+from mmserve.layers.rope import RopeTable
 from mmserve.runner.scheduler_output import NewRequest
 from mmserve.spec.tree import DraftTreeConfig
 
@@ -93,22 +94,29 @@ class RequestTables:
         self._lengths.index_add_(0, seqs.req_indexes, num_new_tokens)
         self._lengths[self.dummy_req_index].fill_(_DUMMY_LENGTH)
 
-    def tree_attention(
+    def tree_metadata(
         self,
         seqs: SeqState,
         depths: Tensor,
         paths: Tensor,
         tree_config: DraftTreeConfig,
-        first_key: int = 0,
-    ) -> AttentionBatch:
-        """Attention for [sequences, nodes] queries. `paths` count KV slots from the root's."""
+        rope: RopeTable,
+        root_positions: Tensor,
+        first_slot: int = 0,
+        shift: int = 0,
+    ) -> AttentionMetadata:
+        """For a forward pass over [sequences, nodes]. `paths` count KV slots from the root's.
+
+        The nodes take the slots from `first_slot` on. `shift` is 1 for a draft head, where each
+        token has the position of the one before it, and the first token has no entry.
+        """
         num_seqs, num_nodes, path_len = paths.shape
         tree_starts = roots = seqs.root_indexes
         if tree_config.topk == 1:
             # A chain's nodes are in the slots of their positions, so causal attention is enough.
             tree_starts, paths = roots + path_len, paths[:, :, :0]
         end = num_seqs * num_nodes + 1
-        return AttentionBatch(
+        batch = AttentionBatch(
             query_starts=torch.arange(0, end, num_nodes, dtype=torch.int32, device=self.device),
             req_indexes=seqs.req_indexes.int(),
             page_table=self.pages,
@@ -116,5 +124,9 @@ class RequestTables:
             tree_starts=tree_starts.int(),
             paths=(paths + roots[:, None, None]).int().flatten(0, 1),
             max_query_len=num_nodes,
-            first_key=first_key,
+            first_key=shift,
         )
+        positions = (depths + root_positions[:, None]).flatten()
+        cos_sin = rope.of_text(positions.sub_(shift) if shift else positions)
+        slots = seqs.slots[:, first_slot : first_slot + num_nodes].contiguous().flatten()
+        return AttentionMetadata(cos_sin, slots, batch)

@@ -98,7 +98,7 @@ class Sampler:
 
     def __init__(self, kernels: Kernels, num_reqs: int, vocab_size: int) -> None:
         self._kernels, self._device, self._vocab_size = kernels, kernels.device, vocab_size
-        self._scalars = {
+        self.settings = {
             name: upload([neutral] * num_reqs, self._device, dtype)
             for name, (dtype, neutral) in _SCALARS.items()
         }
@@ -132,7 +132,7 @@ class Sampler:
         self._table_rows.index_copy_(0, req_indexes, upload(table_rows, device, np.int64))
         for name, (dtype, _) in _SCALARS.items():
             values = upload([new.scalars[name] for new in settings.values()], device, dtype)
-            self._scalars[name].index_copy_(0, req_indexes, values)
+            self.settings[name].index_copy_(0, req_indexes, values)
 
     def apply_penalties(
         self, logits: Tensor, req_indexes: Tensor, output_indexes: Tensor, drafts: Tensor
@@ -186,4 +186,4 @@ class Sampler:
         return columns, logprobs.nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
 
     def _read(self, name: str, req_indexes: Tensor) -> Tensor:
-        return self._scalars[name].index_select(0, req_indexes)
+        return self.settings[name].index_select(0, req_indexes)

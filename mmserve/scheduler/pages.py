@@ -10,6 +10,7 @@ class PagePool:
     def __init__(self, num_pages: int, max_cached: int | None = None) -> None:
         """At most `max_cached` free pages stay in the prefix cache."""
         self.num_pages = num_pages
+        self.num_ever_used = 0  # Pages are first used in order, so these are the lowest.
         self._max_cached = num_pages if max_cached is None else max_cached
         self._ref_counts = [0] * num_pages
         self._unkeyed = list(reversed(range(num_pages)))  # free, and not in the prefix cache
@@ -50,6 +51,8 @@ class PagePool:
         pages += [self._unkeyed.pop() if self._unkeyed else self._evict() for _ in range(num_new)]
         for page in pages:
             self._ref_counts[page] += 1
+        if num_new:
+            self.num_ever_used = max(self.num_ever_used, max(pages) + 1)
         return pages
 
     def free(self, pages: list[int]) -> None:

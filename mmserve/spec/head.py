@@ -1,15 +1,21 @@
 """The forward pass of EAGLE and MTP draft heads: one decoder layer over a state and a token."""
 
 from abc import ABC, abstractmethod
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmserve.kernels.interface import AttentionMetadata, CacheGroups, KVCache
+from mmserve.kernels.interface import (
+    AttentionMetadata,
+    CacheGroups,
+    KVCache,
+    LayerShape,
+)
 from mmserve.layers.attention import Attention
-from mmserve.layers.decoder import Decoder
+from mmserve.layers.decoder import Decoder, layer_recorder
 from mmserve.layers.linear import Embedding, Linear
 from mmserve.layers.mlp import Mlp
 from mmserve.layers.moe import Moe
@@ -26,6 +32,7 @@ class DraftHead(ABC):
         self.config, self.kernels = config, loader.kernels
         layer, hidden = config.layer, config.layer.hidden_size
         self._eps, self._embed = layer.rms_norm_eps, target.embed
+        self._recorder = layer_recorder(loader)
         width = 2 * hidden if config.is_eagle3 else hidden
         self._attention = Attention(loader, layer, f"{prefix}.self_attn", width)
         self.num_kv_heads = self._attention.num_kv_heads
@@ -55,14 +62,32 @@ class DraftHead(ABC):
         self, states: Tensor, embeddings: Tensor, cache: KVCache, metadata: AttentionMetadata
     ) -> tuple[Tensor, Tensor]:
         """One draft step: each token's next hidden state and logits. May overwrite `states`."""
-        x, residual = self._combine(states, embeddings)
-        x = self._attention(x, CacheGroups(cache), 0, metadata)
-        x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
-        return self._read_out(residual.add_(x))
+        inputs = states, embeddings, CacheGroups(cache), metadata
+        if self._recorder:
+            return self._read_out(self._recorder.run_layers(self._tape, range(1), *inputs))
+        return self._read_out(self._layer(*inputs))
 
     def project(self, features: Tensor) -> Tensor:
         """Brings the target's hidden states to the head's size, which its final state has."""
         return features
+
+    def _layer(
+        self, states: Tensor, embeddings: Tensor, caches: CacheGroups, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Like a decoder's layer, this computes only through `Kernels`, so a tape can hold it."""
+        x, residual = self._combine(states, embeddings)
+        x = self._attention(x, caches, 0, metadata)
+        x = self._mlp(self.kernels.add_rms_norm(residual, x, self._mlp_norm, self._eps))
+        return self.kernels.add(x, residual)
+
+    @cached_property
+    def _tape(self) -> Any:
+        """Recorded at the first step, when the subclass has loaded its parts."""
+        assert self._recorder
+        layer = self.config.layer
+        head_shape = self.num_kv_heads, layer.head_dim, layer.rope.rotary_dim
+        shape = LayerShape(layer.hidden_size, *head_shape, delta_net=None)
+        return self._recorder.record_layers([self._layer], shape)
 
     @abstractmethod
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +119,7 @@ class MtpHead(DraftHead):
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.kernels.rms_norm(embeddings, self._embedding_norm, self._eps)
         states = self.kernels.rms_norm(states, self._state_norm, self._eps)
-        residual = self._fc(torch.cat([embeddings, states], dim=1))
+        residual = self._fc(self.kernels.concat([embeddings, states]))
         return self.kernels.rms_norm(residual, self._input_norm, self._eps), residual
 
     def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,7 +154,7 @@ class Eagle1Head(EagleHead):
         self._lm_head = target.lm_head
 
     def _combine(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._fc(torch.cat([embeddings, states], dim=1))
+        x = self._fc(self.kernels.concat([embeddings, states]))
         return x, x
 
     def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,7 +199,7 @@ class Eagle3Head(EagleHead):
         embeddings = self.kernels.rms_norm(embeddings, self._embedding_norm, self._eps)
         normed = self.kernels.rms_norm(states, self._state_norm, self._eps)
         residual = normed if self.config.norm_before_residual else states
-        return torch.cat([embeddings, normed], dim=1), residual
+        return self.kernels.concat([embeddings, normed]), residual
 
     def _read_out(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.kernels.rms_norm(residual, self._norm, self._eps)

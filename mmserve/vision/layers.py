@@ -111,7 +111,6 @@ class Block:
             parts = [Part(f"{prefix}.{layer}", rows, (columns,), **padding) for layer in layers]
             return Projection(loader, parts, bias=True)
 
-        self._kernels = loader.kernels
         self._num_heads = config.num_heads
         self._activation = None if len(names.up) == 2 else ACTIVATIONS[config.activation]
         self._attention_norm = norm(loader, f"{prefix}.{names.norms[0]}", width, eps)
@@ -143,7 +142,7 @@ class Block:
         normed = self._mlp_norm(x)
         if not self._activation:
             return self._up.silu_mul(normed, slot)
-        return self._kernels.activate(self._up(normed, slot), self._activation)
+        return self._up.activate(normed, self._activation, slot)
 
 
 def load_blocks(

@@ -16,8 +16,9 @@ from mmserve.check.attention_kernels import check_attention_kernels
 from mmserve.check.attention_speed import time_prefill, time_tower
 from mmserve.check.context import Context
 from mmserve.check.matmul_speed import time_matmul
+from mmserve.check.native_trees import check_native_trees
 from mmserve.check.random_model import write_head, write_model
-from mmserve.check.report import Report
+from mmserve.check.report import Mismatch, Report
 from mmserve.check.results import OURS, timing_table
 from mmserve.check.row_kernels import check_row_kernels
 from mmserve.check.same_answer import check_same_answer
@@ -25,6 +26,7 @@ from mmserve.check.shapes import matrix_shapes
 from mmserve.check.workload import Subject
 from mmserve.config import EngineOptions
 from mmserve.kernels.cpu import CpuKernels
+from mmserve.kernels.native import load_extension
 from mmserve.models.model_config import load_model_config
 from mmserve.runner.loading import load_model
 
@@ -133,7 +135,7 @@ def test_a_bad_json_path_is_refused_before_any_work(file, tmp_path, capsys):
 def test_each_row_kernel_is_caught(small, damage, fault, operations):
     every = ("logits", "rms_norm", "add_rms_norm", "silu_mul", "activate", "sample", "perturb")
     every += ("linear_silu_mul", "add_linear", "layer_norm", "apply_penalties", "apply_bitmask")
-    operations = operations or (*every, "log_sum_exp", "top_k")
+    operations = operations or (*every, "linear_activate", "log_sum_exp", "top_k")
     for operation in operations:
         damage(operation, fault)
     report = Report()
@@ -195,7 +197,7 @@ def test_a_last_bit_that_follows_the_batch_fails_the_engine(small, damage, tmp_p
     damage("add_rms_norm", last_bit_follows_the_batch)
     report = check_engine(small, tmp_path, enforce_eager=True)
     statuses = [check.status for check in report.checks]
-    assert statuses == ["passed"] * 2 + ["failed"] * 4 + ["skipped"] * 4 + ["failed"]
+    assert statuses == ["passed"] * 2 + ["failed"] * 4 + ["skipped"] * 4 + ["failed", "passed"]
     assert "differs at token" in report.checks[2].detail
 
 
@@ -215,7 +217,29 @@ def test_other_families_pass(checkpoint, family, tmp_path):
     report = check_engine(load_model_config(str(checkpoint(family))), tmp_path, enforce_eager=True)
     images = "skipped" if family == "llama" else "passed"
     assert [check.status for check in report.checks[:6]] == ["passed", images, *["passed"] * 4]
-    assert (report.checks[-1].name, report.checks[-1].status) == ("engine: scoring", "passed")
+    last = [(check.name, check.status) for check in report.checks[-2:]]
+    assert last == [("engine: scoring", "passed"), ("engine: draft trees in C++", "passed")]
+
+
+@pytest.mark.parametrize("function", ["read_tables", "add_children", "verify_trees"])
+def test_a_fault_in_the_native_trees_is_caught(small, tmp_path, monkeypatch, function):
+    write_head(tmp_path / "head", small.decoder)
+    options = EngineOptions(str(small.path), load_format="dummy", draft=str(tmp_path / "head"))
+    model = load_model(small, replace(options, device="cpu"))
+    extension = load_extension(model.kernels.instruction_set)
+    sound = getattr(extension, function)
+
+    def faulty(*arguments):
+        if function == "read_tables":  # swaps the position offsets with the adapters' slots
+            words = memoryview(bytearray(arguments[0])).cast("q")
+            words[5], words[6] = words[6], words[5]
+            return sound(words.tobytes(), *arguments[1:])
+        # The vocabulary is a token short, which shifts every later row of logits.
+        return sound(*arguments[:-2], arguments[-2] - 1, arguments[-1])
+
+    monkeypatch.setattr(extension, function, faulty)
+    with pytest.raises(Mismatch, match="differ from the tensor code's"):
+        check_native_trees(model)
 
 
 def test_a_crash_in_a_timing_fails_only_if_it_is_ours():

@@ -47,7 +47,7 @@ def triton(device, dtype, with_gpu_tiles=False):
 COMPILED = {
     **{
         f"{build}-{dtype}": partial(cpu, getattr(torch, dtype), build)
-        for build in ("avx512", "avx2", "neon", "portable")
+        for build in ("avx512", "avx512-novnni", "avx2-vnni", "avx2", "neon", "portable")
         for dtype in ("float32", "bfloat16", "float16")
     },
     "cuda-float32": partial(triton, "cuda", torch.float32),

@@ -1,4 +1,4 @@
-// Runs each CPU kernel on fixed inputs, and prints a hash of each result. See test_arm.py.
+// Runs each CPU kernel on fixed inputs, and prints a hash of each result. See test_foreign_builds.py.
 #include <cstdio>
 
 #include "delta_net.h"
@@ -6,6 +6,7 @@
 #include "lora.h"
 #include "penalties.h"
 #include "sampling.h"
+#include "trees.h"
 #include "window_attention.h"
 
 using Floats = std::vector<float>;
@@ -60,13 +61,13 @@ static void decode(int storage, int rotary_dim) {
     Floats residual = noise(rows * hidden), x = noise(rows * hidden), out = x;
     Floats a(rows * qkv_width), b = a, cos_sin = noise(rows * rotary_dim);
     rms_norm(residual.data(), x.data(), norm.data(), a.data(), rows, hidden, 1e-5f);
-    any_linear(&qkv, a.data(), rows, b.data(), false);
+    any_linear(&qkv, a.data(), rows, b.data(), kNoEpilogue);
     any_rotate_and_store(&cache, 0, b.data(), cos_sin.data(), rotary_dim, qk_norm.data(), 1e-5f,
                          slots.data(), a.data(), rows, heads);
     any_attention(&cache, 0, a.data(), &batch, heads, b.data());
-    any_linear(&output, b.data(), rows, a.data(), false);
-    any_linear(&gate_up, a.data(), rows, b.data(), true);
-    any_linear(&down, b.data(), rows, out.data(), false);
+    any_linear(&output, b.data(), rows, a.data(), kNoEpilogue);
+    any_linear(&gate_up, a.data(), rows, b.data(), kSiluMul);
+    any_linear(&down, b.data(), rows, out.data(), kNoEpilogue);
     add(out.data(), residual.data(), rows, hidden);
     report("layer", storage, out);
   }
@@ -143,7 +144,7 @@ static void multiply_codes(CodeType code_type, int storage, int64_t group_size, 
   pack_codes(codes.data(), columns, depth, 1, weights.quantized());
   for (int rows : {1, 2, 3, 23}) {
     Floats out(rows * columns);
-    any_linear(&weights, noise(rows * depth).data(), rows, out.data(), false);
+    any_linear(&weights, noise(rows * depth).data(), rows, out.data(), kNoEpilogue);
     report("codes", code_type, out);
   }
 }
@@ -167,12 +168,12 @@ int main() {
     AnyMatrix weights = matrix(storage, 112, 203);
     for (int rows : {1, 2, 3, 4, 5, 6, 101}) {
       Floats out(rows * 112);
-      any_linear(&weights, noise(rows * 203).data(), rows, out.data(), false);
+      any_linear(&weights, noise(rows * 203).data(), rows, out.data(), kNoEpilogue);
       report("linear", storage, out);
     }
     decode(storage, 32);
   }
-  for (int activation : {kGelu, kGeluTanh, kQuickGelu}) {
+  for (Epilogue activation : {kGelu, kGeluTanh, kQuickGelu}) {
     Floats x = noise(3 * 77, 6);
     activate(x.data(), 3, 77, activation);
     report("activate", activation, x);

@@ -150,6 +150,21 @@ def test_a_long_context_decodes_as_it_prefills(kernels):
     assert_threads_do_not_matter(kernels, lambda: pool.attend(step)[0])
 
 
+@pytest.mark.parametrize("first_key", [0, 1])
+def test_many_cores_may_share_one_sequence(kernels, first_key):
+    if kernels.name != "cpu":
+        pytest.skip("only the CPU has threads")
+    pool = Pool(kernels, 6, 2, 80, sequences=2)
+    (_, long), (_, short) = prefill(pool, 0, 300), prefill(pool, 1, 3)
+    tree = tree_query(pool, 0, 300, normal(kernels, len(TREE), pool.width), range(len(TREE)))
+    for queries in ([span(0, long, 299, 300)], [tree, span(1, short, 2, 3)]):
+        assert_threads_do_not_matter(
+            kernels,
+            lambda queries=queries: torch.cat(pool.attend(*queries, first_key=first_key)),
+            counts=(1, 3, 7, 64),
+        )
+
+
 def test_heads_of_256_match_float64_and_keep_their_bits(kernels):
     pool, start, path = Pool(kernels, 4, 1, 256, sequences=2), 126, ancestry(TREE, len(TREE) - 1)
     qkv, q = prefill(pool, 0, start + len(path))

@@ -1,5 +1,6 @@
 """The CPU builds that this processor runs: their integer matmul, and their equal bits."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -103,6 +104,15 @@ def test_int8_rows_are_independent(build):
     assert_rows_are_independent(kernels, lambda x: kernels.linear(x, matrix), x)
 
 
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("rows", [1, 40, 401])
+def test_many_cores_give_the_bits_of_one(build, rows, quantize):
+    kernels, x = CpuKernels(torch.float16, build), torch.randn(rows, 1100)
+    for weight in (torch.randn(160, 1100), random_quantized(SCHEMES[1], 160, 1100)):
+        matrix = kernels.pack(weight, quantize=quantize)
+        assert_threads_do_not_matter(kernels, partial(kernels.linear, x, matrix), (1, 7, 64))
+
+
 def test_an_int8_column_does_not_follow_its_shard(build):
     x, weight = torch.randn(5, 300), torch.randn(150, 300) * torch.rand(150, 1)
     shards = [in_int8(build, x, shard) for shard in weight.split([37, 1, 112])]
@@ -183,6 +193,7 @@ def every_kernel(kernels, quantize):
         matrix = kernels.pack(torch.randn(192, 203).to(stored), torch.randn(192), quantize)
         results[f"linear {stored}"] = kernels.linear(x, matrix)
         results[f"linear_silu_mul {stored}"] = kernels.linear_silu_mul(x, matrix)
+        results[f"linear_activate {stored}"] = kernels.linear_activate(x, matrix, "gelu_tanh")
         results[f"add_linear {stored}"] = kernels.add_linear(torch.randn(31, 192), x, matrix)
 
     qkv, rotation = torch.randn(70, 3, 2, 72), torch.randn(2, 70, 36)
@@ -338,7 +349,7 @@ def test_a_build_that_cannot_run_here_is_refused():
 
 def test_the_environment_can_name_the_build(build, monkeypatch):
     monkeypatch.setenv("MMSERVE_CPU_KERNELS", build)
-    assert load_kernels("cpu")._native.__name__ == f"mmserve.kernels._{build}"
+    assert load_kernels("cpu")._native.__name__.endswith(build.replace("-", "_"))
     monkeypatch.setenv("MMSERVE_CPU_KERNELS", "sve")
     with pytest.raises(ConfigError, match="sve kernels that MMSERVE_CPU_KERNELS names, only"):
         load_kernels("cpu")

@@ -96,7 +96,7 @@ def test_an_output_column_does_not_follow_the_width_of_its_shard(kernels):
 
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize("width", [48, 37])
-def test_a_fused_gate_or_residual_has_the_bits_of_separate_kernels(kernels, width, quantize):
+def test_a_fused_epilogue_has_the_bits_of_separate_kernels(kernels, width, quantize):
     x, residual = normal(kernels, 19, 70), normal(kernels, 19, 2 * width)
     weight, bias = random_weight(2 * width, 70), torch.randn(2 * width).bfloat16()
     matrix = kernels.pack(weight, bias, quantize)
@@ -104,6 +104,10 @@ def test_a_fused_gate_or_residual_has_the_bits_of_separate_kernels(kernels, widt
     gated = kernels.linear_silu_mul(x, matrix)
     assert_same_bits(gated, kernels.silu_mul(linear))
     assert_close(gated, reference.silu_mul(linear))
+    for name, expected in reference.ACTIVATIONS.items():
+        activated = kernels.linear_activate(x, matrix, name)
+        assert_same_bits(activated, kernels.activate(linear.clone(), name))
+        assert_close(activated, expected(float64(linear)))
     total = residual + linear
     assert kernels.add_linear(residual, x, matrix) is residual
     assert_same_bits(residual, total)

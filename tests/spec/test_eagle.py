@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mmserve.check.native_trees import check_native_trees
 from mmserve.config import EngineOptions
 from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
@@ -23,6 +24,7 @@ from mmserve.spec.head import DraftHead
 from mmserve.spec.tree import DraftTreeConfig
 from support.checkpoints import MTP_FAMILIES
 from support.eagle_reference import ReferenceHead, ReferenceMtpHead, trace_target
+from support.graphs import like_a_gpu
 from support.heads import AUX_LAYERS_KEY, LAYOUTS, write_random_head
 from support.images import photo, user_turn
 from support.reference import Reference
@@ -53,7 +55,11 @@ class Target:
             max_num_batched_tokens=27,  # chunks end inside the image, and off the page edges
             **options,
         )
-        return Engine(load_model(self.config, options), options, self.prompts.token_bytes())
+        model = load_model(self.config, options)
+        # The tensor code is held to the reference, and the CPU's C++ to the tensor code.
+        check_native_trees(model)
+        with like_a_gpu(model.kernels, overlap=False, graphs=False):
+            return Engine(model, options, self.prompts.token_bytes())
 
     def request(self, engine, messages, **params):
         params = SamplingParams(ignore_eos=True, **params)

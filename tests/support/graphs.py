@@ -77,7 +77,9 @@ def like_a_gpu(kernels, overlap=True, graphs=True):
     """Engines made in here run their steps as they would on a GPU."""
     device, usual = kernels.device.type, dict(BUDGETS)
     capturer = (lambda: FakeGraphCapturer(kernels)) if graphs else None
-    BUDGETS[device] = replace(usual["cpu"], overlap=overlap, capturer=capturer, graph_tokens=64)
+    BUDGETS[device] = replace(
+        usual["cpu"], native_trees=False, overlap=overlap, capturer=capturer, graph_tokens=64
+    )
     try:
         yield
     finally:

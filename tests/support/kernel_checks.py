@@ -39,13 +39,13 @@ def assert_rows_are_independent(kernels, operation, *inputs):
     assert_threads_do_not_matter(kernels, lambda: run(slice(1)))
 
 
-def assert_threads_do_not_matter(kernels, operation):
+def assert_threads_do_not_matter(kernels, operation, counts=(1, 2, 3, 5)):
     if kernels.name != "cpu":
         return
     original = torch.get_num_threads()
     results = []
     try:
-        for threads in (1, 2, 3, 5):
+        for threads in counts:
             torch.set_num_threads(threads)
             results.append(operation())
     finally:

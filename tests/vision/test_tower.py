@@ -163,6 +163,9 @@ class MetaKernels(SimpleNamespace):
     def linear_silu_mul(self, x, matrix):
         return self.linear(x, matrix).chunk(2, dim=1)[0].contiguous()
 
+    def linear_activate(self, x, matrix, activation):
+        return self.linear(x, matrix)
+
     def add_linear(self, residual, x, matrix):
         return residual.add_(self.linear(x, matrix))
 

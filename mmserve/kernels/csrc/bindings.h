@@ -1,4 +1,4 @@
-// The functions that cpu.py calls. They trust it to have checked the tensors' types and shapes.
+// The functions that Python calls. They trust it to have checked the tensors' types and shapes.
 #pragma once
 
 #include "python.h"
@@ -8,6 +8,7 @@
 #include "lora.h"
 #include "penalties.h"
 #include "sampling.h"
+#include "trees.h"
 #include "window_attention.h"
 
 namespace {
@@ -67,6 +68,13 @@ Module bind_kernels(const char* name) {
   });
   module.def("log_sum_exp", log_sum_exp);
   module.def("top_k", top_k);
+  module.def("read_tables", read_tables);
+  module.def("tree_metadata", tree_metadata);
+  module.def("start_trees", start_trees);
+  module.def("add_children", add_children);
+  module.def("advance_frontier", advance_frontier);
+  module.def("finish_trees", finish_trees);
+  module.def("verify_trees", verify_trees);
   module.def("replay", replay);
   return module;
 }

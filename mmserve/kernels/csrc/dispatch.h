@@ -63,9 +63,10 @@ struct AnyCache {
   }
 };
 
-void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* out, bool gated) {
-  int64_t width = gated ? matrix->columns / 2 : matrix->columns;
-  matrix->visit([&](auto typed) { linear(x, rows, typed, out, width, gated); });
+void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* out,
+                Epilogue epilogue) {
+  int64_t width = epilogue == kSiluMul ? matrix->columns / 2 : matrix->columns;
+  matrix->visit([&](auto typed) { linear(x, rows, typed, out, width, epilogue); });
 }
 
 // `matrix` holds all the experts, each with `columns` columns and padded to whole panels.

@@ -10,14 +10,21 @@ namespace {
 
 constexpr int kBlockDepth = 64;
 
+// VNNI multiplies and adds in one instruction. Without AVX-512 it has another encoding.
+#if defined(__AVX512VNNI__)
+#define VNNI(instruction) instruction " %2, %1, %0"
+#elif defined(__AVXVNNI__)
+#define VNNI(instruction) "%{vex%} " instruction " %2, %1, %0"
+#endif
+
 // Each lane of x and of `line` holds two int16; their two products are added to the lane's sum.
 // In assembly, because GCC copies the sums from register to register around the intrinsics.
 INLINE Ints add_pair_products(Ints x, Ints line, Ints sum) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(line), "v"(x));
+#if defined(VNNI)
+  asm(VNNI("vpdpwssd") : "+v"(sum) : "v"(line), "v"(x));
 #elif defined(__AVX2__)
   Ints products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(line), "x"(x));
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(line), "v"(x));
 #elif defined(__x86_64__)
   sum += bit_cast<Ints>(_mm_madd_epi16(bit_cast<__m128i>(x), bit_cast<__m128i>(line)));
 #else
@@ -44,7 +51,7 @@ struct Int16 {
   }
 };
 
-#ifdef __AVX512VNNI__
+#ifdef VNNI
 // The instruction takes one side unsigned, so weights are stored with kZeroPoint added.
 struct Int8 {
   uint32_t word;
@@ -52,9 +59,11 @@ struct Int8 {
   using Input = int8_t;
   static constexpr int kPerLine = 4, kZeroPoint = 128;
 
-  static INLINE void read(const Int8* line, Ints* out) { out[0] = load<Ints>(line); }
+  static INLINE void read(const Int8* line, Ints* out) {
+    UNROLLED for (int i = 0; i < kLineVectors; ++i) out[i] = load<Ints>(line + i * kLanes);
+  }
   static INLINE Ints multiply_add(Ints x, Ints line, Ints sum) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(line), "v"(x));
+    asm(VNNI("vpdpbusd") : "+v"(sum) : "v"(line), "v"(x));
     return sum;
   }
 };
@@ -82,7 +91,9 @@ struct Int8 {
 
   static INLINE void read(const Int8* line, Ints* out) {
     UNROLLED for (int i = 0; i < kLineVectors; ++i, line += kLanes) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+      out[i] = bit_cast<Ints>(_mm512_cvtepi8_epi16(load<__m256i>(line)));
+#elif defined(__AVX2__)
       out[i] = bit_cast<Ints>(_mm256_cvtepi8_epi16(load<__m128i>(line)));
 #else
       typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
@@ -106,46 +117,82 @@ struct Block {
   static constexpr int kScale = kLines, kStart = kLines + 1, kWords = kLines + 2;
 };
 
+// What a block's sums start from. GCC would make one and copy it, on the ports that multiply.
+template <typename Storage>
+INLINE Ints first_sum(const float* block) {
+  const float* start = block + Block<Storage>::kStart;
+#ifdef __AVX512F__
+  Ints sum;
+  if (Storage::kZeroPoint) asm volatile("vpbroadcastd %1, %0" : "=v"(sum) : "m"(*start));
+  else asm volatile("vpxord %x0, %x0, %x0" : "=v"(sum));
+  return sum;
+#else
+  return Ints{} + (Storage::kZeroPoint ? load<int32_t>(start) : 0);
+#endif
+}
+
+// One pass down part of the depth. Between passes, the totals so far are kept in the output.
+struct Pass {
+  int64_t blocks;
+  bool is_first;
+  const float *scales, *bias;  // null, except in the last pass
+};
+
 template <int kRows, int kVectors, typename Storage>
 NOINLINE void multiply_integer_tile(Rows<const float> input, const Panel<Storage>* panels,
-                                 int64_t blocks, const float* scales, const float* bias,
-                                 Rows<float> out, Prefetch prefetch) {
+                                    const Pass& pass, int column, Rows<float> out,
+                                    Prefetch prefetch) {
   using Layout = Block<Storage>;
-  Vec totals[kRows][kVectors];
-  UNROLLED for (int r = 0; r < kRows; ++r)
-    UNROLLED for (int v = 0; v < kVectors; ++v) totals[r][v] = Vec{};
-  for (int64_t block = 0; block < blocks; ++block) {
+  Rows<const float> totals = pass.is_first ? kFromZero : out;
+  for (int64_t block = 0; block < pass.blocks; ++block, totals = out) {
     Rows<const float> x = {input[block], Layout::kWords};
-    // If both cannot fit in registers, spill the totals. GCC would spill the hotter sums instead.
-    if (2 * kRows * kVectors > kRegisters * 3 / 4) asm volatile("" : "+m"(totals));
     Ints sums[kRows][kVectors];
     UNROLLED for (int r = 0; r < kRows; ++r)
-      UNROLLED for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = Ints{} + (Storage::kZeroPoint ? load<int32_t>(x[r] + Layout::kStart) : 0);
+      UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = first_sum<Storage>(x[r]);
     accumulate(sums, x, panels, block * Layout::kLines, Layout::kLines, prefetch);
-    UNROLLED for (int r = 0; r < kRows; ++r)
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      Vec scale = splat(x[r][Layout::kScale]);
       UNROLLED for (int v = 0; v < kVectors; ++v)
-        totals[r][v] = fma(__builtin_convertvector(sums[r][v], Vec), splat(x[r][Layout::kScale]),
-                           totals[r][v]);
+        store(out[r] + v * kLanes, fma(__builtin_convertvector(sums[r][v], Vec), scale,
+                                       load(totals[r] + v * kLanes)));
+    }
   }
-  UNROLLED for (int r = 0; r < kRows; ++r)
-    UNROLLED for (int v = 0; v < kVectors; ++v)
-      store(out[r] + v * kLanes,
-            fma(totals[r][v], load(scales + v * kLanes), load(bias + v * kLanes)));
+  if (!pass.scales) return;
+  UNROLLED for (int v = 0; v < kVectors; ++v) {
+    Vec scales = load(pass.scales + column + v * kLanes), bias = load(pass.bias + column + v * kLanes);
+    UNROLLED for (int r = 0; r < kRows; ++r)
+      store(out[r] + v * kLanes, fma(load(out[r] + v * kLanes), scales, bias));
+  }
 }
 
 // out = bias + scales * (quantised rows @ up to kMaxTilePanels panels side by side).
+//
+// A pass takes so few weights that they stay in the first-level cache while all the rows go by.
+// Meanwhile it prefetches those of the next pass.
 template <typename Storage>
 void multiply_integer_panels(int rows, Rows<const float> x, const Panel<Storage>* panels, int count,
                              int64_t blocks, const float* scales, const float* bias,
                              Rows<float> out) {
-  auto tile = [&](auto height, auto width, int row, int p, Prefetch ahead) {
-    int column = p * kPanelWidth;
-    multiply_integer_tile<height, width * kLineVectors>(
-        x.from(0, row * Block<Storage>::kWords), panels + p, blocks, scales + column, bias + column,
-        out.from(row, column), ahead);
-  };
-  for_each_tile<Storage>(rows, count, blocks * Block<Storage>::kLines, tile);
+  constexpr int64_t kBlockSize = Block<Storage>::kLines * kPanelWidth;
+#ifndef PB
+#define PB 4096
+#endif
+  constexpr int64_t kPassBlocks = PB / (kBlockSize * sizeof(Storage));
+  int64_t passes = ceil_div(blocks, kPassBlocks), most = ceil_div(blocks, passes);
+  for (int64_t first = 0, end; first < blocks; first = end) {
+    end = std::min(blocks, first + most);
+    Pass pass = {end - first, first == 0, end == blocks ? scales : nullptr, bias};
+    Panel<Storage> parts[kMaxTilePanels];
+    for (int p = 0; p < count; ++p)
+      parts[p] = {panels[p].lines + first * kBlockSize,
+                  end < blocks ? panels[p].lines + end * kBlockSize : panels[p].upcoming};
+    auto tile = [&](auto height, auto width, int row, int p, Prefetch ahead) {
+      multiply_integer_tile<height, width * kLineVectors>(
+          x.from(first, row * Block<Storage>::kWords), parts + p, pass, p * kPanelWidth,
+          out.from(row, p * kPanelWidth), ahead);
+    };
+    for_each_tile<Storage>(rows, count, pass.blocks * Block<Storage>::kLines, tile);
+  }
 }
 
 }  // namespace

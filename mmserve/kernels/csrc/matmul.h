@@ -54,8 +54,9 @@ struct Matrix {
       thread_local Scratch scratch;
       constexpr int kWords = Block<Storage>::kWords;
       Rows<float> quantized = {scratch.floats(blocks() * rows * kWords), rows * kWords};
-      for (int64_t row = 0; row < rows; ++row)
+      for_each_row(rows, depth, [=, depth = depth](int64_t row) {
         quantize_row<Storage>(x[row], depth, quantized.from(0, row * kWords));
+      });
       return quantized;
     }
     return x;
@@ -97,31 +98,57 @@ void pack_integers(const float* weight, int64_t columns, int64_t column_stride,
   });
 }
 
-// `out` is [rows][out_width], with no padding. If `gated`, it is the silu_mul of the matmul.
-// Each thread prepares the rows for itself: that is faster than passing them between cores.
+// How many blocks to cut the rows into. A taller block reads the weights less often, but has to
+// stay in the second-level cache. Each thread gets whole blocks if there are enough rows.
+INLINE int64_t count_row_blocks(int64_t rows, int64_t depth) {
+#ifndef RB
+#define RB 192
+#endif
+#ifndef RV
+#define RV 256
+#endif
+  int64_t tallest = std::clamp<int64_t>(RV * 1024 / depth, 2 * kBlockRows, RB);
+  int64_t fewest = ceil_div(rows, tallest), threads = omp_get_max_threads();
+  return std::max<int64_t>({1, fewest, std::min(round_up(fewest, threads), rows / kBlockRows)});
+}
+
+// `out` is [rows][out_width], with no padding.
 template <typename Weights>  // a Matrix or a QuantizedMatrix
 void linear(const float* x, int64_t rows, Weights matrix, float* out, int64_t out_width,
-            bool gated) {
+            Epilogue epilogue) {
   constexpr int kColumns = kMaxTilePanels * kPanelWidth;
-  int64_t blocks = std::max<int64_t>(1, rows / kBlockRows), prepared = -1;
+  int64_t blocks = count_row_blocks(rows, matrix.depth), prepared = -1;
+  bool gated = epilogue == kSiluMul;
   int64_t panels = gated ? matrix.panels / 2 : matrix.panels;
   Rows<const float> input = {};
+#ifndef SH
+#define SH 2
+#endif
+  // A few threads each prepare the rows for themselves, which is faster than passing them between
+  // cores. With many, that would be most of each one's work.
+  if (blocks == 1 && omp_get_max_threads() > SH)
+    input = matrix.prepare({x, matrix.depth}, rows), prepared = 0;
   parallel_for(blocks * panels, kMaxTilePanels, [=](int64_t task, int64_t end) mutable {
-    alignas(64) float results[2 * kBlockRows][kColumns], ups[2 * kBlockRows][kColumns];
+    thread_local Scratch scratch;
     for (int64_t count; task < end; task += count) {
       int64_t block = task / panels, first = task % panels;
       int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
       count = std::min(panels - first, end - task);
       if (std::exchange(prepared, block) != block)
         input = matrix.prepare({x + top * matrix.depth, matrix.depth}, height);
-      matrix.multiply(input, height, first, first + count, {results[0], kColumns});
-      if (gated)
-        matrix.multiply(input, height, panels + first, panels + first + count, {ups[0], kColumns});
+      Rows<float> results = {scratch.floats(2 * height * kColumns), kColumns};
+      Rows<float> ups = results.from(height);
+      int64_t next = first + count;
+      matrix.multiply(input, height, first, next, results, gated ? panels + first : next);
+      if (gated) matrix.multiply(input, height, panels + first, panels + next, ups, next);
       int64_t column = first * kPanelWidth;
       int64_t width = std::min(count * kPanelWidth, out_width - column);
       for (int64_t row = 0; row < height; ++row) {
+        float* target = out + (top + row) * out_width + column;
         if (gated) silu_mul_row(results[row], ups[row], results[row], width);
-        stream_copy(results[row], out + (top + row) * out_width + column, width);
+        if (epilogue >= kGelu) activate_row(results[row], width, epilogue);
+        if (epilogue == kAdd) add_row(target, results[row], width);
+        else stream_copy(results[row], target, width);
       }
     }
   });

@@ -8,6 +8,9 @@
 
 #include "storage.h"
 
+#ifndef HINT
+#define HINT (kIsInteger<Storage> ? 3 : 2)
+#endif
 namespace {
 
 constexpr int kMaxTileRows = 6;
@@ -17,13 +20,8 @@ template <typename Storage>
 constexpr bool kIsInteger = std::is_same_v<typename Storage::Sum, Ints>;
 
 // How many panels a tile of this many rows spans. Its sums take up to three quarters of the
-// registers. With AVX-512, a tall integer tile is narrower, to make room for its float totals. A
-// short tile is bound by memory, so it stays wide.
-template <typename Storage>
-constexpr int tile_panels(int rows) {
-  if (kLanes == 16) return kIsInteger<Storage> && rows > 4 ? 2 : 4;
-  return rows <= 2 ? 2 : 1;
-}
+// registers.
+constexpr int tile_panels(int rows) { return kLanes == 16 ? 4 : rows <= 2 ? 2 : 1; }
 
 template <typename T>
 struct Rows {
@@ -58,11 +56,15 @@ INLINE void accumulate(typename Storage::Sum (&sums)[kRows][kVectors], Rows<cons
                        Prefetch prefetch) {
   using Sum = typename Storage::Sum;
   int64_t fetched = prefetch.start + first_line * prefetch.pace;
+#if UN==2
+#pragma GCC unroll 2
+#else
 #pragma GCC unroll 1
+#endif
   for (int64_t k = 0; k < count; ++k, fetched += prefetch.pace) {
     Sum line[kVectors];
     UNROLLED for (int p = 0; p < kVectors / kLineVectors; ++p) {
-      __builtin_prefetch(reinterpret_cast<const char*>(panels[p].upcoming) + fetched, 0, 2);
+      __builtin_prefetch(reinterpret_cast<const char*>(panels[p].upcoming) + fetched, 0, HINT);
       Storage::read(panels[p].lines + (first_line + k) * kPanelWidth, line + p * kLineVectors);
     }
     UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -102,7 +104,7 @@ INLINE void for_each_tile(int rows, int panels, int64_t lines, Body body) {
     if (prefetch.start >= line_bytes * lines) prefetch = {0, 0};
     int tile_rows = (rows - row + tiles - 1) / tiles;
     with_constant<kMaxTileRows>(tile_rows, [&](auto height) {
-      in_pieces<tile_panels<Storage>(decltype(height)::value)>(
+      in_pieces<tile_panels(decltype(height)::value)>(
           0, panels, [&](auto width, int panel) { body(height, width, row, panel, prefetch); });
     });
     row += tile_rows;

@@ -45,33 +45,48 @@ INLINE void store_low_bits(void* target, Bits v) {
   std::memcpy(target, &narrowed, sizeof narrowed);
 }
 
+// As above, for two vectors in a row.
+template <typename Narrow>
+INLINE void store_low_bits(Narrow* target, Bits a, Bits b) {
+#ifdef __AVX512F__
+  if (sizeof(Narrow) == 2) {  // one shuffle narrows both
+    __m512i even = bit_cast<__m512i>(kLaneIds * 0x40004 + 0x20000);
+    return _mm512_storeu_si512(
+        target, _mm512_permutex2var_epi16(bit_cast<__m512i>(a), even, bit_cast<__m512i>(b)));
+  }
+#endif
+  store_low_bits<Narrow>(target, a), store_low_bits<Narrow>(target + kLanes, b);
+}
+
+// A block's largest magnitude for int8, or the sum of its squares. For int8, `mixed` also gets the
+// block's Hadamard transform.
 template <typename Storage>
-INLINE void quantize_block(const float* x, float* block) {
+INLINE float measure_block(const float* x, float* mixed) {
   Vec v[kBlockVectors];
   UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = load(x + i * kLanes);
-  // Prefetch later blocks, whose loads would otherwise wait behind this block's dependent steps.
   UNROLLED for (int i = 0; i < kBlockDepth; i += 16) __builtin_prefetch(x + 8 * kBlockDepth + i);
-  float scale;
   if constexpr (std::is_same_v<Storage, Int8>) {
     UNROLLED for (Vec& lanes : v) lanes = hadamard_across_lanes(lanes);
     hadamard_across_vectors<kBlockVectors>(v, 1);
     Vec peak = {};
-    UNROLLED for (Vec lanes : v) peak = max(peak, abs(lanes));
-    scale = max_lane(peak) * (1.0f / 127);
-  } else {
-    RowSum squares;
-    UNROLLED for (Vec lanes : v) squares.add_square(lanes);
-    scale = std::sqrt(squares.total()) * (1 / Int16::kMaxNorm);
+    UNROLLED for (int i = 0; i < kBlockVectors; ++i)
+      peak = max(peak, abs(v[i])), store(mixed + i * kLanes, v[i]);
+    return max_lane(peak);
   }
-  block[Block<Storage>::kScale] = scale = std::max(scale, kMinScale);
+  RowSum squares;
+  UNROLLED for (Vec lanes : v) squares.add_square(lanes);
+  return squares.total();
+}
 
+template <typename Storage>
+INLINE void round_block(const float* x, float inverse_scale, float* block) {
   using Input = typename Storage::Input;
-  Vec inverse = splat(1 / scale);
   RowSum sum;
-  UNROLLED for (int i = 0; i < kBlockVectors; ++i) {
-    Bits rounded = round_product(v[i], inverse);
-    store_low_bits<Input>(reinterpret_cast<Input*>(block) + i * kLanes, rounded);
-    sum.add(bit_cast<Vec>(rounded) - kRounder);
+  UNROLLED for (int i = 0; i < kBlockDepth; i += 2 * kLanes) {
+    Bits a = round_product(load(x + i), splat(inverse_scale));
+    Bits b = round_product(load(x + i + kLanes), splat(inverse_scale));
+    store_low_bits<Input>(reinterpret_cast<Input*>(block) + i, a, b);
+    sum.add(bit_cast<Vec>(a) - kRounder), sum.add(bit_cast<Vec>(b) - kRounder);
   }
   if (Storage::kZeroPoint) {
     int32_t start = bit_cast<int32_t>(sum.total() + kRounder) - bit_cast<int32_t>(kRounder);
@@ -79,11 +94,28 @@ INLINE void quantize_block(const float* x, float* block) {
   }
 }
 
+// Up to kLanes blocks go through each stage together. One block's stages each wait for the last,
+// and its square root and division take as long as a whole vector's.
+template <typename Storage>
+INLINE void quantize_blocks(const float* x, int count, Rows<float> blocks) {
+  constexpr bool kIsInt8 = std::is_same_v<Storage, Int8>;
+  alignas(64) float sizes[kLanes] = {}, mixed[kLanes * kBlockDepth];
+  for (int i = 0; i < count; ++i)
+    sizes[i] = measure_block<Storage>(x + i * kBlockDepth, mixed + i * kBlockDepth);
+  Vec scales = kIsInt8 ? load(sizes) * (1.0f / 127) : sqrt(load(sizes)) * (1 / Int16::kMaxNorm);
+  scales = select(scales < kMinScale, splat(kMinScale), scales);
+  Vec inverses = 1 / scales;
+  for (int i = 0; i < count; ++i) {
+    blocks[i][Block<Storage>::kScale] = scales[i];
+    round_block<Storage>((kIsInt8 ? mixed : x) + i * kBlockDepth, inverses[i], blocks[i]);
+  }
+}
+
 template <typename Storage>
 void quantize_row(const float* x, int64_t depth, Rows<float> blocks) {
-  for (; depth >= kBlockDepth; depth -= kBlockDepth) {
-    quantize_block<Storage>(x, blocks[0]);
-    x += kBlockDepth, blocks = blocks.from(1);
+  while (int count = std::min<int64_t>(depth / kBlockDepth, kLanes)) {
+    quantize_blocks<Storage>(x, count, blocks);
+    x += count * kBlockDepth, depth -= count * kBlockDepth, blocks = blocks.from(count);
   }
   if (depth == 0) return;
   float padded[kBlockDepth] = {};

@@ -243,7 +243,7 @@ Rows<const float> QuantizedMatrix::prepare(Rows<const float> x, int64_t rows) co
   thread_local Scratch scratch;
   int64_t per_block = kBlockDepth / run_depth, count = ceil_div(depth, kBlockDepth) * per_block;
   Rows<float> runs = {scratch.floats(count * rows * Run::kWords), rows * Run::kWords};
-  for (int64_t row = 0; row < rows; ++row) {
+  for_each_row(rows, depth, [&](int64_t row) {
     Rows<float> own = runs.from(0, row * Run::kWords);
     quantize_row<Int16>(x[row], depth, {own.data, per_block * own.stride});
     for (int64_t run = 0; run < count; ++run) {
@@ -253,7 +253,7 @@ Rows<const float> QuantizedMatrix::prepare(Rows<const float> x, int64_t rows) co
       }
       own[run][Run::kStart] = bit_cast<float>(-sum_int16(own[run], run_depth));
     }
-  }
+  });
   return runs;
 }
 

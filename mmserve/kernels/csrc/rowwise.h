@@ -119,21 +119,24 @@ INLINE Vec gelu(Vec x) {
   return __builtin_convertvector(positive_part - size * tail, Vec);
 }
 
-enum Activation { kGelu, kGeluTanh, kQuickGelu };
+// What a matmul does with its results before it writes them. The activations come last.
+// Numbered as in cpu.py.
+enum Epilogue : int64_t { kNoEpilogue, kSiluMul, kAdd, kGelu, kGeluTanh, kQuickGelu };
 
-INLINE Vec activated(Vec x, int activation) {
+INLINE Vec activated(Vec x, Epilogue activation) {
   if (activation == kQuickGelu) return x * sigmoid(1.702f * x);
   // (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is 2 sqrt(2 / pi).
   if (activation == kGeluTanh) return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
   return gelu(x);
 }
 
-void activate(float* x, int64_t rows, int64_t width, int activation) {
-  for_each_row(rows, width, [=](int64_t row) {
-    float* values = x + row * width;
-    for (int64_t i = 0; i < width; i += kLanes)
-      store_up_to(values + i, width - i, activated(load_up_to(values + i, width - i), activation));
-  });
+void activate_row(float* x, int64_t width, Epilogue activation) {
+  for (int64_t i = 0; i < width; i += kLanes)
+    store_up_to(x + i, width - i, activated(load_up_to(x + i, width - i), activation));
+}
+
+void activate(float* x, int64_t rows, int64_t width, Epilogue activation) {
+  for_each_row(rows, width, [=](int64_t row) { activate_row(x + row * width, width, activation); });
 }
 
 }  // namespace

@@ -9,17 +9,19 @@ namespace {
 // The noise lies between -2.82 and 16.64, so a score this far below the best can never win.
 constexpr float kNoiseRange = 19.5f;
 
+INLINE uint64_t noise_key(int64_t rng_key, int32_t output_index) {
+  uint64_t z = rng_key + output_index * uint64_t{0x9E3779B97F4A7C15};
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
+
 struct Noise {
   const float* temperatures;
   const int64_t* rng_keys;
   const int32_t* output_indexes;
 
-  uint64_t key(int64_t row) const {
-    uint64_t z = rng_keys[row] + output_indexes[row] * uint64_t{0x9E3779B97F4A7C15};
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-    z = (z ^ z >> 27) * 0x94D049BB133111EB;
-    return z ^ z >> 31;
-  }
+  uint64_t key(int64_t row) const { return noise_key(rng_keys[row], output_indexes[row]); }
 };
 
 INLINE Bits fmix32(Bits h) {
@@ -120,26 +122,42 @@ void sample(const float* logits, Noise noise, const int32_t* top_k, const float*
   });
 }
 
+void perturb_row(const float* logits, float temperature, uint64_t key, const int32_t* token_ids,
+                 float* out, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec v = load_up_to(logits + i, width - i);
+    if (temperature != 0)
+      v = v / temperature + gumbel(key, load_up_to<Bits>(token_ids + i, width - i));
+    store_up_to(out + i, width - i, v);
+  }
+}
+
 void perturb(const float* logits, Noise noise, const int32_t* token_ids, float* out, int64_t rows,
              int64_t width) {
   for_each_row(rows, width, [=](int64_t row) {
-    float temperature = noise.temperatures[row];
-    uint64_t key = noise.key(row);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      Vec v = load_up_to(logits + row * width + i, width - i);
-      if (temperature != 0)
-        v = v / temperature + gumbel(key, load_up_to<Bits>(token_ids + i, width - i));
-      store_up_to(out + row * width + i, width - i, v);
-    }
+    perturb_row(logits + row * width, noise.temperatures[row], noise.key(row), token_ids,
+                out + row * width, width);
   });
 }
 
+float log_sum_exp_row(const float* row, int64_t width) {
+  float peak = row_max(row, width);
+  return peak + std::log(total_weight(row, width, peak, -kInfinity));
+}
+
 void log_sum_exp(const float* logits, float* out, int64_t rows, int64_t width) {
-  for_each_row(rows, width, [=](int64_t row) {
-    const float* values = logits + row * width;
-    float peak = row_max(values, width);
-    out[row] = peak + std::log(total_weight(values, width, peak, -kInfinity));
-  });
+  for_each_row(rows, width,
+               [=](int64_t row) { out[row] = log_sum_exp_row(logits + row * width, width); });
+}
+
+// False if the row has a NaN or +inf, or is all -inf.
+bool has_finite_max(const float* row, int64_t width) {
+  Vec best = splat(-kInfinity);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec v = load_up_to(row + i, width - i, -kInfinity);
+    best = max(best, select(v == v, v, splat(kInfinity)));
+  }
+  return std::isfinite(max_lane(best));
 }
 
 void top_k(const float* logits, int64_t* out, int64_t rows, int64_t width, int64_t k) {

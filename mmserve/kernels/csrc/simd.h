@@ -169,6 +169,17 @@ INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec abs(Vec v) { return bit_cast<Vec>(bit_cast<Bits>(v) & 0x7fffffff); }
 
+INLINE Vec sqrt(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(v);
+#else
+  for (int i = 0; i < kLanes; ++i) v[i] = std::sqrt(v[i]);
+  return v;
+#endif
+}
+
 // Lane i gets lane i ^ distance.
 INLINE Vec swap_lanes(Vec v, uint32_t distance) {
 #ifdef __clang__
@@ -231,8 +242,12 @@ INLINE Vec exp_up_to_88(Vec x) {
   Vec series = splat(1.0f / 5040);
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
   UNROLLED for (float term : kTerms) series = fma(series, r, splat(term));
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87.0f), _CMP_NLT_UQ), series, n);
+#else
   Vec power_of_two = bit_cast<Vec>((bit_cast<Bits>(shifted) + 127) << 23);
   return select(x < -87.0f, splat(0), series * power_of_two);
+#endif
 }
 
 INLINE Vec exp(Vec x) { return exp_up_to_88(select(x > 88.0f, splat(88.0f), x)); }

@@ -15,7 +15,7 @@ template <typename T>
 T from_word(Word word) {
   if constexpr (std::is_pointer_v<T>) return reinterpret_cast<T>(word);
   else if constexpr (std::is_floating_point_v<T>) return bit_cast<double>(word);
-  else return word;
+  else return static_cast<T>(word);
 }
 
 // A function with its type erased, so that Python and a tape can call any kernel in the same way.

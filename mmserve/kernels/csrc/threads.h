@@ -9,7 +9,9 @@
 #include <omp.h>
 #else
 INLINE int omp_get_max_threads() { return 1; }
+INLINE int omp_get_num_threads() { return 1; }
 INLINE int omp_get_thread_num() { return 0; }
+INLINE int omp_get_level() { return 0; }
 #endif
 
 namespace {
@@ -18,7 +20,7 @@ namespace {
 // line that another core has read costs ten times as much when the cores are on different dies.
 INLINE void stream_copy(const float* values, float* target, int64_t count) {
   int64_t i = 0;
-#ifdef __AVX2__
+#if defined(__AVX2__) && !defined(NONT)
   if (reinterpret_cast<intptr_t>(target) % 64 == 0)
     for (; i < count / 16 * 16; i += kLanes) {
 #ifdef __AVX512F__
@@ -39,7 +41,7 @@ INLINE void stream_fence() {
 }
 
 // Calls body(first, end) on chunks of [0, count), none longer than `chunk`. Each thread finishes
-// its own range and then steals from the others, because cores on a shared machine differ in
+// its own range and then steals from the next few, because cores on a shared machine differ in
 // speed. Each thread has its own copy of `body`, so a mutable one can cache things between chunks.
 template <typename Body>
 void parallel_for(int64_t count, int64_t chunk, Body body) {
@@ -47,7 +49,7 @@ void parallel_for(int64_t count, int64_t chunk, Body body) {
     std::atomic<int64_t> next;
     int64_t end;
   };
-  constexpr int kMaxThreads = 256;
+  constexpr int kMaxThreads = 256, kMaxVisits = 4;
   Range ranges[kMaxThreads];
   int threads = std::min(omp_get_max_threads(), kMaxThreads);
   for (int i = 0; i < threads; ++i) {
@@ -56,7 +58,9 @@ void parallel_for(int64_t count, int64_t chunk, Body body) {
   }
 #pragma omp parallel num_threads(threads) firstprivate(body)
   {
-    for (int i = 0; i < threads; ++i) {
+    // Each look at a range is a cache miss. But if OpenMP gave fewer threads, some have no owner.
+    int visits = omp_get_num_threads() == threads ? std::min(threads, kMaxVisits) : threads;
+    for (int i = 0; i < visits; ++i) {
       Range& range = ranges[(omp_get_thread_num() + i) % threads];
       int64_t first;
       while (range.next < range.end && (first = range.next.fetch_add(chunk)) < range.end)
@@ -67,14 +71,17 @@ void parallel_for(int64_t count, int64_t chunk, Body body) {
 }
 
 // Calls body(row) for each row. A small job stays on this thread, as waking others costs more.
+// So does one that is called inside a parallel loop.
 template <typename Body>
 INLINE void for_each_row(int64_t rows, int64_t width, Body body) {
   auto piece = [=](int64_t first, int64_t end) {
     for (int64_t row = first; row < end; ++row) body(row);
   };
-  if (rows > 1 && rows * width >= 8192) return parallel_for(rows, ceil_div(16384, width), piece);
+  bool is_nested = omp_get_level() > 0;
+  if (!is_nested && rows > 1 && rows * width >= 8192)
+    return parallel_for(rows, ceil_div(16384, width), piece);
   piece(0, rows);
-  stream_fence();
+  if (!is_nested) stream_fence();
 }
 
 // A thread's working memory, kept between calls. It starts on a cache line.

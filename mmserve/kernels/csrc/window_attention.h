@@ -9,6 +9,11 @@
 
 namespace {
 
+// A head's rows lie too far apart for the processor to prefetch them by itself.
+INLINE void prefetch_row(const float* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += kPanelWidth) __builtin_prefetch(row + i, 0, 2);
+}
+
 // One thread's copy of one head of one window.
 template <typename Storage>
 class WindowHead {
@@ -17,7 +22,11 @@ class WindowHead {
   void pack(const float* k, const float* v, int64_t stride, int64_t length, int64_t head_dim) {
     keys_ = allocate(key_memory_, length, head_dim);
     values_ = allocate(value_memory_, head_dim, length);
-    for (int64_t p = 0; p < keys_.panels; ++p) keys_.pack(p, k, length, stride, 1);
+    for (int64_t p = 0, row = 0; p < keys_.panels; ++p) {
+      for (; row < std::min(length, (p + 2) * kPanelWidth); ++row)
+        prefetch_row(k + row * stride, head_dim), prefetch_row(v + row * stride, head_dim);
+      keys_.pack(p, k, length, stride, 1);
+    }
     for (int64_t p = 0; p < values_.panels; ++p) values_.pack(p, v, head_dim, 1, stride);
   }
 
@@ -33,9 +42,15 @@ class WindowHead {
     float scale = 1 / std::sqrt(static_cast<float>(head_dim)), totals[kQueriesPerTask];
     for_rows([&](int row) { copy_scaled(q[row], scale, vectors[row], head_dim); });
     keys_.multiply(keys_.prepare(vectors, rows), rows, 0, keys_.panels, scores);
-    for_rows([&](int row) { totals[row] = softmax_weights(scores[row], 0, length); });
+    for_rows([&](int row) {
+      prefetch_row(q[rows + row], head_dim);  // for the next task
+      totals[row] = softmax_weights(scores[row], 0, length);
+    });
     values_.multiply(values_.prepare(scores, rows), rows, 0, values_.panels, vectors);
-    for_rows([&](int row) { copy_scaled(vectors[row], 1 / totals[row], out[row], head_dim); });
+    for_rows([&](int row) {
+      copy_scaled(vectors[row], 1 / totals[row], vectors[row], head_dim);
+      stream_copy(vectors[row], out[row], head_dim);
+    });
   }
 
  private:

@@ -84,6 +84,9 @@ class TritonKernels:
     def linear_silu_mul(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._matmul(x, matrix, "gated")
 
+    def linear_activate(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return self.activate(self.linear(x, matrix), activation)
+
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         return self._matmul(x, matrix, "linear", residual=residual)
 
