@@ -99,7 +99,10 @@ def memory_floor(name: str) -> dict[str, float]:
     """In a process of its own, whose threads and memory are gone before the next workload."""
     script = Path(__file__).with_name("memory_floor.py")
     command = [sys.executable, script, "--quantization", "int8" if is_8_bit(name) else "none"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise ConfigError(f"{name}: {script.name} failed\n{result.stderr}")
+    return json.loads(result.stdout)
 
 
 async def take_turn(

@@ -9,6 +9,8 @@ from compare_workloads import LARGE_ONE_STREAM, LATENCIES, ONE_STREAM, WORKLOADS
 from mmserve.api.bench.results import Run
 from mmserve.api.bench.table import aligned, number
 
+_PROMPT_GAP = 1.2  # Chat templates differ by a few tokens, which is less than this.
+
 Rounds = list[list[Run]]  # of one server at one workload
 Results = dict[tuple[str, str], Rounds]  # by the workload's heading and the server's name
 
@@ -82,9 +84,8 @@ def _server_rows(workload: str, results: Results) -> Iterator[list[str]]:
         if heading != workload:
             continue
         requests = [request for runs in rounds for run in runs for request in run.requests]
-        prompts = [request.prompt_tokens for request in requests if request.prompt_tokens]
         answers = mean(request.tokens for request in requests)
-        sizes = [number(mean(prompts) if prompts else None), number(answers)]
+        sizes = [number(_prompt_tokens(rounds)), number(answers)]
         yield [f"  {name}", _figure(rounds).text(), str(len(rounds)), *sizes]
         if workload == ONE_STREAM and is_ours(name):
             steps = _figure(rounds, lambda run: run.figures.tokens_per_step or 1)
@@ -94,6 +95,11 @@ def _server_rows(workload: str, results: Results) -> Iterator[list[str]]:
                 floored, lambda run: run.settings["memory_floor"]["bandwidth"] / 1e9
             )
             yield ["    memory bandwidth, GB/s", bandwidth.text(), "", "", ""]
+
+
+def _prompt_tokens(rounds: Rounds) -> float | None:
+    counts = [request.prompt_tokens for runs in rounds for run in runs for request in run.requests]
+    return mean(filter(None, counts)) if any(counts) else None
 
 
 def _with_floor(rounds: Rounds) -> Rounds:
@@ -137,4 +143,6 @@ def _ratio(workload: str, name: str, against: str | None, results: Results) -> s
     if not ratios:
         return "-"
     best = min(ratios, key=lambda peer: ratios[peer].middle)
-    return f"{ratios[best].text('{:.2f}x'.format)} {best}"
+    sizes = [size for each in (name, best) if (size := _prompt_tokens(results[workload, each]))]
+    warning = ", UNEQUAL PROMPTS" if sizes and max(sizes) > _PROMPT_GAP * min(sizes) else ""
+    return f"{ratios[best].text('{:.2f}x'.format)} {best}{warning}"

@@ -1,7 +1,7 @@
 """Writes a checkpoint of Qwen2-VL-2B's shapes with random weights, for timing any server on it.
 
-Its answers are nonsense, but cost what the real model's do. With --llama-cpp, it also writes the
-decoder and the tower as GGUF files, in f16 and in q8_0.
+Its answers are nonsense, but cost what the real model's do. With --llama-cpp, it also writes
+GGUF files: the decoder in f16 and in q8_0, and the tower in f16.
 """
 
 import argparse
@@ -131,16 +131,16 @@ def write_ggufs(folder: Path, source: Path) -> None:
     Qwen2VLModel.set_vocab = Qwen2VLModel._set_vocab_gpt2
     Qwen2VLModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
     converter = str(source / "convert_hf_to_gguf.py")
-    for kind in "f16", "q8_0":
-        for part, flags in ("model", []), ("mmproj", ["--mmproj"]):
-            output = ["--outtype", kind, "--outfile", str(folder / f"{part}-{kind}.gguf")]
-            with mock.patch.object(sys, "argv", [converter, str(folder), *output, *flags]):
-                runpy.run_path(converter, run_name="__main__")
+    for part, kind in ("model", "f16"), ("model", "q8_0"), ("mmproj", "f16"):
+        flags = ["--outtype", kind, "--outfile", str(folder / f"{part}-{kind}.gguf")]
+        flags += ["--mmproj"] if part == "mmproj" else []
+        with mock.patch.object(sys, "argv", [converter, str(folder), *flags]):
+            runpy.run_path(converter, run_name="__main__")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="takes 4.4 GB, and 6.8 GB more for the GGUFs")
+    parser.add_argument("folder", type=Path, help="takes 4.4 GB, and 6.1 GB more for the GGUFs")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of convert_hf_to_gguf.py")
     arguments = parser.parse_args()
     write_checkpoint(arguments.folder, DECODER, TOWER)

@@ -56,6 +56,12 @@ def test_a_shorter_time_is_better_and_a_ratio_spans_the_extremes():
     assert cells(text, TILES) == ["3.00x (1.00x to 8.00x) a"]
 
 
+def test_a_ratio_between_unequal_prompts_is_marked():
+    ours, theirs = saved("mmserve", TILES, 1) + saved("peer", TILES, 17)
+    theirs.requests = [ours.requests[0].model_copy(update={"prompt_tokens": 100_000})]
+    assert cells(report([ours, theirs]), TILES) == ["17.00x peer, UNEQUAL PROMPTS"]
+
+
 def test_the_photographs_of_a_round_do_not_count_as_spread():
     runs = saved("mmserve", FIRST_TOKEN, 1, 2, 9, turn="a")
     runs += saved("mmserve", FIRST_TOKEN, 1, 4, 9, turn="b")
