@@ -38,7 +38,7 @@ from mmserve.api.bench.client import Target
 from mmserve.api.bench.command import read_sources, save
 from mmserve.api.bench.options import BenchOptions
 from mmserve.api.bench.results import Run, read_runs
-from mmserve.check.machine import _processor
+from mmserve.check.machine import processor_name
 from mmserve.config import ConfigError
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -119,7 +119,7 @@ async def take_turn(
             run.settings |= {"turn": turn, "against": entrant.against}
             # A server on another host may have another processor.
             if urlsplit(run.url).hostname in (None, HOST, "localhost", "::1"):
-                run.settings["processor"] = _processor()
+                run.settings["processor"] = processor_name()
                 if run.dataset == LARGE_ONE_STREAM and is_ours(run.name):
                     run.settings["memory_floor"] = memory_floor(run.name)
         runs += finished

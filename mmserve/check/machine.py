@@ -16,7 +16,7 @@ _PACKAGES = ("mmserve", "torch", "triton", "transformers", "flashinfer-python")
 
 
 def machine_facts(kernels: Kernels, quantization: str) -> dict[str, Any]:
-    facts: dict[str, Any] = {"processor": _processor(), "threads": torch.get_num_threads()}
+    facts: dict[str, Any] = {"processor": processor_name(), "threads": torch.get_num_threads()}
     if kernels.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(kernels.device)
         size = f"{gpu.total_memory / 2**30:.0f} GiB"
@@ -48,7 +48,7 @@ def free_host_memory() -> int:
     return free
 
 
-def _processor() -> str:
+def processor_name() -> str:
     file = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.+)", file.read_text()) if file.exists() else None
     return found[1] if found else platform.processor() or platform.machine()

@@ -49,7 +49,7 @@ class StepBudget:
 
 BUDGETS = {
     "cpu": StepBudget(
-        tokens=512, patches=1024, cheap_tokens=8, slice_flops=256e9, native_trees=True
+        tokens=512, patches=1024, cheap_tokens=6, slice_flops=256e9, native_trees=True
     ),
     "cuda": StepBudget(
         8192, 32768, 16, overlap=True, capturer=CudaGraphCapturer, graph_tokens=1024

@@ -334,6 +334,13 @@ def test_gelu_is_within_a_unit_in_the_last_place_even_in_its_tail(build):
     torch.testing.assert_close(activated, extremes.relu(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_quick_gelu_has_the_bits_of_a_plain_sigmoid_where_that_is_subnormal(build):
+    x = torch.cat([torch.linspace(-60, -45, 5000), -torch.logspace(1, 38, 500)])[None]
+    kernels = CpuKernels(torch.float32, build)
+    expected = kernels.sigmoid_mul(x.clone(), 1.702 * x)
+    assert_same_bits(kernels.activate(x, "quick_gelu"), expected)
+
+
 def test_a_decaying_state_never_reaches_the_slow_subnormal_numbers(build):
     pool = StatePool(CpuKernels(torch.float32, build), DELTA_NET, slots=100, layers=1)
     pool.run(Chunk(decaying_inputs(pool, 100), snapshots={row: row for row in range(100)}))

@@ -130,7 +130,7 @@ def test_servers_take_turns_and_a_resumed_run_adds_only_what_is_missing(launch, 
     assert launch("--resume", "--rounds", "2") == []
     runs = read_runs(tmp_path / "runs.json")
     assert len(runs) == 2 * 2 * (3 + 1)
-    assert {run.settings["processor"] for run in runs} == {compare._processor()}
+    assert {run.settings["processor"] for run in runs} == {compare.processor_name()}
     capsys.readouterr()
     compare.main([str(tmp_path / "runs.json")])
     assert cells(capsys.readouterr().out, "peer")[1:] == ["2", "10", "128"]

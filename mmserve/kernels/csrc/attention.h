@@ -10,15 +10,9 @@
 
 namespace {
 
-#ifndef QT
-#define QT 24
-#endif
-constexpr int64_t kQueriesPerTask = QT;
+constexpr int64_t kQueriesPerTask = 24;
 constexpr int64_t kPagesAhead = 4;  // the prefetch distance
-#ifndef KS
-#define KS 256
-#endif
-constexpr int64_t kMinKeysToSplit = KS;  // with fewer, a second parallel loop costs more than it saves
+constexpr int64_t kMinKeysToSplit = 256;  // below this, a second parallel loop does not pay
 
 // The fields of interface.py's AttentionBatch.
 struct AttentionBatch {
@@ -104,9 +98,9 @@ class PagedAttention {
 
     // Move the scores of a tree node's ancestors to their positions, as plain decoding has them.
     for (int64_t i = 0; i < num_queries; ++i) {
-      int64_t row = i / group_, depth = lengths_[row] - tree_start_;
-      for (int64_t d = 0; d < depth; ++d) path_scores[d] = scores[i][index_of(row, tree_start_ + d)];
-      for (int64_t d = 0; d < depth; ++d) scores[i][tree_start_ + d] = path_scores[d];
+      int64_t row = i / group_, start = tree_start_, depth = lengths_[row] - start;
+      for (int64_t d = 0; d < depth; ++d) path_scores[d] = scores[i][index_of(row, start + d)];
+      for (int64_t d = 0; d < depth; ++d) scores[i][start + d] = path_scores[d];
       totals[i] = softmax_weights(scores[i], batch_.first_key, lengths_[row]);
     }
 

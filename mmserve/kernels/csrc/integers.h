@@ -133,7 +133,7 @@ INLINE Ints first_sum(const float* block) {
 
 // One pass down part of the depth. Between passes, the totals so far are kept in the output.
 struct Pass {
-  int64_t blocks;
+  int64_t blocks, lines;  // the last block may have fewer lines than the others
   bool is_first;
   const float *scales, *bias;  // null, except in the last pass
 };
@@ -149,7 +149,9 @@ NOINLINE void multiply_integer_tile(Rows<const float> input, const Panel<Storage
     Ints sums[kRows][kVectors];
     UNROLLED for (int r = 0; r < kRows; ++r)
       UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = first_sum<Storage>(x[r]);
-    accumulate(sums, x, panels, block * Layout::kLines, Layout::kLines, prefetch);
+    int64_t first = block * Layout::kLines;
+    accumulate(sums, x, panels, first, std::min<int64_t>(Layout::kLines, pass.lines - first),
+               prefetch);
     UNROLLED for (int r = 0; r < kRows; ++r) {
       Vec scale = splat(x[r][Layout::kScale]);
       UNROLLED for (int v = 0; v < kVectors; ++v)
@@ -159,7 +161,8 @@ NOINLINE void multiply_integer_tile(Rows<const float> input, const Panel<Storage
   }
   if (!pass.scales) return;
   UNROLLED for (int v = 0; v < kVectors; ++v) {
-    Vec scales = load(pass.scales + column + v * kLanes), bias = load(pass.bias + column + v * kLanes);
+    Vec scales = load(pass.scales + column + v * kLanes);
+    Vec bias = load(pass.bias + column + v * kLanes);
     UNROLLED for (int r = 0; r < kRows; ++r)
       store(out[r] + v * kLanes, fma(load(out[r] + v * kLanes), scales, bias));
   }
@@ -171,17 +174,18 @@ NOINLINE void multiply_integer_tile(Rows<const float> input, const Panel<Storage
 // Meanwhile it prefetches those of the next pass.
 template <typename Storage>
 void multiply_integer_panels(int rows, Rows<const float> x, const Panel<Storage>* panels, int count,
-                             int64_t blocks, const float* scales, const float* bias,
+                             int64_t depth, const float* scales, const float* bias,
                              Rows<float> out) {
-  constexpr int64_t kBlockSize = Block<Storage>::kLines * kPanelWidth;
-#ifndef PB
-#define PB 4096
-#endif
-  constexpr int64_t kPassBlocks = PB / (kBlockSize * sizeof(Storage));
-  int64_t passes = ceil_div(blocks, kPassBlocks), most = ceil_div(blocks, passes);
+  constexpr int64_t kLines = Block<Storage>::kLines, kBlockSize = kLines * kPanelWidth;
+  // The padding of the last block is zeros, unless int8's transform has mixed the values into it.
+  int64_t blocks = ceil_div(depth, kBlockDepth);
+  int64_t lines = std::is_same_v<Storage, Int16> ? ceil_div(depth, 2) : blocks * kLines;
+  // In bytes of each panel. Few rows wait for memory, and many would pay for each extra pass.
+  int64_t most = (rows <= 4 * kMaxTileRows ? 2048 : 4096) / (kBlockSize * sizeof(Storage));
   for (int64_t first = 0, end; first < blocks; first = end) {
     end = std::min(blocks, first + most);
-    Pass pass = {end - first, first == 0, end == blocks ? scales : nullptr, bias};
+    Pass pass = {end - first, std::min(lines, end * kLines) - first * kLines, first == 0,
+                 end == blocks ? scales : nullptr, bias};
     Panel<Storage> parts[kMaxTilePanels];
     for (int p = 0; p < count; ++p)
       parts[p] = {panels[p].lines + first * kBlockSize,
@@ -191,7 +195,7 @@ void multiply_integer_panels(int rows, Rows<const float> x, const Panel<Storage>
           x.from(first, row * Block<Storage>::kWords), parts + p, pass, p * kPanelWidth,
           out.from(row, p * kPanelWidth), ahead);
     };
-    for_each_tile<Storage>(rows, count, pass.blocks * Block<Storage>::kLines, tile);
+    for_each_tile<Storage>(rows, count, pass.lines, tile);
   }
 }
 

@@ -6,8 +6,8 @@
 
 namespace {
 
-// Input rows go in blocks of this many, or up to twice as many, which stay in the cache while all
-// the weights are multiplied with them.
+// Input rows go in blocks of at least this many, which stay in the cache while all the weights are
+// multiplied with them.
 constexpr int64_t kBlockRows = 48;
 
 // `scales` and `bias` are as wide as the panels, padding included, and may be null.
@@ -76,7 +76,7 @@ struct Matrix {
       }
       const float* start = bias ? bias + column : kZeroLines;
       if constexpr (kIsInteger<Storage>)
-        multiply_integer_panels(rows, x, group, count, blocks(), scales + column, start, out);
+        multiply_integer_panels(rows, x, group, count, depth, scales + column, start, out);
       else
         multiply_panels(rows, x, group, count, depth, {start, 0}, out);
       out = out.from(0, kMaxTilePanels * kPanelWidth);
@@ -101,13 +101,8 @@ void pack_integers(const float* weight, int64_t columns, int64_t column_stride,
 // How many blocks to cut the rows into. A taller block reads the weights less often, but has to
 // stay in the second-level cache. Each thread gets whole blocks if there are enough rows.
 INLINE int64_t count_row_blocks(int64_t rows, int64_t depth) {
-#ifndef RB
-#define RB 192
-#endif
-#ifndef RV
-#define RV 256
-#endif
-  int64_t tallest = std::clamp<int64_t>(RV * 1024 / depth, 2 * kBlockRows, RB);
+  constexpr int64_t kBlockValues = 256 * 1024;
+  int64_t tallest = std::clamp<int64_t>(kBlockValues / depth, 2 * kBlockRows, 4 * kBlockRows);
   int64_t fewest = ceil_div(rows, tallest), threads = omp_get_max_threads();
   return std::max<int64_t>({1, fewest, std::min(round_up(fewest, threads), rows / kBlockRows)});
 }
@@ -121,12 +116,9 @@ void linear(const float* x, int64_t rows, Weights matrix, float* out, int64_t ou
   bool gated = epilogue == kSiluMul;
   int64_t panels = gated ? matrix.panels / 2 : matrix.panels;
   Rows<const float> input = {};
-#ifndef SH
-#define SH 2
-#endif
-  // A few threads each prepare the rows for themselves, which is faster than passing them between
-  // cores. With many, that would be most of each one's work.
-  if (blocks == 1 && omp_get_max_threads() > SH)
+  // Two threads each prepare the rows for themselves, which is faster than passing them between
+  // cores. With many, that would be much of each one's work.
+  if (blocks == 1 && omp_get_max_threads() > 2)
     input = matrix.prepare({x, matrix.depth}, rows), prepared = 0;
   parallel_for(blocks * panels, kMaxTilePanels, [=](int64_t task, int64_t end) mutable {
     thread_local Scratch scratch;

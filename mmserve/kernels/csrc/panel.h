@@ -8,9 +8,6 @@
 
 #include "storage.h"
 
-#ifndef HINT
-#define HINT (kIsInteger<Storage> ? 3 : 2)
-#endif
 namespace {
 
 constexpr int kMaxTileRows = 6;
@@ -55,16 +52,14 @@ INLINE void accumulate(typename Storage::Sum (&sums)[kRows][kVectors], Rows<cons
                        const Panel<Storage>* panels, int64_t first_line, int64_t count,
                        Prefetch prefetch) {
   using Sum = typename Storage::Sum;
+  // Integers prefetch one pass ahead, which fits the first-level cache. A whole panel would not.
+  constexpr int kLocality = kIsInteger<Storage> ? 3 : 2;
   int64_t fetched = prefetch.start + first_line * prefetch.pace;
-#if UN==2
-#pragma GCC unroll 2
-#else
 #pragma GCC unroll 1
-#endif
   for (int64_t k = 0; k < count; ++k, fetched += prefetch.pace) {
     Sum line[kVectors];
     UNROLLED for (int p = 0; p < kVectors / kLineVectors; ++p) {
-      __builtin_prefetch(reinterpret_cast<const char*>(panels[p].upcoming) + fetched, 0, HINT);
+      __builtin_prefetch(reinterpret_cast<const char*>(panels[p].upcoming) + fetched, 0, kLocality);
       Storage::read(panels[p].lines + (first_line + k) * kPanelWidth, line + p * kLineVectors);
     }
     UNROLLED for (int r = 0; r < kRows; ++r) {

@@ -119,14 +119,25 @@ INLINE Vec gelu(Vec x) {
   return __builtin_convertvector(positive_part - size * tail, Vec);
 }
 
+// The bits of x * sigmoid(y), for a y that is below -88 only where |x| is over 2.
+//
+// There the sigmoid is one subnormal number, which is very slow on Intel's processors. SigLIP has
+// many such inputs, so those lanes multiply by a scaled copy of it, and then undo the scale.
+INLINE Vec times_sigmoid(Vec x, Vec y) {
+  constexpr float kScaledFloor = 0x1.07b71p-63f;  // sigmoid(-88) * 2**64
+  Ints is_floor = y < -88.0f;
+  Vec factor = select(is_floor, splat(kScaledFloor), sigmoid(select(is_floor, Vec{}, y)));
+  return x * factor * select(is_floor, splat(0x1p-64f), splat(1));
+}
+
 // What a matmul does with its results before it writes them. The activations come last.
 // Numbered as in cpu.py.
 enum Epilogue : int64_t { kNoEpilogue, kSiluMul, kAdd, kGelu, kGeluTanh, kQuickGelu };
 
 INLINE Vec activated(Vec x, Epilogue activation) {
-  if (activation == kQuickGelu) return x * sigmoid(1.702f * x);
+  if (activation == kQuickGelu) return times_sigmoid(x, 1.702f * x);
   // (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is 2 sqrt(2 / pi).
-  if (activation == kGeluTanh) return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
+  if (activation == kGeluTanh) return times_sigmoid(x, 1.59576912f * fma(0.044715f * x * x, x, x));
   return gelu(x);
 }
 

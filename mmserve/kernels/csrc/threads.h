@@ -20,7 +20,7 @@ namespace {
 // line that another core has read costs ten times as much when the cores are on different dies.
 INLINE void stream_copy(const float* values, float* target, int64_t count) {
   int64_t i = 0;
-#if defined(__AVX2__) && !defined(NONT)
+#ifdef __AVX2__
   if (reinterpret_cast<intptr_t>(target) % 64 == 0)
     for (; i < count / 16 * 16; i += kLanes) {
 #ifdef __AVX512F__

@@ -58,8 +58,9 @@ void read_tables(const RequestTables* tables, const SeqState* seqs) {
     seqs->max_depths[s] = std::max<int64_t>(0, tables->max_lengths[req] - length - 1);
     seqs->adapter_slots[s] = tables->adapter_slots[req];
     const int32_t* pages = tables->pages + req * tables->table_width;
-    for (int64_t i = 0, index = root; i < seqs->num_slots; ++i, ++index)
-      seqs->slots[s * seqs->num_slots + i] = pages[index / kPageSize] * kPageSize + index % kPageSize;
+    int32_t* slot = seqs->slots + s * seqs->num_slots;
+    for (int64_t index = root; index < root + seqs->num_slots; ++index)
+      *slot++ = pages[index / kPageSize] * kPageSize + index % kPageSize;
   }
 }
 
@@ -203,14 +204,16 @@ void verify_trees(const RequestTables* tables, const SeqState* seqs,
                   int64_t vocab_size, const SamplerOutput* out) {
   int64_t num_nodes = trees->num_nodes, path_len = trees->path_len;
   for_each_row(seqs->count, vocab_size, [=](int64_t s) {
-    const int64_t *drafts = trees->token_ids + s * num_nodes, *parents = trees->parents + s * num_nodes;
+    const int64_t* drafts = trees->token_ids + s * num_nodes;
+    const int64_t* parents = trees->parents + s * num_nodes;
     int64_t *nodes = out->nodes + s * path_len, *token_ids = out->token_ids + s * path_len;
     int64_t req = seqs->req_indexes[s], count = 0;
     for (int64_t node = 0; node < num_nodes; ++count) {
       const float* row = logits + (s * num_nodes + node) * vocab_size;
       uint64_t key = noise_key(settings->rng_keys[req], seqs->output_indexes[s] + count);
-      int64_t token_id = sample_row(row, vocab_size, settings->temperatures[req], key,
-                                    settings->top_k[req], settings->top_p[req], settings->min_p[req]);
+      int64_t token_id =
+          sample_row(row, vocab_size, settings->temperatures[req], key, settings->top_k[req],
+                     settings->top_p[req], settings->min_p[req]);
       tables->tokens_of(req)[seqs->root_indexes[s] + 1 + count] = token_id;
       nodes[count] = node, token_ids[count] = has_finite_max(row, vocab_size) ? token_id : kNoToken;
       do ++node;
