@@ -39,7 +39,7 @@ def check_same_answer(report: Report, subject: Subject) -> None:
         for name, changes in (_DRAFTERS | {"small chunks, tight pool": tight}).items():
             report.check(f"engine: {name}, {mode}", runs.crowd, is_eager, changes)
     report.check("engine: scoring", runs.scoring)
-    if subject.model.kernels.name == "cpu":
+    if subject.model.head and subject.model.kernels.name == "cpu":
         report.check("engine: draft trees in C++", check_native_trees, subject.model)
 
 
