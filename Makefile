@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install
 SOURCES := pyproject.toml setup.py $(wildcard mmserve/kernels/csrc/*)
 
-# SmolVLM splits a picture into up to 17 tiles, which takes half a minute on a small CPU.
+# SmolVLM splits a picture into up to 17 tiles, which takes 10 to 30 seconds on a small CPU.
 ifeq ($(MODEL),$(QUICK_START))
 ONE_TILE := --mm-processor-kwargs '{"do_image_splitting": false}'
 endif
