@@ -14,16 +14,15 @@ import torch
 from engine_timing import (
     ANSWER_TOKENS,
     PROMPT_TOKENS,
+    bandwidth_meter,
     decode_seconds,
     load,
     show,
     step_times,
-    timed,
 )
 
 from mmserve.check.shapes import cache_traffic, weights_in_a_step
 from mmserve.check.workload import Subject
-from mmserve.kernels.huge_pages import HugePages
 
 LONG_PROMPT_TOKENS = 1024
 # The settings in which the published models differ from transformers' defaults.
@@ -52,13 +51,12 @@ def time_one_stream(subject: Subject, rounds: int) -> None:
     config, kernels, lm_head = model.config.decoder, model.kernels, model.decoder.lm_head
     size = weights_in_a_step(config, 1) * lm_head.matrix.data.itemsize
     size += cache_traffic(config, PROMPT_TOKENS + ANSWER_TOKENS / 2, kernels.cache_dtype.itemsize)
-    memory, row = HugePages().empty(2**28, dtype=torch.float32).fill_(1), torch.ones(1, 1024)
-    reads = [(memory.nbytes, memory.sum), (lm_head.matrix.data.nbytes, lambda: lm_head.logits(row))]
+    measure_bandwidth = bandwidth_meter(model)
     decode_seconds(engine)
     seconds, bandwidths = [], []
     for _ in range(rounds):
         seconds.append(decode_seconds(engine))
-        bandwidths.append(max(count / timed(read) for count, read in reads * 3))
+        bandwidths.append(measure_bandwidth(3))
     print(f"A decoding step moves {size / 1e9:.2f} GB")
     show("Memory bandwidth, GB/s", [each / 1e9 for each in bandwidths], ".1f")
     show("One stream, tok/s", [1 / each for each in seconds], ".1f")

@@ -8,12 +8,10 @@ import argparse
 import json
 from dataclasses import replace
 
-import torch
-from engine_timing import load, timed
+from engine_timing import bandwidth_meter, load
 from random_checkpoint import DECODER
 
 from mmserve.check.shapes import weights_in_a_step
-from mmserve.kernels.huge_pages import HugePages
 
 READS = 5
 
@@ -25,12 +23,8 @@ def main() -> None:
     # Only the LM head is read, so the other layers need not be made.
     model = load("qwen2_vl", DECODER | {"num_hidden_layers": 1}, quantization=quantization).model
     config = replace(model.config.decoder, num_layers=DECODER["num_hidden_layers"])
-    lm_head, row = model.decoder.lm_head, torch.ones(1, config.hidden_size)
-    memory = HugePages().empty(2**28, dtype=torch.float32).fill_(1)
-    # The two alternate, so that each finds the processor's cache full of the other's bytes.
-    reads = [(memory.nbytes, memory.sum), (lm_head.matrix.data.nbytes, lambda: lm_head.logits(row))]
-    bandwidth = max(count / timed(read) for count, read in reads * READS)
-    step_bytes = weights_in_a_step(config, 1) * lm_head.matrix.data.itemsize
+    bandwidth = bandwidth_meter(model)(READS)
+    step_bytes = weights_in_a_step(config, 1) * model.decoder.lm_head.matrix.data.itemsize
     print(json.dumps({"step_bytes": step_bytes, "bandwidth": bandwidth}))
 
 

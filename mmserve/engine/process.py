@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import traceback
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -70,8 +69,7 @@ def main() -> None:
     commands = CommandQueue(engine, WeightReloader(model, options), broadcast)
     freeze_gc()
     send(Heartbeat(options.rank_timeout))
-    build = getattr(model.kernels, "instruction_set", "")
-    send(replace(engine.info, threads=torch.get_num_threads(), instruction_set=build))
+    send(engine.info)
     prefaulter = Prefaulter(engine.runner.caches.kv, engine.scheduler.pool)
     while True:
         if engine.is_idle or not inbox.empty():

@@ -69,6 +69,8 @@ def start_runner(
         max_model_len=context,
         max_total_tokens=pages * PAGE_SIZE,
         device_name=device.name if device else platform.machine(),
+        threads=torch.get_num_threads(),
+        instruction_set=getattr(kernels, "instruction_set", ""),
     )
     try:
         runner = _new_runner(

@@ -39,19 +39,22 @@ class Projection:
         return self._kernels.add_lora(out, x, self._lora, slots)
 
     def silu_mul(self, x: Tensor, slots: Slots = None) -> Tensor:
-        if len(self.matrices) > 1 or self._is_adapted(slots):
+        if not self._can_fuse(slots):
             return self._kernels.silu_mul(self(x, slots))
         return self._kernels.linear_silu_mul(x, self.matrices[0])
 
     def activate(self, x: Tensor, activation: Activation, slots: Slots = None) -> Tensor:
-        if len(self.matrices) > 1 or self._is_adapted(slots):
+        if not self._can_fuse(slots):
             return self._kernels.activate(self(x, slots), activation)
         return self._kernels.linear_activate(x, self.matrices[0], activation)
 
     def add_to(self, residual: Tensor, x: Tensor, slots: Slots = None) -> Tensor:
-        if len(self.matrices) > 1 or self._is_adapted(slots):
+        if not self._can_fuse(slots):
             return self._kernels.add(residual, self(x, slots))
         return self._kernels.add_linear(residual, x, self.matrices[0])
+
+    def _can_fuse(self, slots: Slots) -> bool:
+        return len(self.matrices) == 1 and not self._is_adapted(slots)
 
     def _is_adapted(self, slots: Slots) -> bool:
         if self._lora is None or slots is None:

@@ -101,6 +101,7 @@ class NativeTables(RequestTables):
             page_table=self.pages,
             lengths=_ints(rows),
             tree_starts=_ints(num_seqs),
+            # A chain has no paths. The address of an empty tensor is 0, which tells C++ so.
             paths=_ints(rows, path_len if tree_config.topk > 1 else 0),
             max_query_len=num_nodes,
             first_key=shift,
@@ -135,11 +136,8 @@ class NativeEagleDrafter(EagleDrafter):
         self._extension, self._settings = tables.extension, _settings_struct(sampler)
 
     def propose(self, seqs: SeqState, tree_config: DraftTreeConfig) -> Trees:
-        extension, vocabulary, seqs_struct = (
-            self._extension,
-            self._head.token_ids,
-            _seqs_struct(seqs),
-        )
+        extension, seqs_struct = self._extension, _seqs_struct(seqs)
+        vocabulary = self._head.token_ids
         num_seqs, vocab_size = seqs.slots.shape[0], vocabulary.shape[0]
         capacity, num_candidates = 1 + tree_config.depth * tree_config.topk**2, 1
         candidates = _longs(num_seqs, capacity, _CANDIDATE_WORDS)
@@ -158,10 +156,8 @@ class NativeEagleDrafter(EagleDrafter):
             extension.add_children(search(), seqs_struct, self._settings, last.struct, *scored)
             if depth + 1 < tree_config.depth:
                 width, size = min(tree_config.width(depth), last.width * k), states.shape[1]
-                first_slot, inputs = (
-                    last.first_slot + last.width,
-                    torch.empty(num_seqs * width, size),
-                )
+                first_slot = last.first_slot + last.width
+                inputs = torch.empty(num_seqs * width, size)
                 frontier = _Frontier(num_seqs, width, depth + 1, first_slot, inputs)
                 parents = last.struct, k, address(states), size
                 extension.advance_frontier(search(), num_seqs, *parents, frontier.struct)

@@ -135,7 +135,7 @@ INLINE Ints first_sum(const float* block) {
 struct Pass {
   int64_t blocks, lines;  // the last block may have fewer lines than the others
   bool is_first;
-  const float *scales, *bias;  // null, except in the last pass
+  const float *scales, *bias;  // `scales` is null, except in the last pass
 };
 
 template <int kRows, int kVectors, typename Storage>

@@ -54,9 +54,6 @@ struct QuantizedMatrix {
   Rows<const float> prepare(Rows<const float> x, int64_t rows) const;
   void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out,
                 int64_t upcoming) const;
-  void multiply(Rows<const float> x, int rows, int64_t first, int64_t end, Rows<float> out) const {
-    multiply(x, rows, first, end, out, end);
-  }
 };
 
 // Panels follow each other in memory, so this runs on into the next one. 1 and 4 KiB were slower.
