@@ -17,7 +17,7 @@ from mmserve.config import ConfigError
 from mmserve.engine.admin import UnknownAdapter
 from mmserve.engine.frontend import Frontend
 from mmserve.inputs.context import PreprocessContext
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 
 from .admission import read_body
 from .errors import ApiError, shutting_down

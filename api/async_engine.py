@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from mmserve.engine.client import EngineClient
-from mmserve.request import Delta, EngineError, Event, Failure, Request
+from mmserve.request import Delta, Event, Failure, Request
+from mmserve.request_errors import EngineError
 
 from .errors import ApiError, as_api_error, shutting_down
 from .metrics import Metrics, PromptTimer

@@ -11,7 +11,7 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
 
 from mmserve.config import ConfigError, EngineOptions, TrainingOptions
-from mmserve.request import EngineError
+from mmserve.request_errors import EngineError
 
 from .batch.options import BatchOptions
 from .bench.options import DEFAULT_URL, BenchOptions

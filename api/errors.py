@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from mmserve.request import Cancelled, EngineError, RequestError
+from mmserve.request_errors import Cancelled, EngineError, RequestError
 
 CLIENT_CLOSED = 499  # nginx's status for a client that hung up
 

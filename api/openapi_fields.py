@@ -3,7 +3,7 @@
 import math
 
 from mmserve.inputs.reasoning import EFFORTS
-from mmserve.request import RANGES
+from mmserve.sampling_params import RANGES
 
 from .json_text import Json
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from mmserve.inputs.context import PreprocessContext
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 from .errors import ApiError
 from .schemas import IGNORED, UNSUPPORTED, Body

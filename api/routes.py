@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend, PendingRequest
-from mmserve.request import Cancelled, EngineError, RequestError
+from mmserve.request_errors import Cancelled, EngineError, RequestError
 
 from .admin_routes import AdminRoutes
 from .async_engine import AsyncEngine

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
-from mmserve.request import RequestError, SamplingParams
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),  # These five are refused only on routes that do not have the field.

@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
-from mmserve.request import EngineError
+from mmserve.request_errors import EngineError
 
 from .access_log import log_request
 from .admin_routes import AdminRoutes

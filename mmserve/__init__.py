@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from mmserve.config import ConfigError
-from mmserve.request import EngineError, RequestError, SamplingParams
+from mmserve.request_errors import EngineError, RequestError
+from mmserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from mmserve.engine.llm import LLM

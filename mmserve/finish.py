@@ -6,14 +6,9 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
-from mmserve.request import (
-    FinishReason,
-    ReplyFinishReason,
-    RequestError,
-    SamplingParams,
-    Token,
-    context_exceeded,
-)
+from mmserve.request import FinishReason, ReplyFinishReason, Token
+from mmserve.request_errors import RequestError, context_exceeded
+from mmserve.sampling_params import SamplingParams
 
 # After a token, a grammar allows more text, is complete and allows no more, can never be completed,
 # or has used up its processor time.

@@ -17,9 +17,10 @@ ROWS = [
     ["loading"],
     ["kernels", "distributed", "finish"],
     ["config", "request", "bounded_cache", "fork_server"],
-    ["adapter", "reply_format", "cores"],
+    ["sampling_params", "adapter", "reply_format", "cores"],
+    ["request_errors"],
 ]
-WITHOUT_TORCH = {"scheduler", "finish", "config", "request", "adapter", "reply_format", "cores"}
+WITHOUT_TORCH = {"scheduler", "finish", "config", "request", *ROWS[-2], *ROWS[-1]}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}
 
 

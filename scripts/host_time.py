@@ -20,10 +20,10 @@ from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
 from mmserve.kernels.transfer import AsyncHostCopy
 from mmserve.models.model_config import load_model_config
-from mmserve.request import SamplingParams
 from mmserve.runner.loading import load_model
 from mmserve.runner.runner import ForwardOutput
 from mmserve.runner.verifier import SamplerOutput
+from mmserve.sampling_params import SamplingParams
 
 BATCH_SIZE, STEPS = 256, 200
 TEXT = "A cup of coffee stands on a red saucer, with a spoon beside it. "

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from mmserve import finish
 from mmserve.finish import Finisher, StopCriteria, token_limit
-from mmserve.request import RequestError, SamplingParams, Token
+from mmserve.request import Token
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 
 EOS, OTHER_EOS = 0, 1
 # Few letters, so that stop strings overlap and nearly match; é is C3 A9, and 😀 F0 9F 98 80.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmserve.config import ConfigError, EngineOptions
-from mmserve.request import EngineError, RequestError
+from mmserve.request_errors import EngineError, RequestError
 
 from ..launch import resume_gc, started_frontend
 from ..options import ServerOptions

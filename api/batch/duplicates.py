@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
 
-from mmserve.request import excerpt
+from mmserve.request_errors import excerpt
 
 from .disk_table import DiskTable
 from .rows import BadRow, Row, row_id

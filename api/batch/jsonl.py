@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mmserve.config import MIB
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 
 from .rows import CHAT_URL, COMPLETIONS_URL, BadRow, RequestRow, Row, encode_body, row_id
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from mmserve.config import EngineOptions
 from mmserve.engine.frontend import Frontend
-from mmserve.request import EngineError, RequestError
+from mmserve.request_errors import EngineError, RequestError
 
 from ..errors import ApiError, as_api_error, drop_frames
 from ..options import ServerOptions

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from mmserve.config import ConfigError, EngineOptions
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.decode import EncodedImage
 from mmserve.vision.image_file import image_errors, is_tiff, tiff_pages
 

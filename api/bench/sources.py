@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mmserve.config import ConfigError
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.image_file import read_file
 
 Source = Path | bytes | str  # a file, its content, or a URL

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 from ..options import Network, ServerOptions
 from .addresses import is_allowed

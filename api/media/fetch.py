@@ -9,7 +9,7 @@ from itertools import chain
 
 from mmserve.config import MIB, EngineOptions
 from mmserve.inputs.conversation import Conversation
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 from ..options import ServerOptions
 from ..spool import Spool

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 
 def open_file(url: str, folder: Path | None) -> BinaryIO:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from mmserve.engine.frontend import Frontend
 from mmserve.outputs.reply import ReplyParser
-from mmserve.request import Delta, Request, SamplingParams, Token, ToolCallPiece
+from mmserve.request import Delta, Request, Token, ToolCallPiece
+from mmserve.sampling_params import SamplingParams
 
 from ..json_text import Json
 from ..schemas import Integer, Messages, PromptFields

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from mmserve.engine.frontend import Frontend
-from mmserve.request import Delta, Request, SamplingParams, Token
+from mmserve.request import Delta, Request, Token
+from mmserve.sampling_params import SamplingParams
 
 from ..json_text import Json
 from .choices import ChoicesAnswer, ChoicesBody, token_text, utf8_decoder

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mmserve.bounded_cache import BoundedCache
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.media_parts import invalid
-from mmserve.request import excerpt
+from mmserve.request_errors import excerpt
 
 from ..errors import ApiError
 from ..json_text import Json, to_json

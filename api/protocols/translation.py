@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.media_parts import invalid
-from mmserve.request import excerpt
+from mmserve.request_errors import excerpt
 
 from ..json_text import Json
 from ..schemas import GenerationBody, PromptFields

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from mmserve.config import ConfigError
-from mmserve.request import EngineError
+from mmserve.request_errors import EngineError
 
 
 def start_private_cluster() -> None:

@@ -18,7 +18,8 @@ from mmserve.engine.commands import (
     UnloadAdapter,
 )
 from mmserve.engine.messages import adapter_unloaded, unstarted_end
-from mmserve.request import Delta, EngineError, Event, Request
+from mmserve.request import Delta, Event, Request
+from mmserve.request_errors import EngineError
 
 from .gate import RequestGate
 from .served import ServedWeights, SharedAdapter, Staged

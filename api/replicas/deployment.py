@@ -17,7 +17,8 @@ from ray.serve.exceptions import RayServeException
 
 from mmserve.adapter import Adapter
 from mmserve.config import ConfigError, EngineOptions
-from mmserve.request import Delta, EngineError, Request, RequestError
+from mmserve.request import Delta, Request
+from mmserve.request_errors import EngineError, RequestError
 
 from ..options import ServerOptions
 from .affinity import affinity_key

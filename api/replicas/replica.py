@@ -14,7 +14,8 @@ from mmserve.engine.client import ProcessClient
 from mmserve.engine.commands import FlushCache, StageWeights
 from mmserve.engine.watchdog import exit_with_error
 from mmserve.finish import token_limit
-from mmserve.request import Delta, EngineError, EngineInfo, EngineStats, Event, Request
+from mmserve.request import Delta, EngineInfo, EngineStats, Event, Request
+from mmserve.request_errors import EngineError
 
 from .cluster import keep_replica_on_loopback
 from .replica_adapters import ReplicaAdapters

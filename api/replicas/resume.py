@@ -10,7 +10,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from mmserve.request import Delta, EngineError, Event, Failure, Request, RequestError
+from mmserve.request import Delta, Event, Failure, Request
+from mmserve.request_errors import EngineError, RequestError
 
 logger = logging.getLogger("mmserve")
 

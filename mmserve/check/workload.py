@@ -14,8 +14,9 @@ from mmserve.check.random_weights import random_adapters
 from mmserve.check.report import release_memory
 from mmserve.config import EngineOptions, ModelConfig, VisionConfig
 from mmserve.engine.core import Engine
-from mmserve.request import MediaSpan, Prompt, Request, SamplingParams
+from mmserve.request import MediaSpan, Prompt, Request
 from mmserve.runner.loading import Model
+from mmserve.sampling_params import SamplingParams
 from mmserve.spec.draft_policy import DraftPolicy
 from mmserve.vision.positions import mrope_positions
 

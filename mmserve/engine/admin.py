@@ -20,7 +20,8 @@ from mmserve.engine.commands import (
     UnloadAdapter,
 )
 from mmserve.engine.fingerprint import digest, setup_digest, weights_digest
-from mmserve.request import EngineInfo, excerpt
+from mmserve.request import EngineInfo
+from mmserve.request_errors import excerpt
 
 logger = logging.getLogger("mmserve")
 

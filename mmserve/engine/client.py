@@ -20,7 +20,8 @@ from typing import Any, Protocol
 
 from mmserve.engine.commands import Command
 from mmserve.engine.messages import Abort, Heartbeat, Reply, Submit, Update
-from mmserve.request import EngineError, EngineInfo, EngineStats, Event, Failure, Request
+from mmserve.request import EngineInfo, EngineStats, Event, Failure, Request
+from mmserve.request_errors import EngineError
 
 logger = logging.getLogger("mmserve")
 

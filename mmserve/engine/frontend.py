@@ -18,14 +18,9 @@ from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Conversation
 from mmserve.inputs.media_parts import Dialect
 from mmserve.reply_format import Thinking, Tools
-from mmserve.request import (
-    ContextExceeded,
-    Prompt,
-    Request,
-    RequestError,
-    SamplingParams,
-    context_exceeded,
-)
+from mmserve.request import Prompt, Request
+from mmserve.request_errors import ContextExceeded, RequestError, context_exceeded
+from mmserve.sampling_params import SamplingParams
 
 # /tokenize takes this many times the context, so that clients can measure a prompt to trim it.
 _TOKENIZE_CONTEXTS = 4

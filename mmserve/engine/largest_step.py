@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mmserve.config import ConfigError, EngineOptions, ModelConfig
 from mmserve.engine.budgets import StepBudget
 from mmserve.models.registry import vision_family
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.runner.graphs import padded_size, token_buckets
 from mmserve.runner.loading import Model
 from mmserve.spec.tree import DraftTreeConfig

@@ -16,19 +16,17 @@ from mmserve.inputs.local_media import load_media, name_files_in_errors
 from mmserve.outputs.reply import ReplyParser
 from mmserve.request import (
     Delta,
-    EngineError,
     Event,
     Failure,
     PromptLogprobs,
     ReplyFinishReason,
     ReplyPiece,
     Request,
-    RequestError,
-    SamplingParams,
     Token,
     Usage,
-    excerpt,
 )
+from mmserve.request_errors import EngineError, RequestError, excerpt
+from mmserve.sampling_params import SamplingParams
 
 Messages = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -11,17 +11,9 @@ from typing import Any
 
 from mmserve.config import EngineOptions, ModelConfig
 from mmserve.finish import token_limit
-from mmserve.request import (
-    ContextExceeded,
-    EngineInfo,
-    Prompt,
-    Request,
-    RequestError,
-    SamplingParams,
-    Unset,
-    context_exceeded,
-    excerpt,
-)
+from mmserve.request import EngineInfo, Prompt, Request
+from mmserve.request_errors import ContextExceeded, RequestError, context_exceeded, excerpt
+from mmserve.sampling_params import SamplingParams, Unset
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 

@@ -18,7 +18,8 @@ import psutil
 
 from mmserve.bounded_cache import BoundedCache
 from mmserve.fork_server import start_fork_server
-from mmserve.request import Cancelled, EngineError, Grammar, RequestError
+from mmserve.request import Grammar
+from mmserve.request_errors import Cancelled, EngineError, RequestError
 
 PID_BYTES = 8
 

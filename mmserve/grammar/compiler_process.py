@@ -23,7 +23,7 @@ from mmserve.fork_server import limit_fork
 from mmserve.grammar.compiler import PID_BYTES
 from mmserve.grammar.json_rules import json_ebnf
 from mmserve.grammar.matcher import Matcher, Vocabulary
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 _MEMORY_BYTES = 4 * 2**30
 _MAX_RESULT_BYTES = 256 * 2**20

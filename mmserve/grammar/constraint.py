@@ -11,7 +11,8 @@ from mmserve.grammar.regex import whole_text_regex
 from mmserve.grammar.schema import SchemaSet, check_has_keywords
 from mmserve.grammar.xml_calls import XmlCalls
 from mmserve.reply_format import XML, ReplyFormat, Thinking, Tools
-from mmserve.request import RequestError, SamplingParams, error_context, excerpt
+from mmserve.request_errors import RequestError, error_context, excerpt
+from mmserve.sampling_params import SamplingParams
 
 Tag = dict[str, Any]
 

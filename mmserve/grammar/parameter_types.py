@@ -10,7 +10,7 @@ from typing import Any
 from mmserve.grammar.schema_keywords import KEYWORDS_BY_TYPE, Budget, Node, Schema
 from mmserve.grammar.schema_references import References
 from mmserve.reply_format import ANY_VALUE, JSON_TYPES, ParameterTypes, ValueTypes
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 # Hand-written schemas often have Python's names.
 _ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}

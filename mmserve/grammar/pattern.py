@@ -29,7 +29,7 @@ from mmserve.grammar.regex import (
     without_anchors,
 )
 from mmserve.grammar.schema_keywords import Budget
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 ANY_TEXT_RULE = "json_text"  # Any text and the closing quote. `json_rules` defines it.
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 _parser = importlib.import_module("re._parser")  # The standard library has no public parser.
 # The parser warns that [[ and -- may change meaning. The filter is global because `catch_warnings`

@@ -39,7 +39,7 @@ from mmserve.grammar.schema_scalars import (
     number_schema,
     string_terminal,
 )
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "definitions", "nullable"}
 _ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}

@@ -1,6 +1,6 @@
 """A regex for each string format, covering its common spelling."""
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 # xgrammar's own formats allow values such as February 31, and ignore maxLength.
 _YEAR = "[12][0-9]{3}"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from mmserve.reply_format import JSON_TYPES
-from mmserve.request import Cancelled, RequestError, excerpt
+from mmserve.request_errors import Cancelled, RequestError, excerpt
 
 Schema = dict[str, Any]
 

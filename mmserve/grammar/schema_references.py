@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from mmserve.grammar.schema_keywords import Budget, Node, Schema
-from mmserve.request import excerpt
+from mmserve.request_errors import excerpt
 
 _ROOT_URI = "file:///"  # urljoin resolves relative ids only under a known scheme.
 

@@ -25,7 +25,7 @@ from mmserve.grammar.schema_negation import Negator
 from mmserve.grammar.schema_references import References
 from mmserve.grammar.schema_scalars import known_format, violated_keyword
 from mmserve.reply_format import JSON_TYPES
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 # The enum or const values of each property. The key None is the value itself.
 _Literals = dict[str | None, dict[str, Any]]

@@ -13,7 +13,7 @@ from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_keywords import Schema
 from mmserve.grammar.xml_values import ANY_OBJECT, XmlValues
 from mmserve.reply_format import ParameterTypes, ValueTypes
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 _NOT_IN_NAMES = ((0, 0x1F), (ord("<"), ord("<")), (ord(">"), ord(">")), (0xD800, 0xDFFF))
 _NAME = Spelling(intersect(CHARACTERS, complement(_NOT_IN_NAMES)), {}, literal(">\n"), "xml_name")

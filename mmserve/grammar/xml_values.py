@@ -16,7 +16,7 @@ from mmserve.grammar.regex import CHARACTERS, Ranges, complement, intersect, spa
 from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_keywords import Schema
 from mmserve.reply_format import JSON_TYPES, XML, XML_WORDS, ValueTypes
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 ANY_OBJECT = {"type": "object", "additionalProperties": {}}  # As `SchemaSet` rewrites it.
 

@@ -21,7 +21,8 @@ from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.inputs.tools import Functions, choose_tools, parse_functions
 from mmserve.models.registry import find_text_family
 from mmserve.reply_format import HERMES, Thinking, Tools
-from mmserve.request import Prompt, RequestError, context_exceeded, excerpt
+from mmserve.request import Prompt
+from mmserve.request_errors import RequestError, context_exceeded, excerpt
 
 
 class PromptBuilder:

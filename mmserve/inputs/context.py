@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager, suppress
 
 from mmserve.inputs.budget import Budget, Reservation
-from mmserve.request import Cancelled
+from mmserve.request_errors import Cancelled
 
 
 class PreprocessContext:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.media_parts import JOINED_FRAMES, MAX_FRAMES, split_frames
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.decode import DecodedImage, EncodedImage
 from mmserve.vision.decode_pool import decoding_too_slow
 from mmserve.vision.image_file import Check, image_errors

@@ -14,7 +14,7 @@ from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.image_cache import ImageCache, digest_of
 from mmserve.inputs.pending_media import PendingMedia, salted
-from mmserve.request import Cancelled, RequestError, error_context
+from mmserve.request_errors import Cancelled, RequestError, error_context
 from mmserve.vision.decode import EncodedImage
 from mmserve.vision.image_file import image_errors
 from mmserve.vision.preprocess import PreparedImage, Preprocessor

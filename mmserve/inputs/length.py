@@ -7,7 +7,7 @@ from itertools import chain
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.messages import ParseLimits
 from mmserve.inputs.tokenizer import Tokenizer
-from mmserve.request import RequestError, context_exceeded
+from mmserve.request_errors import RequestError, context_exceeded
 
 SAMPLE_CHARACTERS = 64  # How much of each text is tokenised before the template is rendered.
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mmserve.inputs.conversation import Conversation, MediaPart
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 MAX_BYTES = 256 * 2**20
 TIMEOUT_SECONDS = 30.0

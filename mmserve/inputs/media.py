@@ -14,7 +14,7 @@ from mmserve.inputs.pdf_loader import Pdf, PdfLoader
 from mmserve.inputs.pending_media import PendingMedia, without_pixels
 from mmserve.inputs.video_loader import VideoLoader
 from mmserve.models.registry import vision_family
-from mmserve.request import RequestError, context_exceeded, error_context, excerpt
+from mmserve.request_errors import RequestError, context_exceeded, error_context, excerpt
 from mmserve.vision.image_file import image_errors, is_tiff, read_file, tiff_pages
 from mmserve.vision.preprocess import PreparedImage
 from mmserve.vision.video_options import VideoOptions, without_video_options

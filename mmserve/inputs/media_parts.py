@@ -7,7 +7,7 @@ from typing import Any, Literal
 from PIL import Image
 
 from mmserve.inputs.conversation import MediaPart, Source
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 
 # How a content part may be written:
 # - "openai", for the HTTP API: every part has a type.

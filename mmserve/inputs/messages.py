@@ -32,7 +32,7 @@ from mmserve.inputs.media_parts import (
     to_openai_part,
 )
 from mmserve.inputs.surrogates import replace_surrogates
-from mmserve.request import excerpt
+from mmserve.request_errors import excerpt
 
 # These are kept even if the chat template's source does not mention them.
 STANDARD_MESSAGE_FIELDS = frozenset({"name", "tool_call_id", "reasoning", "thinking"})

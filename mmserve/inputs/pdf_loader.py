@@ -14,7 +14,7 @@ from mmserve.inputs.file_jobs import FileJobs, file_size
 from mmserve.inputs.image_cache import digest_of
 from mmserve.inputs.media_parts import SIZE_OPTIONS
 from mmserve.inputs.pending_media import PendingMedia
-from mmserve.request import RequestError, error_context, excerpt
+from mmserve.request_errors import RequestError, error_context, excerpt
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import PreparedImage, Preprocessor
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from mmserve.config import ModelConfig
 from mmserve.inputs.conversation import MediaPart
 from mmserve.inputs.tokenizer import Tokenizer
-from mmserve.request import MediaSpan, Prompt, RequestError
+from mmserve.request import MediaSpan, Prompt
+from mmserve.request_errors import RequestError
 from mmserve.vision.positions import mrope_positions
 from mmserve.vision.preprocess import PreparedImage
 

@@ -7,7 +7,7 @@ from typing import Any
 from mmserve.inputs.conversation import Message, media_in, texts_in
 from mmserve.inputs.tokenizer import MARK
 from mmserve.reply_format import Thinking
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 
 OPENING, CLOSING = "<think>", "</think>"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

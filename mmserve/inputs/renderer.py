@@ -18,7 +18,7 @@ from mmserve.inputs.template import (
     RenderOptions,
     TemplateError,
 )
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 # Marks the end of a continued message. As a lone surrogate, it is in no client's text.
 _END = "\ud802"

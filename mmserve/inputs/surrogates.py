@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SLICE = 2**18  # Characters searched at a time, because a search holds the GIL.

@@ -39,7 +39,7 @@ from mmserve.loading.folder import read_chat_template, read_json
 from mmserve.models.family import TextFamily
 from mmserve.models.registry import servable_families
 from mmserve.reply_format import HERMES, LLAMA, XML, CallFormat
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 logger = logging.getLogger("mmserve")
 

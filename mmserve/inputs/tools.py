@@ -12,7 +12,7 @@ from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.conversation import Content, Message, concatenate
 from mmserve.inputs.surrogates import refuse_surrogates
 from mmserve.reply_format import XML, CallFormat, Tools
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 
 Functions = dict[str, dict[str, Any]]  # OpenAI's definitions, by name
 

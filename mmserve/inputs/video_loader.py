@@ -16,7 +16,7 @@ from mmserve.inputs.image_cache import digest_of
 from mmserve.inputs.media_parts import MAX_FRAMES
 from mmserve.inputs.pending_media import PendingMedia, without_pixels
 from mmserve.models.registry import vision_family
-from mmserve.request import RequestError, error_context
+from mmserve.request_errors import RequestError, error_context
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import PreparedImage, Preprocessor
 from mmserve.vision.video import VideoPreprocessor

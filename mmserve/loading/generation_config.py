@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from mmserve.config import ConfigError
-from mmserve.request import RequestError, SamplingParams
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 
 logger = logging.getLogger("mmserve")
 

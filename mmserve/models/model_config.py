@@ -13,7 +13,7 @@ from mmserve.loading.quantization_config import quantization_config
 from mmserve.loading.transformers_config import config_errors, parse_config, ties_embeddings
 from mmserve.models.family import Family, VisionFamily
 from mmserve.models.registry import find_text_family, servable_families
-from mmserve.request import excerpt
+from mmserve.request_errors import excerpt
 
 logger = logging.getLogger("mmserve")
 

@@ -1,7 +1,8 @@
 """A batch's sampled tokens, read back on the host."""
 
 from mmserve.kernels.transfer import AsyncHostCopy
-from mmserve.request import SamplingParams, Token
+from mmserve.request import Token
+from mmserve.sampling_params import SamplingParams
 
 
 class RunnerOutput:

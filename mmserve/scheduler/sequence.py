@@ -14,7 +14,8 @@ import numpy as np
 from mmserve.adapter import NO_ADAPTER, Adapter
 from mmserve.config import PAGE_SIZE
 from mmserve.finish import Finisher, StopCriteria
-from mmserve.request import MediaSpan, Request, SamplingParams, Token
+from mmserve.request import MediaSpan, Request, Token
+from mmserve.sampling_params import SamplingParams
 from mmserve.scheduler.grammar_cursor import GrammarCursor, GrammarMatcher
 from mmserve.scheduler.prompt_scores import PromptScores
 from mmserve.scheduler.timeline import Timeline

@@ -12,7 +12,8 @@ from mmserve.config import ConfigError
 from mmserve.engine.unsupported_fields import UNSUPPORTED_FIELDS
 from mmserve.inputs.conversation import Conversation
 from mmserve.inputs.messages import MessageParser
-from mmserve.request import RequestError, SamplingParams, excerpt
+from mmserve.request_errors import RequestError, excerpt
+from mmserve.sampling_params import SamplingParams
 from mmserve.training.data_messages import MESSAGE_FIELDS, read_conversation
 
 logger = logging.getLogger("mmserve")

@@ -17,7 +17,7 @@ from mmserve.inputs.conversation import (
 )
 from mmserve.inputs.media_parts import dataset_source
 from mmserve.inputs.messages import MessageParser
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 MESSAGE_FIELDS = {"messages", "conversations", "system", "images", "image"}
 

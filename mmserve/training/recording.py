@@ -16,7 +16,8 @@ from mmserve.grammar.compiler import GrammarCompiler, grammar_vocabulary
 from mmserve.inputs import PromptBuilder
 from mmserve.inputs.local_media import load_media, name_files_in_errors
 from mmserve.layers.decoder import FINAL_STATE
-from mmserve.request import Delta, Request, RequestError
+from mmserve.request import Delta, Request
+from mmserve.request_errors import RequestError
 from mmserve.runner.drafter import AcceptedTokens
 from mmserve.runner.loading import Model
 from mmserve.runner.tables import RequestTables, SeqState

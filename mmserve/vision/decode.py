@@ -8,7 +8,7 @@ from PIL import ExifTags, Image, ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from mmserve.config import MIB, EngineOptions
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.image_file import (
     FORMATS,
     Check,

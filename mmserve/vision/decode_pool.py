@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from mmserve.fork_server import start_fork_server
-from mmserve.request import EngineError, RequestError
+from mmserve.request_errors import EngineError, RequestError
 from mmserve.vision.decode_process import LENGTH_BYTES, Job, framed
 from mmserve.vision.image_file import Check, file_pieces
 

@@ -22,7 +22,7 @@ from typing import IO, Any, NamedTuple
 
 from mmserve.config import GIB
 from mmserve.fork_server import limit_fork
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 LENGTH_BYTES = 8
 MAX_MEMORY_BYTES = 4 * GIB

@@ -13,7 +13,7 @@ from urllib.parse import unquote_to_bytes
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from mmserve.config import MIB
-from mmserve.request import Cancelled, RequestError
+from mmserve.request_errors import Cancelled, RequestError
 
 # Pillow's other decoders are left out: they are little tested, and one runs Ghostscript.
 FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP")

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from mmserve.config import ModelConfig
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import (
     ImagePlan,

@@ -9,7 +9,7 @@ import pypdfium2 as pdfium
 from PIL import Image
 from pypdfium2 import raw
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 _HEAD_BYTES, _TAIL_BYTES = 1024, 2**20  # Other programs may add bytes before and after a PDF.
 _OBJECT = re.compile(rb"[0-9] [0-9] obj")

@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from mmserve.config import VisionConfig
-from mmserve.request import MediaSpan, RequestError, excerpt
+from mmserve.request import MediaSpan
+from mmserve.request_errors import RequestError, excerpt
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.patches import cut_patches
 from mmserve.vision.resize import Resize

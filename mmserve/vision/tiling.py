@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmserve.config import ModelConfig
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 from mmserve.vision.decode import DecodedImage
 from mmserve.vision.preprocess import (
     ImagePlan,

@@ -16,7 +16,7 @@ from av.container import InputContainer
 from av.video.frame import PictureType
 from PIL import Image
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.frame_index import FrameIndex
 from mmserve.vision.video_timeline import Timeline, VideoInfo, VideoLimits
 

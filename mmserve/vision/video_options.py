@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mmserve.request import RequestError, excerpt
+from mmserve.request_errors import RequestError, excerpt
 from mmserve.vision.preprocess import positive_int, size_option
 
 # Of mm_processor_kwargs, these are for videos alone. The others are for images.

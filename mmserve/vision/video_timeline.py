@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 
 _RESAMPLED_FPS = 30.0
 

@@ -14,7 +14,7 @@ from mmserve.api.media.addresses import is_allowed
 from mmserve.api.media.fetch import fetch_media, survey_media
 from mmserve.api.options import ServerOptions
 from mmserve.inputs.messages import MessageParser
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support.images import user_turn
 from support.server import url_part
 

@@ -12,7 +12,8 @@ from mmserve.api.metrics import Metrics
 from mmserve.api.protocols.chat import ChatAnswer, ChatBody
 from mmserve.api.protocols.completions import CompletionAnswer, CompletionBody
 from mmserve.api.transport import AnswerResponse
-from mmserve.request import Delta, EngineStats, Prompt, Request, SamplingParams, Token, Usage
+from mmserve.request import Delta, EngineStats, Prompt, Request, Token, Usage
+from mmserve.sampling_params import SamplingParams
 from support.server import stream_events
 
 N, LENGTH = 16, 100

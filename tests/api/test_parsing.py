@@ -12,7 +12,8 @@ from mmserve.api.protocols.chat import ChatBody
 from mmserve.api.protocols.completions import CompletionBody
 from mmserve.api.schemas import DetokenizeBody
 from mmserve.inputs.context import PreprocessContext
-from mmserve.request import Cancelled, RequestError, SamplingParams
+from mmserve.request_errors import Cancelled, RequestError
+from mmserve.sampling_params import SamplingParams
 
 VALID = {"messages": [{"role": "user", "content": "hi"}], "prompt": "hi", "tokens": [1]}
 MANY = 20_000

@@ -8,7 +8,7 @@ import pytest
 
 from mmserve.api.preprocess_pool import PreprocessPool
 from mmserve.inputs.context import PreprocessContext
-from mmserve.request import Cancelled
+from mmserve.request_errors import Cancelled
 
 GIANT = 2**27
 

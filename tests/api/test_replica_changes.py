@@ -16,16 +16,9 @@ from mmserve.api.replicas.replica_weights import load_and_digest
 from mmserve.config import ConfigError, EngineOptions
 from mmserve.engine import commands
 from mmserve.engine.commands import CommitWeights, LoadAdapter, Pause, Resume, StageWeights
-from mmserve.request import (
-    PAUSED,
-    Delta,
-    EngineError,
-    Failure,
-    Prompt,
-    Request,
-    SamplingParams,
-    Token,
-)
+from mmserve.request import PAUSED, Delta, Failure, Prompt, Request, Token
+from mmserve.request_errors import EngineError
+from mmserve.sampling_params import SamplingParams
 
 REQUEST = Request("", Prompt([1]), SamplingParams(max_tokens=3, seed=0), max_tokens=3)
 

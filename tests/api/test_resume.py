@@ -29,11 +29,11 @@ from mmserve.request import (
     Prompt,
     PromptLogprobs,
     Request,
-    RequestError,
-    SamplingParams,
     Token,
     Usage,
 )
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 
 CALLS = CallFormat("<tool_call>", "</tool_call>", "arguments", "\n")
 REQUEST = Request(

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support.harness import Harness
 from support.images import photo, user_turn
 

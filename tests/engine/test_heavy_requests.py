@@ -8,7 +8,9 @@ import pytest
 from mmserve.engine.messages import Submit
 from mmserve.engine.validation import make_requests
 from mmserve.finish import StopCriteria
-from mmserve.request import NAN_LOGITS, EngineError, Prompt, SamplingParams
+from mmserve.request import NAN_LOGITS, Prompt
+from mmserve.request_errors import EngineError
+from mmserve.sampling_params import SamplingParams
 from mmserve.scheduler.sequence import Sequence
 from support.edits import with_edited_tensor, with_generation_config
 from support.harness import TREE, Harness

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from mmserve.request import EngineError
+from mmserve.request_errors import EngineError
 from support.harness import Harness
 from support.images import photo, user_turn
 

@@ -6,7 +6,9 @@ import pytest
 
 from mmserve.config import EngineOptions
 from mmserve.grammar.constraint import constrain
-from mmserve.request import PAUSED, EngineError, SamplingParams
+from mmserve.request import PAUSED
+from mmserve.request_errors import EngineError
+from mmserve.sampling_params import SamplingParams
 from support.grammars import compiled_grammar
 from support.harness import Answer, Harness
 

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mmserve.request import NAN_LOGITS, RequestError, SamplingParams
+from mmserve.request import NAN_LOGITS
+from mmserve.request_errors import RequestError
 from mmserve.runner.scorer import BLOCK_ROWS, ScoredRows, score
+from mmserve.sampling_params import SamplingParams
 from support.adapters import write_adapter
 from support.crowd import each_alone, in_a_crowd, random_requests
 from support.harness import Harness

@@ -12,7 +12,9 @@ from mmserve.config import EngineOptions
 from mmserve.grammar import matcher
 from mmserve.grammar.constraint import constrain
 from mmserve.inputs import PromptBuilder
-from mmserve.request import Grammar, RequestError, SamplingParams
+from mmserve.request import Grammar
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 from support.grammars import compiled_grammar
 from support.harness import CHAIN, Harness
 from support.heads import write_random_head

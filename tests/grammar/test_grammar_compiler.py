@@ -16,7 +16,8 @@ from mmserve.grammar.constraint import constrain
 from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.inputs.tools import choose_tools, parse_functions
 from mmserve.reply_format import HERMES
-from mmserve.request import Cancelled, EngineError, RequestError, SamplingParams
+from mmserve.request_errors import Cancelled, EngineError, RequestError
+from mmserve.sampling_params import SamplingParams
 
 TOKENS = [bytes([byte]) for byte in range(256)]
 SLOW = {"choice": [f"{i} is one of many" for i in range(9000)]}

@@ -22,7 +22,8 @@ from openai.lib._parsing import type_to_response_format_param
 from mmserve.config import EngineOptions
 from mmserve.grammar.compiler_process import compile_source
 from mmserve.grammar.constraint import constrain
-from mmserve.request import RequestError, SamplingParams
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 from support.grammars import VOCABULARY, accepts, compiled, walks
 
 NULL, INTEGER, STRING = {"type": "null"}, {"type": "integer"}, {"type": "string"}

@@ -14,7 +14,7 @@ from mmserve.grammar.pattern import search
 from mmserve.grammar.schema import SchemaSet
 from mmserve.grammar.schema_formats import FORMATS
 from mmserve.grammar.schema_keywords import Budget
-from mmserve.request import Cancelled, RequestError
+from mmserve.request_errors import Cancelled, RequestError
 from support.grammars import LARGE_SCHEMA_WEIGHTS, accepts, compiled, json_validator, walks
 from support.random_schemas import PATTERNS, random_schema
 

@@ -15,7 +15,9 @@ from mmserve.grammar.matcher import Matcher, Vocabulary
 from mmserve.inputs.tools import choose_tools, parse_functions
 from mmserve.outputs.reply import ReplyParser
 from mmserve.reply_format import XML
-from mmserve.request import Delta, Prompt, Request, RequestError, SamplingParams
+from mmserve.request import Delta, Prompt, Request
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 from support.grammars import json_validator
 from support.random_schemas import random_schema
 

@@ -9,7 +9,7 @@ import pytest
 
 from mmserve.inputs.budget import Budget, SizeClass
 from mmserve.inputs.context import PreprocessContext
-from mmserve.request import Cancelled
+from mmserve.request_errors import Cancelled
 
 
 def running(*jobs):

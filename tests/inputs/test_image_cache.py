@@ -6,7 +6,8 @@ import pytest
 from mmserve.inputs import PromptBuilder
 from mmserve.inputs.image_cache import ImageCache
 from mmserve.models.model_config import load_model_config
-from mmserve.request import MediaSpan, RequestError
+from mmserve.request import MediaSpan
+from mmserve.request_errors import RequestError
 from mmserve.vision.decode import EncodedImage
 from mmserve.vision.preprocess import PreparedImage
 from support.images import data_url, encoded, photo, summary, user_turn

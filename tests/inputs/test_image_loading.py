@@ -12,7 +12,7 @@ from mmserve.inputs import PromptBuilder
 from mmserve.inputs.budget import Budget, SizeClass
 from mmserve.inputs.context import PreprocessContext
 from mmserve.models.model_config import load_model_config
-from mmserve.request import Cancelled, RequestError
+from mmserve.request_errors import Cancelled, RequestError
 from mmserve.vision.decode import DecodedImage, EncodedImage
 from support.images import encoded, photo, png_that_claims, summary, user_turn
 from support.server import url_part, wait_for

@@ -8,7 +8,7 @@ import pytest
 from mmserve.inputs import PromptBuilder, local_media
 from mmserve.inputs.messages import MessageParser
 from mmserve.models.model_config import load_model_config
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support.images import data_url, encoded, photo, summary, user_turn
 
 CAT = photo("cat", (200, 130))

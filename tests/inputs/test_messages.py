@@ -6,7 +6,7 @@ import pytest
 
 from mmserve.inputs.conversation import MediaPart, Message, TextPart, ToolCall
 from mmserve.inputs.messages import MessageParser, to_openai
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support.images import user_turn
 from support.templates import make_builder, prompt_text
 

@@ -13,7 +13,7 @@ import transformers
 from mmserve.config import ConfigError
 from mmserve.inputs import PromptBuilder
 from mmserve.models.model_config import load_model_config
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support.checkpoints import FAMILIES, MROPE_FAMILIES, TEXT_FAMILIES, VISION_FAMILIES
 from support.images import data_url, encoded, photo, summary, user_turn
 from support.reference import Reference

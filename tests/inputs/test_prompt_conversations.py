@@ -10,7 +10,7 @@ import transformers
 
 from mmserve.inputs.tools import parse_functions
 from mmserve.loading.folder import find_folder, read_chat_template
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support import templates
 from support.images import photo, user_turn
 from support.templates import make_builder, prompt_text, published_templates

@@ -9,7 +9,7 @@ from mmserve.inputs import PromptBuilder
 from mmserve.inputs.context import PreprocessContext
 from mmserve.inputs.tokenizer import Tokenizer
 from mmserve.models.model_config import load_model_config
-from mmserve.request import Cancelled, RequestError
+from mmserve.request_errors import Cancelled, RequestError
 from support import templates
 from support.images import user_turn
 from support.templates import make_builder

@@ -5,7 +5,7 @@ import functools
 import pytest
 import transformers
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support import templates
 from support.images import photo, user_turn
 from support.templates import make_builder, prompt_text, published_templates

@@ -8,7 +8,7 @@ from mmserve.inputs import PromptBuilder
 from mmserve.inputs.tools import parse_functions
 from mmserve.models.model_config import load_model_config
 from mmserve.reply_format import HERMES, LLAMA, XML
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from support.checkpoints import FAMILIES, VISION_FAMILIES
 from support.images import photo, user_turn
 

@@ -8,7 +8,9 @@ from mmserve.inputs.reasoning import EFFORTS
 from mmserve.inputs.tools import parse_functions
 from mmserve.outputs.reply import ReplyParser
 from mmserve.reply_format import XML, ReplyFormat
-from mmserve.request import Delta, Request, RequestError, SamplingParams
+from mmserve.request import Delta, Request
+from mmserve.request_errors import RequestError
+from mmserve.sampling_params import SamplingParams
 from support.images import photo, user_turn
 from support.templates import XML_TOOLS_TEMPLATE, make_builder, prompt_text, published_templates
 

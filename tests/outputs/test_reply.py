@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from mmserve.outputs.reply import ReplyParser
 from mmserve.reply_format import HERMES, LLAMA, ReplyFormat
-from mmserve.request import Delta, Prompt, Request, SamplingParams
+from mmserve.request import Delta, Prompt, Request
+from mmserve.sampling_params import SamplingParams
 
 AUTO = ReplyFormat("optional", HERMES, ("f", "f2"), calls_follow_text=True)
 CONSTRAINED = replace(AUTO, calls_are_constrained=True)

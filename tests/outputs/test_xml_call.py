@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from mmserve.grammar.parameter_types import parameter_types
 from mmserve.outputs.reply import ReplyParser
 from mmserve.reply_format import HERMES, XML, ReplyFormat
-from mmserve.request import Delta, Prompt, Request, SamplingParams
+from mmserve.request import Delta, Prompt, Request
+from mmserve.sampling_params import SamplingParams
 
 NULL, INTEGER, STRING = {"type": "null"}, {"type": "integer"}, {"type": "string"}
 HEAD = XML.head("f")

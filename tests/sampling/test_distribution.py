@@ -11,8 +11,9 @@ from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
 from mmserve.kernels import load_kernels
 from mmserve.models.model_config import load_model_config
-from mmserve.request import Prompt, SamplingParams
+from mmserve.request import Prompt
 from mmserve.runner.loading import load_model
+from mmserve.sampling_params import SamplingParams
 from support.choices import choice_of, draw
 from support.heads import write_random_head
 from support.reference import Reference

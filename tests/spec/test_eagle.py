@@ -16,10 +16,10 @@ from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
 from mmserve.inputs import PromptBuilder
 from mmserve.models.model_config import load_model_config
-from mmserve.request import SamplingParams
 from mmserve.runner.eagle_drafter import EagleDrafter
 from mmserve.runner.loading import load_model
 from mmserve.sampling.sampler import Sampler
+from mmserve.sampling_params import SamplingParams
 from mmserve.spec.head import DraftHead
 from mmserve.spec.tree import DraftTreeConfig
 from support.checkpoints import MTP_FAMILIES

@@ -8,11 +8,12 @@ from mmserve.distributed.ranks import SINGLE_RANK
 from mmserve.engine.runner_inputs import make_scheduler_output
 from mmserve.finish import StopCriteria
 from mmserve.kernels.transfer import AsyncHostCopy
-from mmserve.request import Prompt, Request, SamplingParams, Token
+from mmserve.request import Prompt, Request, Token
 from mmserve.runner.runner_output import RunnerOutput
 from mmserve.runner.tables import RequestTables
 from mmserve.runner.verifier import TreeVerifier
 from mmserve.sampling.sampler import Sampler
+from mmserve.sampling_params import SamplingParams
 from mmserve.scheduler.batch import ScheduledBatch
 from mmserve.scheduler.encoder_cache import EncoderBatch
 from mmserve.scheduler.sequence import Sequence, SequenceGroup, SharedParams

@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 from mmserve.config import PAGE_SIZE
-from mmserve.request import MediaSpan, Prompt, Request, SamplingParams, Token
+from mmserve.request import MediaSpan, Prompt, Request, Token
+from mmserve.sampling_params import SamplingParams
 from mmserve.scheduler.batch import PrefillChunk, SchedulerLimits, SpecBudget
 from mmserve.scheduler.encoder_cache import EncoderLimits
 from mmserve.scheduler.scheduler import Scheduler

@@ -14,7 +14,8 @@ from mmserve.config import EngineOptions
 from mmserve.grammar.compiler_process import compile_source
 from mmserve.grammar.constraint import constrain
 from mmserve.grammar.matcher import Matcher, Vocabulary
-from mmserve.request import Grammar, SamplingParams
+from mmserve.request import Grammar
+from mmserve.sampling_params import SamplingParams
 
 TOKENS = [bytes([byte]) for byte in range(256)] + [b"", "é".encode(), b'",', b"\\u0061", b'\t"']
 TOKENS += [b'.png"', b"000"]

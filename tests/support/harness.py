@@ -10,8 +10,9 @@ from mmserve.inputs import PromptBuilder
 from mmserve.loading.adapter_files import read_adapter
 from mmserve.loading.holdings import held_scheme
 from mmserve.models.model_config import load_model_config
-from mmserve.request import Prompt, PromptLogprobs, SamplingParams, Usage
+from mmserve.request import Prompt, PromptLogprobs, Usage
 from mmserve.runner.loading import load_model
+from mmserve.sampling_params import SamplingParams
 from support.graphs import like_a_gpu
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

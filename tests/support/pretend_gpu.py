@@ -16,8 +16,9 @@ from mmserve.engine.core import Engine
 from mmserve.engine.validation import make_request
 from mmserve.loading.dummy_weights import MetaWeights
 from mmserve.models.model_config import load_model_config
-from mmserve.request import MediaSpan, Prompt, SamplingParams
+from mmserve.request import MediaSpan, Prompt
 from mmserve.runner.loading import build_model
+from mmserve.sampling_params import SamplingParams
 from support.grammars import compiled_grammar
 from support.heads import head_settings, head_shapes, vocabulary_maps, write_head
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mmserve.engine.validation import make_request
-from mmserve.request import SamplingParams
+from mmserve.sampling_params import SamplingParams
 
 
 def scoring_request(harness, messages, answer, processor=None, adapter="", **params):

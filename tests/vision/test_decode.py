@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision.decode import FORMATS, decode_image
 from support.images import encoded, photo, png_that_claims
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from mmserve import RequestError
-from mmserve.request import Cancelled
+from mmserve.request_errors import Cancelled
 from mmserve.vision.decode_pool import DecodePool
 from mmserve.vision.video_timeline import VideoLimits
 from support.media import encoded_video, endless_pdf, looped, lossless_video, pan, pdf_bytes

@@ -8,7 +8,7 @@ from transformers import AutoImageProcessor, AutoProcessor
 from mmserve.config import ConfigError
 from mmserve.inputs import PromptBuilder
 from mmserve.models.model_config import load_model_config
-from mmserve.request import RequestError
+from mmserve.request_errors import RequestError
 from mmserve.vision import decode, resize
 from mmserve.vision.patches import cut_patches
 from support.checkpoints import VISION_FAMILIES

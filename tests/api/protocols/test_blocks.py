@@ -21,7 +21,8 @@ from mmserve.api.protocols.responses import ResponsesBody
 from mmserve.api.protocols.responses_answer import ResponseAnswer
 from mmserve.grammar.parameter_types import parameter_types
 from mmserve.reply_format import HERMES, XML, ReplyFormat
-from mmserve.request import Delta, Prompt, Request, SamplingParams, Token
+from mmserve.request import Delta, Prompt, Request, Token
+from mmserve.sampling_params import SamplingParams
 from support.server import named_events
 
 FRONTEND = SimpleNamespace(
