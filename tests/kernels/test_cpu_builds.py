@@ -113,6 +113,28 @@ def test_many_cores_give_the_bits_of_one(build, rows, quantize):
         assert_threads_do_not_matter(kernels, partial(kernels.linear, x, matrix), (1, 7, 64))
 
 
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize(("width", "depth"), [(1024, 1100), (992, 70), (1002, 64)])
+def test_one_row_of_a_wide_matrix_has_the_bits_of_a_batch(build, width, depth, quantize):
+    """AVX-512 has a loop of its own for this, unless there are more threads than it has tasks."""
+    kernels = CpuKernels(torch.float32, build)
+    x, residual = torch.randn(2, depth), torch.randn(2, width)
+
+    def every_epilogue(matrix, rows):
+        results = [
+            kernels.linear(x[:rows], matrix),
+            kernels.linear_silu_mul(x[:rows], matrix),
+            kernels.add_linear(residual[:rows].clone(), x[:rows], matrix),
+            *(kernels.linear_activate(x[:rows], matrix, name) for name in ACTIVATIONS),
+        ]
+        return torch.cat(results, dim=1)[0]
+
+    for bias in (None, torch.randn(width)):
+        matrix = kernels.pack(torch.randn(width, depth), bias, quantize)
+        assert_same_bits(every_epilogue(matrix, 1), every_epilogue(matrix, 2))
+        assert_threads_do_not_matter(kernels, partial(every_epilogue, matrix, 1), (1, 2, 7))
+
+
 def test_an_int8_column_does_not_follow_its_shard(build):
     x, weight = torch.randn(5, 300), torch.randn(150, 300) * torch.rand(150, 1)
     shards = [in_int8(build, x, shard) for shard in weight.split([37, 1, 112])]

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "matmul.h"
+#include "one_row.h"
 #include "quantized_matmul.h"
 
 namespace {
@@ -66,7 +67,12 @@ struct AnyCache {
 void any_linear(const AnyMatrix* matrix, const float* x, int64_t rows, float* out,
                 Epilogue epilogue) {
   int64_t width = epilogue == kSiluMul ? matrix->columns / 2 : matrix->columns;
-  matrix->visit([&](auto typed) { linear(x, rows, typed, out, width, epilogue); });
+  matrix->visit([&](auto typed) {
+    if constexpr (kHasOneRowKernel<decltype(typed)>)
+      if (rows == 1 && shares_out_evenly(typed.panels))
+        return linear_one_row(x, typed, out, width, epilogue);
+    linear(x, rows, typed, out, width, epilogue);
+  });
 }
 
 // `matrix` holds all the experts, each with `columns` columns and padded to whole panels.

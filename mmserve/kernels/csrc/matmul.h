@@ -107,6 +107,15 @@ INLINE int64_t count_row_blocks(int64_t rows, int64_t depth) {
   return std::max<int64_t>({1, fewest, std::min(round_up(fewest, threads), rows / kBlockRows)});
 }
 
+// Applies the epilogue to part of a row. `ups` is read only with a gate.
+INLINE void write_results(float* results, const float* ups, float* target, int64_t width,
+                          Epilogue epilogue) {
+  if (epilogue == kSiluMul) silu_mul_row(results, ups, results, width);
+  if (epilogue >= kGelu) activate_row(results, width, epilogue);
+  if (epilogue == kAdd) add_row(target, results, width);
+  else stream_copy(results, target, width);
+}
+
 // `out` is [rows][out_width], with no padding.
 template <typename Weights>  // a Matrix or a QuantizedMatrix
 void linear(const float* x, int64_t rows, Weights matrix, float* out, int64_t out_width,
@@ -135,13 +144,9 @@ void linear(const float* x, int64_t rows, Weights matrix, float* out, int64_t ou
       if (gated) matrix.multiply(input, height, panels + first, panels + next, ups, next);
       int64_t column = first * kPanelWidth;
       int64_t width = std::min(count * kPanelWidth, out_width - column);
-      for (int64_t row = 0; row < height; ++row) {
-        float* target = out + (top + row) * out_width + column;
-        if (gated) silu_mul_row(results[row], ups[row], results[row], width);
-        if (epilogue >= kGelu) activate_row(results[row], width, epilogue);
-        if (epilogue == kAdd) add_row(target, results[row], width);
-        else stream_copy(results[row], target, width);
-      }
+      for (int64_t row = 0; row < height; ++row)
+        write_results(results[row], ups[row], out + (top + row) * out_width + column, width,
+                      epilogue);
     }
   });
 }
