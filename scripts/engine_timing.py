@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from mmserve.check.workload import Subject, request
 from mmserve.config import EngineOptions
 from mmserve.engine.core import Engine
-from mmserve.kernels.huge_pages import HugePages
 from mmserve.models.model_config import load_model_config
 from mmserve.request import Prompt
-from mmserve.runner.loading import Model, load_model
+from mmserve.runner.loading import load_model
 
 PROMPT_TOKENS, ANSWER_TOKENS = 32, 32
 RANDOM = np.random.default_rng(0)
@@ -43,15 +41,6 @@ def timed(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
-
-
-def bandwidth_meter(model: Model) -> Callable[[int], float]:
-    """Gives the bytes a second of the fastest of so many reads, by torch and by our matmul."""
-    lm_head, row = model.decoder.lm_head, torch.ones(1, model.config.decoder.hidden_size)
-    memory = HugePages().empty(2**28, dtype=torch.float32).fill_(1)
-    # The two alternate, so that each finds the processor's cache full of the other's bytes.
-    reads = [(memory.nbytes, memory.sum), (lm_head.matrix.data.nbytes, lambda: lm_head.logits(row))]
-    return lambda repeats: max(count / timed(read) for count, read in reads * repeats)
 
 
 def step_times(

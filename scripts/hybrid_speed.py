@@ -11,10 +11,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from bandwidth import BandwidthMeter
 from engine_timing import (
     ANSWER_TOKENS,
     PROMPT_TOKENS,
-    bandwidth_meter,
     decode_seconds,
     load,
     show,
@@ -46,17 +46,16 @@ EXPERT_COUNTS = [(32, 8), (256, 8), (256, 32)]  # that exist, and that a token u
 
 
 def time_one_stream(subject: Subject, rounds: int) -> None:
-    """The floor is the step's bytes at the best of two plain reads: torch's and our matmul's."""
     model, engine = subject.model, subject.engine()
     config, kernels, lm_head = model.config.decoder, model.kernels, model.decoder.lm_head
     size = weights_in_a_step(config, 1) * lm_head.matrix.data.itemsize
     size += cache_traffic(config, PROMPT_TOKENS + ANSWER_TOKENS / 2, kernels.cache_dtype.itemsize)
-    measure_bandwidth = bandwidth_meter(model)
+    meter = BandwidthMeter()
     decode_seconds(engine)
     seconds, bandwidths = [], []
     for _ in range(rounds):
         seconds.append(decode_seconds(engine))
-        bandwidths.append(measure_bandwidth(3))
+        bandwidths.append(meter.measure(2))
     print(f"A decoding step moves {size / 1e9:.2f} GB")
     show("Memory bandwidth, GB/s", [each / 1e9 for each in bandwidths], ".1f")
     show("One stream, tok/s", [1 / each for each in seconds], ".1f")
