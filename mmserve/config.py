@@ -54,8 +54,8 @@ class EngineOptions:
     )
     dtype: str = option(
         "auto",
-        "auto is bfloat16 on a GPU (float16 before Ampere); on a CPU it is float32 with 16-bit "
-        "products, or float16 with int8",
+        "auto is bfloat16 on a GPU (float16 before Ampere); on a CPU it is float32, with matmuls "
+        "in 16-bit integers on x86, or float16 with int8",
         _DTYPES,
     )
     kv_cache_dtype: str = option(
