@@ -1,22 +1,15 @@
-"""Writes the requests and pictures that the bundled draft head was trained on. Needs Debian 12."""
+"""Writes the requests and pictures that SmolVLM's head was trained on. Needs Debian 12."""
 
 import argparse
 import json
 import random
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
+import debian
 import drawn
 import pictures
 from prompts import ABOUT_PICTURES, ABOUT_TEXT, DESCRIBE, TEXT_TASKS, TOPICS
-
-
-def unpack_packages(folder: Path) -> None:
-    subprocess.run(["apt-get", "download", *pictures.PACKAGES], cwd=folder, check=True)
-    for package in folder.glob("*.deb"):
-        subprocess.run(["dpkg-deb", "-x", package, folder / package.name.split("_")[0]], check=True)
 
 
 def request(content: Any, temperature: float, rng: random.Random) -> dict[str, Any]:
@@ -30,10 +23,9 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     out, rng = parser.parse_args().out, random.Random(0)
     (out / "pictures").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        unpack_packages(Path(folder))
-        photos = pictures.photographs_and_drawings(Path(folder), rng)
-        texts = pictures.screenshots(Path(folder), rng)
+    with debian.unpacked(pictures.PACKAGES) as folder:
+        photos = pictures.photographs_and_drawings(folder, rng)
+        texts = pictures.screenshots(folder, rng)
     texts += [drawn.chart(rng) for _ in range(40)] + [drawn.document(rng) for _ in range(20)]
     items = [(image, ABOUT_PICTURES) for image in photos] + [(image, ABOUT_TEXT) for image in texts]
     rng.shuffle(items)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from mmserve import LLM, SamplingParams
-from support.harness import CHAIN, ONE_TILE, Harness
+from support.harness import CHAIN, DOCLING, ONE_TILE, Harness
 from support.images import photo, user_turn
 from support.media import encoded_video, pdf_bytes, pdf_part
 from support.reference import TOLERANCES, Reference, assert_matches
@@ -16,7 +16,7 @@ from support.server import running_server
 pytestmark = pytest.mark.real_weights
 
 LINE = "The quick brown fox jumps"
-SMOLVLM2, DOCLING = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROMPTS = {SMOLVLM2: "Transcribe the text.", DOCLING: "Convert this page to docling."}
 
 reference_for = functools.lru_cache(maxsize=1)(Reference)
@@ -80,7 +80,7 @@ def test_docling_turns_a_pdf_into_tagged_text_through_the_sdk():
         ["Second Chapter", "The factory moved to a larger site."],
     ]
     messages = [user_turn(pdf_part(pdf_bytes(pages)), PROMPTS[DOCLING])]
-    with running_server(DOCLING, "--max-total-tokens", 2048, "--draft", "none") as server:
+    with running_server(DOCLING, "--max-total-tokens", 2048) as server:
         answer = server.openai.chat.completions.create(
             model=DOCLING,
             messages=messages,

@@ -188,7 +188,7 @@ def nearly_flat(depth, tokens):
     return 1 + 0.04 * depth + 0.002 * tokens
 
 
-# This acceptance gives 2.7 tokens a step with 8 tokens, as the bundled head does.
+# This acceptance gives 2.7 tokens a step with 8 tokens, as SmolVLM's head does.
 SHARED_CPU = ProfiledMachine(0, 8, 512, acceptance=0.63, cost=memory_bound)
 SHARED_GPU = ProfiledMachine(0, 16, 1024, acceptance=0.63, overlap=True, cost=nearly_flat)
 

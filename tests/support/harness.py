@@ -16,6 +16,7 @@ from mmserve.sampling_params import SamplingParams
 from support.graphs import like_a_gpu
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 ONE_TILE = {"do_image_splitting": False}
 CHAIN = {"draft_steps": 3, "draft_topk": 1, "draft_tokens": 4}
 TREE = {"draft_steps": 4, "draft_topk": 2, "draft_tokens": 8}
