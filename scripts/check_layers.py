@@ -20,7 +20,17 @@ ROWS = [
     ["sampling_params", "adapter", "reply_format", "cores"],
     ["request_errors"],
 ]
-WITHOUT_TORCH = {"scheduler", "finish", "config", "request", *ROWS[-2], *ROWS[-1]}
+WITHOUT_TORCH = {
+    "scheduler",
+    "finish",
+    "config",
+    "request",
+    "sampling_params",
+    "adapter",
+    "reply_format",
+    "cores",
+    "request_errors",
+}
 ROW_OF = {part: row for row, parts in enumerate(ROWS) for part in parts}
 
 

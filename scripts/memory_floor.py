@@ -21,9 +21,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantization", default="none", choices=("none", "int8"))
     quantization = parser.parse_args().quantization
-    # Only the size of a weight is needed, so one layer is enough.
-    model = load("qwen2_vl", DECODER | {"num_hidden_layers": 1}, quantization=quantization).model
-    config = replace(model.config.decoder, num_layers=DECODER["num_hidden_layers"])
+    # Only the size of a packed weight is needed, so a small model is enough.
+    small = DECODER | {"num_hidden_layers": 1, "vocab_size": 1024}
+    model = load("qwen2_vl", small, quantization=quantization).model
+    layers, vocab_size = DECODER["num_hidden_layers"], DECODER["vocab_size"]
+    config = replace(model.config.decoder, num_layers=layers, vocab_size=vocab_size)
     bandwidth = BandwidthMeter().measure(REPEATS)
     step_bytes = weights_in_a_step(config, 1) * model.decoder.lm_head.matrix.data.itemsize
     print(json.dumps({"step_bytes": step_bytes, "bandwidth": bandwidth}))

@@ -14,7 +14,6 @@ int64_t read_lines(const Line* lines, int64_t count, int64_t threads, int64_t st
     const Line* start = lines + thread * streams * length;
     Vector sum = {0};
     for (int64_t i = 0; i < length; ++i)
-#pragma GCC unroll 4
       for (int64_t stream = 0; stream < streams; ++stream) {
         const Line* line = start + stream * length + i;
         __builtin_prefetch(line + 16, 0, 2);

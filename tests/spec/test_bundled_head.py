@@ -12,10 +12,10 @@ from support.harness import DOCLING, ONE_TILE, SMOLVLM, TREE, Harness
 from support.images import photo, user_turn
 
 
-@pytest.mark.parametrize("name", ["smolvlm-256m", "granite-docling-258m"])
-def test_each_is_small(name):
-    sizes = [file.stat().st_size for file in (BUNDLED_HEADS / name).iterdir()]
-    assert 0 < sum(sizes) <= 20_000_000
+def test_each_is_small():
+    heads = BUNDLED_HEADS.iterdir()
+    sizes = [sum(file.stat().st_size for file in head.iterdir()) for head in heads]
+    assert 0 < min(sizes) <= max(sizes) <= 20_000_000
 
 
 @pytest.mark.real_weights
